@@ -1,0 +1,75 @@
+#pragma once
+
+// How work reaches the recorder. One program may hold several copies of these headers, one per
+// shared library, so this interface is virtual and the active recorder is found through libtorch.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace reprise::detail {
+
+/// Lies above autocast and autograd, is free in every libtorch, and is switched on per thread.
+inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+/// A kernel launch that bypasses the dispatcher, described by whoever makes it.
+struct Launch {
+  std::string_view name;
+  c10::ArrayRef<at::Tensor> reads{};
+  c10::ArrayRef<at::Tensor> writes{};
+  /// Everything else the launch depends on: numbers, grid, the kernel's identity.
+  std::string_view host_bytes{};
+  /// Held by a graph that contains the launch.
+  std::shared_ptr<const void> keep_alive{};
+  /// It also touches memory that is not listed, so it is ordered against everything.
+  bool opaque = false;
+};
+
+class Interceptor : public c10::DebugInfoBase {
+ public:
+  virtual void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                           std::vector<c10::IValue>& stack) = 0;
+  virtual void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) = 0;
+};
+
+/// Debug info follows a body onto autograd's threads, which a `thread_local` does not.
+inline c10::DebugInfoKind interceptor_slot() { return c10::DebugInfoKind::TEST_INFO_2; }
+
+/// The recorder that watches this thread, or null.
+inline Interceptor* active_interceptor() {
+  if (!c10::impl::tls_is_dispatch_key_included(recording_key)) return nullptr;
+  return static_cast<Interceptor*>(c10::ThreadLocalDebugInfo::get(interceptor_slot()));
+}
+
+/// Whether this thread is running a body for `capture`, `check` or a `GraphCapture`.
+inline bool recording() { return active_interceptor() != nullptr; }
+
+/// Hides this thread's operators from the recorder. Graph nodes they add count as unattributed.
+class Unrecorded {
+ public:
+  [[nodiscard]] Unrecorded() = default;
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard guard_{recording_key};
+};
+
+/// Runs `enqueue` as one step of the record, if there is one. Throws if the recorder refuses it.
+inline void announce(const Launch& launch, c10::function_ref<void()> enqueue) {
+  if (Interceptor* interceptor = active_interceptor()) {
+    interceptor->on_launch(launch, enqueue);
+  } else {
+    enqueue();
+  }
+}
+
+}  // namespace reprise::detail
