@@ -1,0 +1,199 @@
+#pragma once
+
+// From CUDA source to kernels that can be launched, once per process.
+
+#include <cstddef>
+#include <string_view>
+
+#include "reprise/core/config.hpp"
+#include "reprise/core/result.hpp"
+
+#if REPRISE_HAS_CUDA
+#include <c10/core/Device.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/ScopeExit.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "reprise/cuda/status.hpp"
+#include "reprise/kernel/nvrtc.hpp"
+#endif
+
+namespace reprise::detail {
+
+/// The most text that a user may give in one call.
+inline constexpr std::size_t max_source_bytes = std::size_t{1} << 20;
+
+/// Refuses text that the compiler would choke on, or silently cut short.
+inline void check_source_text(std::string_view text, std::string_view what) {
+  if (text.size() > max_source_bytes) {
+    raise(Errc::limit_exceeded, what, " has ", text.size(), " bytes and the limit is ",
+          max_source_bytes, "; split it into several kernels");
+  }
+  if (const std::size_t at = text.find('\0'); at != std::string_view::npos) {
+    raise(Errc::compile_failed, what, " has a NUL character at byte ", at, "; remove it");
+  }
+}
+
+#if REPRISE_HAS_CUDA
+struct CompiledSource {
+  /// A cubin, or PTX with its closing NUL.
+  std::string image;
+  bool is_ptx = false;
+  /// The symbol of each name expression.
+  std::vector<std::string> symbols;
+};
+
+/// The newest architecture that NVRTC knows and a GPU of `architecture` can run.
+inline int nearest_architecture(const Nvrtc& api, int architecture) {
+  int count = 0;
+  (void)api.architecture_count(&count);
+  std::vector<int> known(static_cast<std::size_t>(count));
+  (void)api.architectures(known.data());
+  int nearest = 0;
+  for (const int candidate : known) {
+    if (candidate <= architecture) nearest = std::max(nearest, candidate);
+  }
+  if (nearest == 0) {
+    raise(Errc::compile_failed, "architecture sm_", architecture, " is older than any that ",
+          api.path, " compiles for; use a libtorch built for an earlier CUDA");
+  }
+  return nearest;
+}
+
+/// Compiles C++17 for a compute capability such as 90; needs no GPU. Gives a cubin, or PTX for the
+/// driver to finish where the GPU is newer than NVRTC.
+inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std::string> names,
+                                     int architecture) {
+  const Nvrtc& api = nvrtc();
+  const auto check = [&](int status) {
+    if (status != 0) raise(Errc::compile_failed, "NVRTC failed: ", api.error_string(status));
+  };
+  Nvrtc::Program program = nullptr;
+  check(api.create(&program, std::string{source}.c_str(), "source", 0, nullptr, nullptr));
+  const auto destroy = c10::make_scope_exit([&] { (void)api.destroy(&program); });
+  const auto fetch = [&](Nvrtc::GetSize* get_size, Nvrtc::GetBytes* get_bytes) {
+    std::size_t size = 0;
+    check(get_size(program, &size));
+    std::string bytes(size, '\0');
+    check(get_bytes(program, bytes.data()));
+    return bytes;
+  };
+  for (const std::string& name : names) check(api.add_name(program, name.c_str()));
+
+  CompiledSource compiled;
+  const int nearest = nearest_architecture(api, architecture);
+  compiled.is_ptx = nearest != architecture;
+  const std::string target = c10::str(compiled.is_ptx ? "-arch=compute_" : "-arch=sm_", nearest);
+  // cuda_fp16.h and its kin lie beside the library, or in a wheel of their own before CUDA 13.
+  const std::string headers = "-I" + directory_of(api.path) + "/../include";
+  const std::string wheel_headers = "-I" + directory_of(api.path) + "/../../cuda_runtime/include";
+  const std::vector<const char*> options{target.c_str(), "-std=c++17", "-default-device",
+                                         headers.c_str(), wheel_headers.c_str()};
+  if (const int status = api.compile(program, static_cast<int>(options.size()), options.data())) {
+    raise(Errc::compile_failed, "the CUDA source does not compile (", api.error_string(status),
+          "):\n", fetch(api.log_size, api.log).c_str());
+  }
+
+  compiled.image =
+      compiled.is_ptx ? fetch(api.ptx_size, api.ptx) : fetch(api.cubin_size, api.cubin);
+  for (const std::string& name : names) {
+    const char* symbol = nullptr;
+    check(api.lowered_name(program, name.c_str(), &symbol));
+    compiled.symbols.emplace_back(symbol);
+  }
+  return compiled;
+}
+
+/// Loaded kernels. They serve every device of their architecture, and are never unloaded, so no
+/// graph or pending launch can outlive them.
+class Module {
+ public:
+  explicit Module([[maybe_unused]] const CompiledSource& compiled) {
+#if CUDART_VERSION >= 12080
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
+    cudaLibrary_t library = nullptr;
+    check_cuda(cudaLibraryLoadData(&library, compiled.image.data(), nullptr, nullptr, 0, nullptr,
+                                   nullptr, 0),
+               "load a compiled kernel");
+    for (const std::string& symbol : compiled.symbols) {
+      const cudaError_t status =
+          cudaLibraryGetKernel(&kernels_.emplace_back(), library, symbol.c_str());
+      if (status == cudaSuccess) continue;
+      (void)cudaLibraryUnload(library);
+      raise_cuda(status, "load the kernel " + symbol);
+    }
+#else
+    raise(Errc::library_not_found,
+          "kernels compiled at run time need the runtime library of CUDA 12.8 or later; use a "
+          "libtorch built for one");
+#endif
+  }
+
+  /// The kernel of the `index`th name expression.
+  [[nodiscard]] cudaKernel_t kernel(std::size_t index) const { return kernels_.at(index); }
+
+ private:
+  std::vector<cudaKernel_t> kernels_;
+};
+
+inline int device_attribute(cudaDeviceAttr attribute, c10::DeviceIndex device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "query the device");
+  return value;
+}
+
+inline int architecture_of(c10::DeviceIndex device) {
+  return (10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device)) +
+         device_attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+/// Compiles once per process for each source, names and architecture. `names` are name expressions
+/// such as `copy<32>`. May be called from any thread, and during a stream capture.
+inline std::shared_ptr<const Module> load_module(std::string_view source,
+                                                 c10::ArrayRef<std::string> names,
+                                                 c10::DeviceIndex device) {
+  struct Entry {
+    std::mutex compiling;
+    std::shared_ptr<const Module> loaded;
+  };
+  struct Cache {
+    std::mutex mutex;
+    std::unordered_map<std::string, std::shared_ptr<Entry>> entries;
+  };
+  static auto* const cache = new Cache;  // Never destroyed: static objects may launch kernels.
+
+  const int architecture = architecture_of(device);
+  std::string key = std::to_string(architecture);
+  for (const std::string& name : names) key.append(1, '\0').append(name);
+  key.append(1, '\0').append(source);
+
+  std::unique_lock lookup{cache->mutex};
+  std::shared_ptr<Entry>& slot = cache->entries[key];
+  if (!slot) slot = std::make_shared<Entry>();
+  const std::shared_ptr<Entry> entry = slot;
+  lookup.unlock();
+
+  const std::lock_guard compiling{entry->compiling};
+  if (entry->loaded) return entry->loaded;
+  try {
+    const c10::cuda::CUDAGuard on_device{device};
+    entry->loaded = std::make_shared<const Module>(compile_source(source, names, architecture));
+  } catch (...) {
+    lookup.lock();
+    cache->entries.erase(key);
+    throw;
+  }
+  return entry->loaded;
+}
+#endif
+
+}  // namespace reprise::detail
