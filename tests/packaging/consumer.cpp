@@ -1,0 +1,44 @@
+// A user's program, which `tools/dev packaging` builds by each way of installing.
+// With --gpu it fails unless a graph was captured and replayed.
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/ones.h>
+
+#include <iostream>
+#include <reprise/reprise.hpp>
+#include <string_view>
+
+namespace {
+
+int fail(std::string_view why) {
+  std::cerr << why << '\n';
+  return 1;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // Even without a GPU this shows whether the linker kept libtorch's CUDA backend.
+  if (REPRISE_HAS_CUDA && !at::detail::getCUDAHooks().hasCUDART()) {
+    return fail("libtorch's CUDA backend was dropped");
+  }
+  const bool on_gpu = REPRISE_HAS_CUDA && at::hasCUDA();
+  if (argc > 1 && std::string_view{argv[1]} == "--gpu" && !on_gpu) return fail("no GPU in sight");
+
+  const at::Tensor ones = at::ones({4}, at::device(on_gpu ? at::kCUDA : at::kCPU));
+  auto exec = reprise::capture([](const at::Tensor& x) { return x.mul(2); }, ones);
+  if (!on_gpu) {
+    if (exec) return fail("captured without a GPU");
+    if (exec.error().code() != reprise::Errc::no_cuda) return fail(exec.error().message());
+    std::cout << "linked, and capture says that there is no GPU\n";
+    return 0;
+  }
+
+  if (!exec) return fail(exec.error().message());
+  const auto result = (*exec)(ones.mul(3));
+  if (!result) return fail(result.error().message());
+  if (!result->equal(ones.mul(6))) return fail("the replay gave a wrong answer");
+  std::cout << "captured a graph and replayed it\n";
+}

@@ -1,0 +1,34 @@
+misbehaving = executable('misbehaving', 'misbehaving.cpp', dependencies: doctest_dep)
+
+foreach name : ['probe', 'run_tests', 'checks']
+  test(
+    'tools/@0@_test.py'.format(name),
+    python,
+    args: files(name + '_test.py'),
+    env: {
+      'PYTHONPATH': meson.project_source_root() / 'tools',
+      'MISBEHAVING': misbehaving.full_path(),
+    },
+    depends: misbehaving,
+  )
+endforeach
+
+test('C++ blocks in the docs are excerpts of compiled files', python, args: files('../../tools/check_docs.py'))
+
+# Files that are compiled only for their diagnostics. Their targets are never built: they are
+# there to put the right command for each file into compile_commands.json.
+check_source = files('../../tools/check_source.py')
+foreach folder, arguments : {'tests/compile_fail': ['--fails'], 'docs/snippets': []}
+  found = run_command(glob, meson.project_source_root(), folder / '*.cpp', check: true)
+  foreach name : found.stdout().split()
+    source = files('../..' / name)
+    static_library(name.underscorify(), source, dependencies: program_dep, pic: false, build_by_default: false)
+    test(
+      name,
+      python,
+      args: [check_source, meson.project_build_root(), source, arguments],
+      depends: pch_targets,
+      timeout: 300,
+    )
+  endforeach
+endforeach

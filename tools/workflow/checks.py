@@ -1,0 +1,116 @@
+"""Checks that read the sources without building them."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import probe
+
+from . import setup
+from .shell import BUILD, ROOT, Word, run, run_all, sources
+
+CPP_FOLDERS = ("include", "tests", "examples", "benchmarks", "docs", "tools")
+WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
+INCLUDES_AND_CONDITIONS = re.compile(
+    r"(?m)^\s*#\s*(?:include|if|ifdef|ifndef|elif|else|endif)\b(?:.*\\\n)*.*"
+)
+
+
+def flags(findings: probe.Findings, standard: str = "c++20") -> list[str]:
+    folders = [f"-I{ROOT / 'include'}", f"-I{ROOT / 'tests'}"]
+    return [f"-std={standard}", *WARNINGS, *folders, *findings.compile_args]
+
+
+def units(name: str) -> dict[str, list[Word]]:
+    """Two translation units that hold all the project's code, so that libtorch is parsed twice
+    and not fifty times. Gives the compiler arguments for each."""
+    directory = BUILD / name
+    directory.mkdir(parents=True, exist_ok=True)
+
+    tests = directory / "tests.cpp"
+    tests.write_text("".join(f'#include "{p}"\n' for p in sources(["tests"], "*_test.cpp")))
+
+    # Each program goes into a namespace. Its includes come first, so inside they do nothing.
+    lines = [f'#include "{header}"' for header in sources(["include"], "*.hpp")]
+    files = [*(ROOT / "examples").glob("*.cpp"), *(ROOT / "benchmarks").glob("*.cpp")]
+    for file in sorted(files):
+        lines += INCLUDES_AND_CONDITIONS.findall(file.read_text())
+    for file in sorted(files):
+        lines += [f"namespace {file.parent.name}_{file.stem} {{", f'#include "{file}"', "}"]
+    programs = directory / "programs.cpp"
+    programs.write_text("\n".join(lines) + "\n")
+
+    doctest = [f"-isystem{path}" for path in [setup.doctest_path()] if path]
+    local = [f"-iquote{ROOT / folder}" for folder in ("examples", "benchmarks")]
+    return {
+        "tests": [tests, *doctest],
+        # Only the global main() may end without a return.
+        "headers, examples and benchmarks": [programs, *local, "-Wno-return-type"],
+    }
+
+
+def parse_everything(name: str, arguments: Sequence[str]) -> None:
+    command = functools.partial(run, *setup.compiler(), "-fsyntax-only", *arguments, quiet=True)
+    run_all({title: functools.partial(command, *unit) for title, unit in units(name).items()})
+
+
+def cxx23(_: argparse.Namespace) -> None:
+    """Compile everything as C++23, with warnings as errors."""
+    parse_everything("cxx23", flags(setup.libtorch().findings, "c++23"))
+
+
+def without_cuda_headers(cxx: Sequence[str]) -> list[str]:
+    """The compiler's own search path, less any folder into which CUDA's headers were linked."""
+    command = [*cxx, "-E", "-v", "-xc++", os.devnull]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    search_path = log.partition("<...> search starts here:")[2].partition("End of search list")[0]
+    folders = [Path(line.strip()) for line in search_path.strip().splitlines()]
+    kept = [
+        f for f in folders if not (f / "cuda_runtime_api.h").exists() or (f / "stdio.h").exists()
+    ]
+    return ["-nostdinc", *(f"-idirafter{folder}" for folder in kept)]
+
+
+def no_cuda(_: argparse.Namespace) -> None:
+    """Compile everything with no CUDA header in reach."""
+    findings = probe.probe(setup.libtorch().findings.root, "disabled")
+    parse_everything("no-cuda", [*flags(findings), *without_cuda_headers(setup.compiler())])
+
+
+def tidy(_: argparse.Namespace) -> None:
+    """Run clang-tidy, with Clang's own warnings, on headers, tests, examples and benchmarks."""
+    tool = [setup.tool("clang-tidy"), "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    arguments = flags(setup.libtorch().findings)
+    steps = {
+        title: functools.partial(run, *tool, file, "--", *arguments, *extra, quiet=True)
+        for title, (file, *extra) in units("tidy").items()
+    }
+    run_all(steps)
+
+
+def cpp_files() -> list[Path]:
+    return sources(CPP_FOLDERS, "*.hpp", "*.cpp")
+
+
+def reformat(_: argparse.Namespace) -> None:
+    """Format all C++ and Python in place."""
+    run(setup.tool("clang-format"), "-i", *cpp_files())
+    run(setup.tool("ruff"), "format")
+
+
+def lint(_: argparse.Namespace) -> None:
+    """Check formatting, and run ruff on all Python and mypy on tools/."""
+    ruff = setup.tool("ruff")
+    commands: dict[str, list[Word]] = {
+        "clang-format": [setup.tool("clang-format"), "--dry-run", "--Werror", *cpp_files()],
+        "ruff format": [ruff, "format", "--check"],
+        "ruff check": [ruff, "check"],
+        "mypy": [setup.tool("mypy")],
+    }
+    run_all({name: functools.partial(run, *words, quiet=True) for name, words in commands.items()})

@@ -1,0 +1,140 @@
+"""Builds, tests and checks reprise, installing into .venv whatever a command needs and lacks."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import probe
+import run_tests
+
+from . import build, checks, headers, matrix, packages, setup
+from .shell import ROOT, StepError, run, run_all, say
+
+Command = Callable[[argparse.Namespace], int | None]
+
+
+def run_example(options: argparse.Namespace) -> int:
+    """Build the README's example with optimization, and run it."""
+    # A single file is built sooner without the precompiled header.
+    target = build.Build("run", setup.libtorch(), {**build.OPTIMIZED, "b_pch": "false"})
+    say(f"Compiling examples/{options.example}.cpp")
+    target.compile([f"examples/{options.example}"])
+    return subprocess.call([target.directory / "examples" / options.example, *options.rest])
+
+
+def test(options: argparse.Namespace) -> int:
+    """Build the tests and examples, and run the tests."""
+    if options.gpu and not probe.gpu_architectures():
+        failure = run_tests.Outcome("failed", "--gpu", details="The driver shows no GPU.")
+        return run_tests.summarize([failure])
+    settings = build.test_options(options.jobs, options.area or (), options.werror)
+    settings["cuda"] = "enabled" if options.gpu else "auto"
+    target = build.Build("test", setup.libtorch(), settings)
+    examples = [] if options.area or options.filter else build.programs("examples")
+    return target.test(options, examples + build.programs("benchmarks") * options.benchmarks)
+
+
+def bench(options: argparse.Namespace) -> int:
+    """Build the benchmarks with optimization, and hand the other arguments to tools/bench.py."""
+    libtorch = setup.libtorch()
+    target = build.Build("bench", libtorch, build.OPTIMIZED)
+    target.compile(build.programs("benchmarks"))
+    script = [str(libtorch.python), str(ROOT / "tools/bench.py")]
+    return subprocess.call([*script, "--build-dir", str(target.directory), *options.rest])
+
+
+# The longest stages come first, so that the last ones to finish are short.
+CI_STAGES = {
+    "test": ["--werror", "--benchmarks"],
+    "newest": [],
+    "tidy": [],
+    "sanitizers": [],
+    "headers": [],
+    "packaging": [],
+    "cxx23": [],
+    "no-cuda": [],
+    "lint": [],
+}
+
+
+def ci(options: argparse.Namespace) -> None:
+    """Run every stage of CI, or those named."""
+    if unknown := set(options.stages) - set(CI_STAGES):
+        raise StepError(f"No stage {', '.join(unknown)}; the stages are {', '.join(CI_STAGES)}.")
+    begin = time.monotonic()
+    setup.libtorch()
+    outputs = {}
+
+    def stage(name: str) -> None:
+        outputs[name] = run(sys.executable, ROOT / "tools/dev", name, *CI_STAGES[name], quiet=True)
+
+    # Two at a time, because each has stretches that use one core: a download, a precompiled header.
+    try:
+        run_all({name: functools.partial(stage, name) for name in options.stages or CI_STAGES}, 2)
+    finally:
+        for name in sorted(outputs, key=lambda name: name == "test"):
+            say(f"Output of {name}")
+            print(outputs[name], end="")
+        say(f"CI took {(time.monotonic() - begin) / 60:.1f} minutes")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tools/dev", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, action: Command, forwards: bool = False) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=action.__doc__, description=action.__doc__, add_help=name != "bench"
+        )
+        command.set_defaults(action=action, forwards=forwards)
+        return command
+
+    command = add("run", run_example, forwards=True)
+    command.add_argument("example", nargs="?", default="quickstart", help="another example")
+
+    command = add("test", test)
+    run_tests.add_arguments(command)
+    command.add_argument("--area", action="append", help="build only this folder of tests/")
+    command.add_argument("--werror", action="store_true", help="treat warnings as errors")
+    command.add_argument("--benchmarks", action="store_true", help="also build the benchmarks")
+
+    add("bench", bench, forwards=True)
+    add("format", checks.reformat)
+    add("ci", ci).add_argument("stages", nargs="*")
+    add("lint", checks.lint)
+    add("tidy", checks.tidy)
+    add("headers", headers.check)
+    add("cxx23", checks.cxx23)
+    add("no-cuda", checks.no_cuda)
+    run_tests.add_arguments(add("sanitizers", matrix.sanitizers))
+    run_tests.add_arguments(add("newest", matrix.newest))
+
+    command = add("packaging", packages.check)
+    command.add_argument("routes", nargs="*", help=f"any of: {', '.join(packages.ROUTES)}")
+    command.add_argument("--gpu", action="store_true", help="insist that a graph is captured")
+
+    command = add("matrix", matrix.check)
+    command.add_argument("rows", nargs="*", help=f"any of: {', '.join(matrix.ROWS)}")
+    run_tests.add_arguments(command)
+
+    options, rest = parser.parse_known_args()
+    if rest and not options.forwards:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+    return options
+
+
+def main() -> int:
+    options = parse()
+    try:
+        return options.action(options) or 0
+    except (StepError, probe.ProbeError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

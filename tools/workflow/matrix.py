@@ -1,0 +1,97 @@
+"""The unit tests under other versions, compilers and instrumentation."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import shutil
+
+import probe
+import run_tests
+
+from . import build, checks, setup
+from .shell import CACHE, ROOT, StepError, say
+
+NEWEST = "2.16"
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    torch: str = ""  # a release series; empty means the libtorch that `tools/dev test` uses
+    variant: str = ""  # a build from PyTorch's own index, such as "cpu"
+    compiler: str = ""
+    standard: str = "c++20"
+    cuda_headers: bool = True
+
+
+ROWS = {
+    "torch-2.10": Row("2.10"),  # built with CUDA 12.8
+    **{f"torch-2.{minor}": Row(f"2.{minor}") for minor in range(12, int(NEWEST[2:]) + 1)},
+    "cpu-only": Row("2.11", variant="cpu"),
+    "no-cuda-headers": Row(cuda_headers=False),
+    **{f"gcc-{release}": Row(compiler=f"g++-{release}") for release in range(12, 16)},
+    "clang": Row(compiler="clang++"),
+    "clang-c++23": Row(compiler="clang++", standard="c++23"),
+}
+
+
+def library_areas() -> list[str]:
+    """The folders of tests/ that mirror a folder of the library."""
+    folders = (path.name for path in sorted((ROOT / "include/reprise").iterdir()))
+    return [name for name in folders if (ROOT / "tests" / name / "meson.build").exists()]
+
+
+def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
+    if row.torch:
+        # Outside the checkout, as each takes gigabytes and never changes.
+        index = ["--index-url", f"{PYTORCH_INDEX}/{row.variant}"] if row.variant else []
+        venv = CACHE / f"torch-{row.torch}{row.variant}"
+        libtorch = setup.libtorch_in(venv, [f"torch=={row.torch}.*", *index])
+    else:
+        libtorch = setup.libtorch()
+    cxx = [row.compiler] if row.compiler else setup.compiler()
+    settings = {**build.test_options(options.jobs, library_areas()), "cpp_std": row.standard}
+    if not row.cuda_headers:
+        settings |= {"cuda": "disabled", "cpp_args": repr(checks.without_cuda_headers(cxx))}
+    elif row.variant != "cpu":
+        settings["cuda"] = "enabled"
+    return build.Build(name, libtorch, settings, cxx).test(options)
+
+
+def newest(options: argparse.Namespace) -> int:
+    """Run the unit tests on the newest libtorch, as C++23."""
+    return run_row("newest", Row(NEWEST, standard="c++23"), options)
+
+
+def sanitizers(options: argparse.Namespace) -> int:
+    """Run the non-GPU tests of core/ and trace/ under ASan and UBSan."""
+    os.environ.setdefault("UBSAN_OPTIONS", "halt_on_error=1:print_stacktrace=1")
+    settings = {
+        **build.test_options(options.jobs, ["core", "trace"]),
+        "b_sanitize": "address,undefined",
+        "b_lundef": "false",
+    }
+    return build.Build("sanitizers", setup.libtorch(), settings).test(options, use_gpu=False)
+
+
+def check(options: argparse.Namespace) -> int:
+    """Run the unit tests on other libtorch releases and compilers; each takes minutes."""
+    if unknown := set(options.rows) - set(ROWS):
+        raise StepError(f"No row {', '.join(unknown)}; the rows are {', '.join(ROWS)}.")
+    outcomes = []
+    for name in options.rows or ROWS:
+        row = ROWS[name]
+        say(name)
+        if row.compiler and not shutil.which(row.compiler):
+            status, details = "skipped", f"{row.compiler} is not installed"
+        else:
+            try:
+                status = "failed" if run_row(name, row, options) else "passed"
+                details = "See its tests above."
+            except (StepError, probe.ProbeError) as error:
+                status, details = "failed", str(error)
+        outcomes.append(run_tests.Outcome(status, name, details=details))
+    say("Rows of the matrix")
+    return run_tests.summarize(outcomes)
