@@ -1,0 +1,268 @@
+#pragma once
+
+// Owners of CUDA graphs, and the edits made to one between capture and instantiation.
+
+#include "reprise/core/config.hpp"
+
+#if REPRISE_HAS_CUDA
+#include <c10/util/SmallVector.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <type_traits>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/status.hpp"
+#include "reprise/trace/topology.hpp"
+
+// CUDA 13 gave the plain names to the functions that take edge data.
+#if CUDART_VERSION >= 13000
+#define REPRISE_WITH_EDGE_DATA(name, suffix) name
+#else
+#define REPRISE_WITH_EDGE_DATA(name, suffix) name##suffix
+#endif
+
+namespace reprise::detail {
+
+/// Destroys in relaxed mode, so that a capture under way on this thread stays valid.
+struct DestroyGraph {
+  void operator()(cudaGraph_t graph) const noexcept { relaxed(cudaGraphDestroy, graph); }
+  void operator()(cudaGraphExec_t exec) const noexcept { relaxed(cudaGraphExecDestroy, exec); }
+
+ private:
+  template <class Handle>
+  static void relaxed(cudaError_t (*destroy)(Handle), Handle handle) noexcept {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    const bool exchanged = succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+    succeeded(destroy(handle));
+    if (exchanged) succeeded(cudaThreadExchangeStreamCaptureMode(&mode));
+  }
+};
+using UniqueGraph = std::unique_ptr<std::remove_pointer_t<cudaGraph_t>, DestroyGraph>;
+using UniqueExec = std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, DestroyGraph>;
+
+struct CaptureInfo {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusInvalidated;
+  unsigned long long id = 0;
+  /// The nodes that the stream's next node will depend on.
+  c10::SmallVector<cudaGraphNode_t, 2> frontier{};
+};
+
+/// A stream that cannot be asked counts as invalidated.
+[[nodiscard]] inline CaptureInfo capture_info(cudaStream_t stream) noexcept {
+  CaptureInfo info;
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* data = nullptr;  // Without it the query fails on programmatic edges.
+  std::size_t count = 0;
+  if (!succeeded(REPRISE_WITH_EDGE_DATA(cudaStreamGetCaptureInfo, _v3)(
+          stream, &info.status, &info.id, nullptr, &nodes, &data, &count))) {
+    return {};
+  }
+  if (info.status != cudaStreamCaptureStatusActive) return {info.status};
+  info.frontier.assign(nodes, nodes + count);
+  return info;
+}
+
+/// A graph whose nodes are numbered. Kernel nodes are added for the current device.
+class Graph {
+ public:
+  explicit Graph(UniqueGraph graph) : graph_(std::move(graph)) {
+    std::size_t count = 0;
+    check_cuda(cudaGraphGetNodes(get(), nullptr, &count), "count a graph's nodes");
+    std::vector<cudaGraphNode_t> nodes(count);
+    if (count != 0) check_cuda(cudaGraphGetNodes(get(), nodes.data(), &count), "list graph nodes");
+    for (cudaGraphNode_t handle : nodes) {
+      cudaGraphNodeType kind{};
+      // The runtime has no name for some of the driver's node types.
+      enrol(handle, succeeded(cudaGraphNodeGetType(handle, &kind)) ? kind : cudaGraphNodeTypeCount);
+    }
+
+    constexpr auto get_edges = REPRISE_WITH_EDGE_DATA(cudaGraphGetEdges, _v2);
+    check_cuda(get_edges(get(), nullptr, nullptr, nullptr, &count), "count a graph's edges");
+    if (count == 0) return;
+    std::vector<cudaGraphNode_t> from(count);
+    std::vector<cudaGraphNode_t> to(count);
+    std::vector<cudaGraphEdgeData> data(count);
+    check_cuda(get_edges(get(), from.data(), to.data(), data.data(), &count), "list graph edges");
+    for (std::size_t i = 0; i < count; ++i) {
+      const Edge edge{id_of(from[i]), id_of(to[i])};
+      topology_.edges.push_back(edge);
+      if (data[i].type != 0 || data[i].from_port != 0 || data[i].to_port != 0) {
+        edge_data_.emplace(edge, data[i]);
+      }
+    }
+  }
+
+  [[nodiscard]] cudaGraph_t get() const noexcept { return graph_.get(); }
+  [[nodiscard]] std::size_t size() const noexcept { return nodes_.size(); }
+  [[nodiscard]] cudaGraphNode_t node(NodeId id) const { return nodes_.at(id); }
+  [[nodiscard]] cudaGraphNodeType type(NodeId id) const { return types_.at(id); }
+  [[nodiscard]] const Topology& topology() const noexcept { return topology_; }
+
+  [[nodiscard]] NodeId id_of(cudaGraphNode_t handle) const {
+    const auto found = ids_.find(handle);
+    if (found == ids_.end()) {
+      raise(Errc::capture_failed,
+            "a node made during the capture is not in its graph; do not edit the graph or begin "
+            "another capture inside the body");
+    }
+    return found->second;
+  }
+
+  /// Whether `replace` and `rewired` are possible. Allocation and conditional nodes forbid them,
+  /// and a child graph may hold either.
+  [[nodiscard]] bool editable() const {
+    return std::all_of(types_.begin(), types_.end(), [](cudaGraphNodeType kind) {
+      return kind < cudaGraphNodeTypeMemAlloc && kind != cudaGraphNodeTypeGraph;
+    });
+  }
+
+  /// Adds a kernel that runs before every other node.
+  NodeId add_first(const cudaKernelNodeParams& params) {
+    return add_at_end(params, &Edge::to, &Edge::from);
+  }
+
+  /// Adds a kernel that runs after every other node.
+  NodeId add_last(const cudaKernelNodeParams& params) {
+    return add_at_end(params, &Edge::from, &Edge::to);
+  }
+
+  /// Puts a kernel in a node's place. Its edges become ordinary ones, as the kernel knows no
+  /// others.
+  void replace(NodeId id, const cudaKernelNodeParams& params) {
+    const auto touches = [id](Edge edge) { return edge.from == id || edge.to == id; };
+    cudaGraphNode_t replacement = new_kernel(params);
+    check_cuda(cudaGraphDestroyNode(node(id)), "remove a graph node");
+    ids_.erase(std::exchange(nodes_[id], replacement));
+    ids_[replacement] = id;
+    types_[id] = cudaGraphNodeTypeKernel;
+    std::erase_if(edge_data_, [&](const auto& entry) { return touches(entry.first); });
+    std::vector<Edge> own;
+    std::copy_if(topology_.edges.begin(), topology_.edges.end(), std::back_inserter(own), touches);
+    connect(own);
+  }
+
+  /// A clone with the same node ids and the given edges. One that both have keeps its data.
+  [[nodiscard]] Graph rewired(const Topology& wanted) const {
+    cudaGraph_t cloned = nullptr;
+    check_cuda(cudaGraphClone(&cloned, get()), "clone a graph");
+    Graph clone;
+    clone.graph_.reset(cloned);
+    for (NodeId id = 0; id < size(); ++id) {
+      cudaGraphNode_t twin = nullptr;
+      check_cuda(cudaGraphNodeFindInClone(&twin, nodes_[id], cloned), "find a cloned node");
+      clone.enrol(twin, types_[id]);
+    }
+    clone.edge_data_ = edge_data_;
+    clone.topology_.edges = wanted.edges;
+    sort_unique(clone.topology_.edges);
+    std::vector<Edge> present = topology_.edges;
+    sort_unique(present);
+    clone.disconnect(difference(present, clone.topology_.edges));
+    clone.connect(difference(clone.topology_.edges, present));
+    return clone;
+  }
+
+  /// Gives the chosen kernel nodes the device's highest priority.
+  void prioritize(const std::vector<bool>& chosen) {
+    int lowest = 0;
+    cudaLaunchAttributeValue highest{};
+    check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest.priority), "query priorities");
+    for (NodeId id = 0; id < std::min(size(), chosen.size()); ++id) {
+      if (!chosen[id] || types_[id] != cudaGraphNodeTypeKernel) continue;
+      check_cuda(cudaGraphKernelNodeSetAttribute(nodes_[id], cudaLaunchAttributePriority, &highest),
+                 "set a node's priority");
+    }
+  }
+
+  /// Without `use_priorities` every node has the priority of the stream that launches the graph.
+  [[nodiscard]] UniqueExec instantiate(bool use_priorities) const {
+    unsigned long long flags = 0;
+    if (use_priorities) flags |= cudaGraphInstantiateFlagUseNodePriority;
+    // Otherwise a graph that allocates more than it frees could be launched only once.
+    if (std::find(types_.begin(), types_.end(), cudaGraphNodeTypeMemAlloc) != types_.end()) {
+      flags |= cudaGraphInstantiateFlagAutoFreeOnLaunch;
+    }
+    cudaGraphExec_t exec = nullptr;
+    check_cuda(cudaGraphInstantiateWithFlags(&exec, get(), flags), "instantiate the graph");
+    return UniqueExec{exec};
+  }
+
+ private:
+  Graph() = default;
+
+  static std::vector<Edge> difference(const std::vector<Edge>& a, const std::vector<Edge>& b) {
+    std::vector<Edge> rest;
+    std::set_difference(a.begin(), a.end(), b.begin(), b.end(), std::back_inserter(rest));
+    return rest;
+  }
+
+  NodeId enrol(cudaGraphNode_t handle, cudaGraphNodeType kind) {
+    const auto id = static_cast<NodeId>(topology_.nodes++);
+    nodes_.push_back(handle);
+    types_.push_back(kind);
+    ids_.emplace(handle, id);
+    return id;
+  }
+
+  cudaGraphNode_t new_kernel(const cudaKernelNodeParams& params) {
+    cudaGraphNode_t handle = nullptr;
+    check_cuda(cudaGraphAddKernelNode(&handle, get(), nullptr, 0, &params), "add a kernel node");
+    return handle;
+  }
+
+  /// Links a new kernel to each node that is at the `old_side` of no edge.
+  NodeId add_at_end(const cudaKernelNodeParams& params, NodeId Edge::* old_side,
+                    NodeId Edge::* new_side) {
+    std::vector<bool> inner(size());
+    for (const Edge& edge : topology_.edges) inner[edge.*old_side] = true;
+    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel);
+    std::vector<Edge> edges;
+    for (NodeId id = 0; id < added; ++id) {
+      if (inner[id]) continue;
+      Edge& edge = edges.emplace_back();
+      edge.*old_side = id;
+      edge.*new_side = added;
+    }
+    connect(edges);
+    topology_.edges.insert(topology_.edges.end(), edges.begin(), edges.end());
+    return added;
+  }
+
+  void connect(const std::vector<Edge>& edges) {
+    for (const auto [from, to] : edges) {
+      check_cuda(REPRISE_WITH_EDGE_DATA(cudaGraphAddDependencies, _v2)(get(), &nodes_.at(from),
+                                                                       &nodes_.at(to), nullptr, 1),
+                 "add a graph edge");
+    }
+  }
+
+  void disconnect(const std::vector<Edge>& edges) {
+    for (const Edge edge : edges) {
+      const auto data = edge_data_.extract(edge);
+      check_cuda(REPRISE_WITH_EDGE_DATA(cudaGraphRemoveDependencies, _v2)(
+                     get(), &nodes_[edge.from], &nodes_[edge.to],
+                     data.empty() ? nullptr : &data.mapped(), 1),
+                 "remove a graph edge");
+    }
+  }
+
+  UniqueGraph graph_;
+  std::vector<cudaGraphNode_t> nodes_;
+  std::vector<cudaGraphNodeType> types_;
+  std::unordered_map<cudaGraphNode_t, NodeId> ids_;
+  Topology topology_;
+  /// Of the edges that are not ordinary, such as cuBLAS's programmatic ones.
+  std::map<Edge, cudaGraphEdgeData> edge_data_;
+};
+
+}  // namespace reprise::detail
+
+#undef REPRISE_WITH_EDGE_DATA
+#endif
