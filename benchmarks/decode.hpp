@@ -16,7 +16,8 @@ class Decoder {
   static constexpr int64_t layers = 12, width = 768, heads = 12, head_size = width / heads;
   static constexpr int64_t hidden = 2048, context = 256, vocabulary = 32000;
 
-  /// `x` is [1, heads, 1, head_size]; `cos` and `sin` are [1, head_size], each half a copy of the other.
+  /// `x` is [1, heads, 1, head_size]; `cos` and `sin` are [1, head_size], each half a copy of the
+  /// other.
   std::function<at::Tensor(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin)>
       rotary = [](const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
         const auto halves = x.chunk(2, -1);

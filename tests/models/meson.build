@@ -1,0 +1,33 @@
+# Each example exits with a failure unless what it claims is true.
+no_gpu = {'CUDA_VISIBLE_DEVICES': ''}
+foreach name : ['quickstart', 'check_on_cpu']
+  test('example ' + name + ' without a GPU', examples[name], env: no_gpu, timeout: 120)
+endforeach
+foreach name : ['quickstart', 'decode', 'server']
+  test('example ' + name, examples[name], suite: 'gpu', timeout: 120)
+endforeach
+test(
+  'example torchscript explains bad arguments',
+  python,
+  args: [files('bad_arguments.py'), examples['torchscript']],
+  timeout: 120,
+)
+
+run_models = [files('run_models.py'), meson.project_build_root() / 'examples']
+test(
+  'check finds no obstacle in real architectures',
+  python,
+  args: [run_models, 'shufflenet', 'llama', '--models', meson.current_build_dir() / 'cpu'],
+  depends: examples['torchscript'],
+  env: no_gpu,
+  timeout: 300,
+)
+test(
+  'real architectures replay equal to eager',
+  python,
+  args: run_models,
+  depends: [examples['torchscript'], examples['aoti']],
+  suite: 'gpu',
+  priority: 1,
+  timeout: 900,
+)
