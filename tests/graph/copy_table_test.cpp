@@ -164,9 +164,13 @@ TEST_CASE("plain copies write inference tensors and leave no trace in autograd")
 }
 
 TEST_CASE("NVRTC compiles the copy kernel in every capacity") {
-  const CompiledSource compiled = compile_source(copy_kernel::source(), copy_kernel::names(), 90);
-  CHECK_EQ(compiled.symbols.size(), copy_kernel::capacities.size());
-  CHECK_FALSE(compiled.image.empty());
+  for (std::size_t i = 0; i < copy_kernel::capacities.size(); ++i) {
+    const CompiledSource compiled =
+        compile_source(copy_kernel::source(), {copy_kernel::name(i)}, 90);
+    CHECK_NE(compiled.symbols.at(0).find(std::to_string(copy_kernel::capacities.at(i))),
+             std::string::npos);
+    CHECK_FALSE(compiled.image.empty());
+  }
 }
 #endif
 

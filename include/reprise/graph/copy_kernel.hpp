@@ -11,7 +11,6 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace reprise::detail::copy_kernel {
 
@@ -174,7 +173,7 @@ inline void run(const Word* table, unsigned block, unsigned blocks, unsigned thr
 
 /// The table sizes, in words, that the kernel is compiled for. The driver copies a whole table on
 /// each update, so the smallest that fits is used. A kernel's parameters may have 32,764 bytes.
-inline constexpr std::array<std::size_t, 4> capacities{32, 128, 500, 4000};
+inline constexpr std::array<std::size_t, 4> capacities{64, 128, 500, 4000};
 
 [[nodiscard]] inline std::string source() {
   return std::string{shared_source} + R"(
@@ -185,14 +184,9 @@ __global__ void __launch_bounds__(threads) reprise_copy(const __grid_constant__ 
 })";
 }
 
-/// The kernel for each of `capacities`.
-[[nodiscard]] inline std::vector<std::string> names() {
-  std::vector<std::string> all;
-  all.reserve(capacities.size());
-  for (const std::size_t words : capacities) {
-    all.push_back(std::string{"reprise_copy<"}.append(std::to_string(words)).append(">"));
-  }
-  return all;
+/// The name expression of the kernel for one of `capacities`.
+[[nodiscard]] inline std::string name(std::size_t size_class) {
+  return std::string{"reprise_copy<"}.append(std::to_string(capacities.at(size_class))).append(">");
 }
 
 }  // namespace reprise::detail::copy_kernel

@@ -97,6 +97,7 @@ class CopyTable {
   [[nodiscard]] unsigned blocks() const noexcept { return std::max(blocks_, 1U); }
   /// Which of the kernel's capacities is the smallest that holds this table.
   [[nodiscard]] std::size_t size_class() const noexcept { return class_for(used()); }
+  [[nodiscard]] std::size_t largest_class() const noexcept { return class_for(words_.size()); }
 
   /// The words in use. Memory stays readable after them, up to the capacity of `size_class()`.
   [[nodiscard]] c10::ArrayRef<Word> finish() {

@@ -63,7 +63,7 @@ inline void encode_memcpy(cudaGraphNode_t node, c10::DeviceIndex device, CopyTab
 /// kernel nodes. Gives their number.
 inline std::size_t memory_nodes_to_kernels(Graph& graph, const CopyKernels& kernels) {
   if (!graph.editable()) return 0;
-  CopyTable table{CopyTable::worst_case(1)};
+  CopyTable table = kernels.table(CopyTable::worst_case(1));
   std::size_t replaced = 0;
   for (NodeId id = 0; id < graph.size(); ++id) {
     table.clear();

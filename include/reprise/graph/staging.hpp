@@ -74,34 +74,44 @@ class CopyKernels {
     }
   }
 
-  explicit CopyKernels(c10::DeviceIndex device) : device_(device) {
-    const auto compiled = load_module(copy_kernel::source(), copy_kernel::names(), device);
-    const c10::cuda::CUDAGuard on_device{device};
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
-    for (std::size_t i = 0; i < kernels_.size(); ++i) {
-      kernels_[i] = compiled->kernel(i);
+  explicit CopyKernels(c10::DeviceIndex device) : device_(device) { (void)table(0); }
+
+  /// A table with `room` words, and the kernels for all it can hold. Each size takes the compiler a
+  /// noticeable part of a capture, so none is compiled until some table can reach it.
+  [[nodiscard]] CopyTable table(std::size_t room) const {
+    CopyTable made{room};
+    const std::lock_guard lock{loading_};
+    for (std::size_t i = 0; i <= made.largest_class(); ++i) {
+      if (kernels_[i] != nullptr) continue;
+      const auto compiled = load_module(copy_kernel::source(), {copy_kernel::name(i)}, device_);
+      void* const kernel = compiled->kernel(0);
+      const c10::cuda::CUDAGuard on_device{device_};
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
       // CUDA loads a kernel at its first use and may wait for the device then; no call should.
       cudaFuncAttributes attributes{};
-      check_cuda(cudaFuncGetAttributes(&attributes, kernels_[i]), "load the copy kernel");
+      check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load the copy kernel");
+      kernels_[i] = kernel;
     }
+    return made;
   }
 
   [[nodiscard]] c10::DeviceIndex device() const noexcept { return device_; }
 
-  /// A launch that runs `table`. It points to the table, by way of `argument`.
-  [[nodiscard]] cudaKernelNodeParams params(CopyTable& table, void*& argument) const {
+  /// A launch that runs a table made by `table()`. It points to that, by way of `argument`.
+  [[nodiscard]] cudaKernelNodeParams params(CopyTable& work, void*& argument) const {
     // CUDA only reads it.
-    argument = const_cast<CopyTable::Word*>(table.finish().data());
+    argument = const_cast<CopyTable::Word*>(work.finish().data());
     cudaKernelNodeParams launch{};
-    launch.func = kernels_[table.size_class()];
-    launch.gridDim = dim3{table.blocks()};
+    launch.func = kernels_[work.size_class()];
+    launch.gridDim = dim3{work.blocks()};
     launch.blockDim = dim3{copy_kernel::threads};
     launch.kernelParams = &argument;
     return launch;
   }
 
  private:
-  std::array<void*, copy_kernel::capacities.size()> kernels_{};
+  mutable std::mutex loading_;
+  mutable std::array<void*, copy_kernel::capacities.size()> kernels_{};
   c10::DeviceIndex device_;
 };
 
@@ -119,12 +129,12 @@ class Stage {
     for (const std::int64_t rank : ranks) {
       const std::size_t needed = room_for(rank);
       if (room + needed > CopyTable::max_room) {
-        parts_.push_back({CopyTable{room}});
+        parts_.push_back({kernels->table(room)});
         room = 0;
       }
       room += needed;
     }
-    if (room != 0) parts_.push_back({CopyTable{room}});
+    if (room != 0) parts_.push_back({kernels->table(room)});
   }
 
   void clear() noexcept {
