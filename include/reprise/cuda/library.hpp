@@ -23,8 +23,8 @@ inline std::string directory_of(std::string_view path) {
   return std::string{slash == std::string_view::npos ? "." : path.substr(0, slash)};
 }
 
-/// Whether `path` is a file of the library `stem`: `stem.so`, `stem.so.13`, or `stem-1a2b3c4d.so.13`
-/// as tools that bundle libraries rename them.
+/// Whether `path` is a file of the library `stem`: `stem.so`, `stem.so.13`, or
+/// `stem-1a2b3c4d.so.13` as tools that bundle libraries rename them.
 inline bool is_library_file(std::string_view path, std::string_view stem) {
   std::string_view name = path.substr(path.rfind('/') + 1);
   if (!name.starts_with(stem)) return false;

@@ -13,18 +13,19 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ArrayRef.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/ScopeExit.h>
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <memory>
-#include <mutex>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/nvrtc.hpp"
+#include "reprise/kernel/once.hpp"
 #endif
 
 namespace reprise::detail {
@@ -33,10 +34,11 @@ namespace reprise::detail {
 inline constexpr std::size_t max_source_bytes = std::size_t{1} << 20;
 
 /// Refuses text that the compiler would choke on, or silently cut short.
-inline void check_source_text(std::string_view text, std::string_view what) {
-  if (text.size() > max_source_bytes) {
-    raise(Errc::limit_exceeded, what, " has ", text.size(), " bytes and the limit is ",
-          max_source_bytes, "; split it into several kernels");
+inline void check_source_text(std::string_view text, std::string_view what,
+                              std::size_t limit = max_source_bytes) {
+  if (text.size() > limit) {
+    raise(Errc::limit_exceeded, what, " has ", text.size(), " bytes and the limit is ", limit,
+          "; split it into several kernels");
   }
   if (const std::size_t at = text.find('\0'); at != std::string_view::npos) {
     raise(Errc::compile_failed, what, " has a NUL character at byte ", at, "; remove it");
@@ -50,7 +52,29 @@ struct CompiledSource {
   bool is_ptx = false;
   /// The symbol of each name expression.
   std::vector<std::string> symbols;
+  /// The source has `__device__` or `static` variables: memory that no argument stands for.
+  bool has_variables = false;
 };
+
+/// Whether `ptx` uses a global variable, other than the compiler's own tables and strings.
+inline bool uses_variables(std::string_view ptx) {
+  for (std::string_view rest = ptx; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    if (!line.starts_with('.') || line.find(".global ") == std::string_view::npos) continue;
+    // Such as `.global .align 4 .b8 name[8] = {...};`.
+    std::string_view name = line.substr(0, std::min(line.find_first_of("[;"), line.find(" =")));
+    name.remove_prefix(name.rfind(' ') + 1);
+    const bool internal =
+        name.starts_with("__cudart_") || name.starts_with("$str") || name.starts_with("__unnamed_");
+    if (internal) continue;
+    // A constant is defined even if every use was folded away.
+    for (const char* end : {";", "]", "+", ")"}) {
+      if (rest.find(std::string{name} + end) != std::string_view::npos) return true;
+    }
+  }
+  return false;
+}
 
 /// The newest architecture that NVRTC knows and a GPU of `architecture` can run.
 inline int nearest_architecture(const Nvrtc& api, int architecture) {
@@ -69,13 +93,32 @@ inline int nearest_architecture(const Nvrtc& api, int architecture) {
   return nearest;
 }
 
+/// Runs `work`, which must not throw, on a deep stack, and waits for it. NVRTC recurses once per
+/// operator of an expression, and a few thousand of them overflow an ordinary thread's stack.
+inline void run_on_deep_stack(c10::function_ref<void()> work) {
+  const auto start = [](void* pending) -> void* {
+    (*static_cast<c10::function_ref<void()>*>(pending))();
+    return nullptr;
+  };
+  pthread_attr_t attributes;
+  pthread_t thread{};
+  (void)pthread_attr_init(&attributes);
+  (void)pthread_attr_setstacksize(&attributes, std::size_t{256} << 20);  // Touched only if needed.
+  if (pthread_create(&thread, &attributes, start, &work) == 0) {
+    (void)pthread_join(thread, nullptr);
+  } else {
+    work();
+  }
+  (void)pthread_attr_destroy(&attributes);
+}
+
 /// Compiles C++17 for a compute capability such as 90; needs no GPU. Gives a cubin, or PTX for the
 /// driver to finish where the GPU is newer than NVRTC.
 inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std::string> names,
                                      int architecture) {
   const Nvrtc& api = nvrtc();
-  const auto check = [&](int status) {
-    if (status != 0) raise(Errc::compile_failed, "NVRTC failed: ", api.error_string(status));
+  const auto check = [&](int result) {
+    if (result != 0) raise(Errc::compile_failed, "NVRTC failed: ", api.error_string(result));
   };
   Nvrtc::Program program = nullptr;
   check(api.create(&program, std::string{source}.c_str(), "source", 0, nullptr, nullptr));
@@ -98,13 +141,17 @@ inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std:
   const std::string wheel_headers = "-I" + directory_of(api.path) + "/../../cuda_runtime/include";
   const std::vector<const char*> options{target.c_str(), "-std=c++17", "-default-device",
                                          headers.c_str(), wheel_headers.c_str()};
-  if (const int status = api.compile(program, static_cast<int>(options.size()), options.data())) {
+  int status = 0;
+  run_on_deep_stack(
+      [&] { status = api.compile(program, static_cast<int>(options.size()), options.data()); });
+  if (status != 0) {
     raise(Errc::compile_failed, "the CUDA source does not compile (", api.error_string(status),
           "):\n", fetch(api.log_size, api.log).c_str());
   }
 
-  compiled.image =
-      compiled.is_ptx ? fetch(api.ptx_size, api.ptx) : fetch(api.cubin_size, api.cubin);
+  compiled.image = fetch(api.ptx_size, api.ptx);
+  compiled.has_variables = uses_variables(compiled.image);
+  if (!compiled.is_ptx) compiled.image = fetch(api.cubin_size, api.cubin);
   for (const std::string& name : names) {
     const char* symbol = nullptr;
     check(api.lowered_name(program, name.c_str(), &symbol));
@@ -117,7 +164,7 @@ inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std:
 /// graph or pending launch can outlive them.
 class Module {
  public:
-  explicit Module([[maybe_unused]] const CompiledSource& compiled) {
+  explicit Module(const CompiledSource& compiled) : has_variables_(compiled.has_variables) {
 #if CUDART_VERSION >= 12080
     const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
     cudaLibrary_t library = nullptr;
@@ -140,9 +187,11 @@ class Module {
 
   /// The kernel of the `index`th name expression.
   [[nodiscard]] cudaKernel_t kernel(std::size_t index) const { return kernels_.at(index); }
+  [[nodiscard]] bool has_variables() const noexcept { return has_variables_; }
 
  private:
   std::vector<cudaKernel_t> kernels_;
+  bool has_variables_;
 };
 
 inline int device_attribute(cudaDeviceAttr attribute, c10::DeviceIndex device) {
@@ -161,38 +210,14 @@ inline int architecture_of(c10::DeviceIndex device) {
 inline std::shared_ptr<const Module> load_module(std::string_view source,
                                                  c10::ArrayRef<std::string> names,
                                                  c10::DeviceIndex device) {
-  struct Entry {
-    std::mutex compiling;
-    std::shared_ptr<const Module> loaded;
-  };
-  struct Cache {
-    std::mutex mutex;
-    std::unordered_map<std::string, std::shared_ptr<Entry>> entries;
-  };
-  static auto* const cache = new Cache;  // Never destroyed: static objects may launch kernels.
-
   const int architecture = architecture_of(device);
   std::string key = std::to_string(architecture);
   for (const std::string& name : names) key.append(1, '\0').append(name);
   key.append(1, '\0').append(source);
-
-  std::unique_lock lookup{cache->mutex};
-  std::shared_ptr<Entry>& slot = cache->entries[key];
-  if (!slot) slot = std::make_shared<Entry>();
-  const std::shared_ptr<Entry> entry = slot;
-  lookup.unlock();
-
-  const std::lock_guard compiling{entry->compiling};
-  if (entry->loaded) return entry->loaded;
-  try {
+  return once_per_process<Module>(key, [&] {
     const c10::cuda::CUDAGuard on_device{device};
-    entry->loaded = std::make_shared<const Module>(compile_source(source, names, architecture));
-  } catch (...) {
-    lookup.lock();
-    cache->entries.erase(key);
-    throw;
-  }
-  return entry->loaded;
+    return std::make_shared<const Module>(compile_source(source, names, architecture));
+  });
 }
 #endif
 

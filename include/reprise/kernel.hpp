@@ -1,0 +1,8 @@
+#pragma once
+
+// Kernels compiled at run time: Elementwise and Kernel.
+
+#include "reprise/core/result.hpp"
+#include "reprise/kernel/elementwise.hpp"
+#include "reprise/kernel/launch_config.hpp"
+#include "reprise/kernel/typed_kernel.hpp"

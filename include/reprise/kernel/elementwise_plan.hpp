@@ -1,0 +1,110 @@
+#pragma once
+
+// From the memory of a call's operands to a kernel variant and its parameters. Pure arithmetic, so
+// it is tested without a GPU.
+
+#include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "reprise/kernel/elementwise_source.hpp"
+
+namespace reprise::detail {
+
+struct PlannedOperand {
+  at::ScalarType dtype = at::kFloat;
+  /// `packed` for any tensor; the plan settles how it is reached.
+  Reach reach = Reach::unused;
+  /// An address, or the bits of a number.
+  std::uint64_t word = 0;
+  /// In bytes, for each dimension of the loop.
+  c10::SmallVector<std::int64_t, 4> strides{};
+};
+
+struct ElementwisePlan {
+  KernelVariant variant;
+  /// The kernel's one parameter, laid out as `elementwise_loop` describes.
+  c10::SmallVector<std::uint64_t, 64> words;
+  std::int64_t blocks = 0;
+};
+
+/// `ceil(2^63 / size)`: for `n` and `size` below 2^31, `n / size` is the high word of `2n` times
+/// it.
+inline std::uint64_t reciprocal_of(std::uint64_t size) {
+  return ((std::uint64_t{1} << 63U) + size - 1) / size;
+}
+
+/// Whether each row of the innermost dimension splits into aligned packs of `width` elements.
+inline bool splits_into_packs(c10::IntArrayRef shape, c10::ArrayRef<PlannedOperand> operands,
+                              std::size_t inputs, std::int64_t width) {
+  // With one dimension the kernel handles a remainder.
+  if (shape.size() > 1 && shape[0] % width != 0) return false;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const PlannedOperand& operand = operands[i];
+    if (operand.reach != Reach::packed || (i < inputs && operand.strides[0] == 0)) continue;
+    const auto element = static_cast<std::int64_t>(c10::elementSize(operand.dtype));
+    std::uint64_t starts = operand.word;
+    for (std::size_t d = 1; d < shape.size(); ++d) {
+      starts |= static_cast<std::uint64_t>(operand.strides[d]);
+    }
+    const auto misaligned = static_cast<std::uint64_t>(element * width) - 1;
+    if (operand.strides[0] != element || (starts & misaligned) != 0) return false;
+  }
+  return true;
+}
+
+/// `shape` has the innermost dimension first, and at least one element. The first `inputs` of
+/// `operands` are read and the others written.
+inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef shape,
+                                        c10::ArrayRef<PlannedOperand> operands,
+                                        std::size_t inputs) {
+  constexpr std::size_t pack_bytes = 16;  // The most that one instruction loads.
+  std::size_t widest = 1;
+  std::size_t streams = 0;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].reach != Reach::packed) continue;
+    widest = std::max(widest, c10::elementSize(operands[i].dtype));
+    streams += i < inputs ? 1 : 0;
+  }
+  auto width = static_cast<std::int64_t>(pack_bytes / widest);
+  while (width > 1 && !splits_into_packs(shape, operands, inputs, width)) width /= 2;
+  // Memory is saturated only with several loads in flight per thread. Many inputs provide them.
+  const bool narrow_packs = static_cast<std::size_t>(width) * widest < pack_bytes;
+  const std::int64_t unroll = (streams > 4 ? 1 : 2) * (narrow_packs ? 2 : 1);
+  std::int64_t elements = 1;
+  for (const std::int64_t size : shape) elements *= size;
+  const std::int64_t packs = elements / width;
+  const std::int64_t packs_per_block = elementwise_threads * unroll;
+
+  ElementwisePlan plan;
+  plan.blocks = std::max<std::int64_t>(1, (packs + packs_per_block - 1) / packs_per_block);
+  plan.variant.common = common;
+  plan.variant.rank = static_cast<std::uint8_t>(shape.size());
+  plan.variant.width = static_cast<std::uint8_t>(width);
+  plan.variant.unroll = static_cast<std::uint8_t>(unroll);
+  plan.variant.wide = elements > INT32_MAX;
+
+  const auto add = [&](auto word) { plan.words.push_back(static_cast<std::uint64_t>(word)); };
+  add(packs);
+  add(elements);
+  for (std::size_t d = 0; d + 1 < shape.size(); ++d) {
+    add(d == 0 ? shape[0] / width : shape[d]);
+    add(reciprocal_of(plan.words.back()));
+  }
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const PlannedOperand& operand = operands[i];
+    const bool tensor = operand.reach == Reach::packed;
+    const bool repeated = tensor && width > 1 && operand.strides[0] == 0;
+    plan.variant.dtypes.at(i) = operand.dtype;
+    plan.variant.reach.at(i) = repeated ? Reach::single : operand.reach;
+    add(operand.word);
+    for (std::size_t d = 0; d < shape.size(); ++d) add(tensor ? operand.strides[d] : 0);
+  }
+  return plan;
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,236 @@
+#pragma once
+
+// A snippet that is known to compile, and one call of it: checks, type promotion and the launch.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/Scalar.h>
+
+#include <algorithm>
+#include <bit>
+#include <bitset>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/result.hpp"
+#include "reprise/kernel/device_function.hpp"
+#include "reprise/kernel/elementwise_layout.hpp"
+#include "reprise/kernel/elementwise_plan.hpp"
+#include "reprise/kernel/elementwise_source.hpp"
+#include "reprise/kernel/snippet.hpp"
+#include "reprise/trace/interceptor.hpp"
+
+namespace reprise::detail {
+
+/// One input of a call: a number, or else a tensor.
+struct ElementwiseInput {
+  at::Tensor tensor{};
+  std::optional<at::Scalar> number{};
+};
+
+using OutputSet = std::bitset<max_snippet_operands>;
+
+class ElementwiseProgram {
+ public:
+  /// Throws `compile_failed` unless the snippet compiles for floats or for integers.
+  ElementwiseProgram(Snippet snippet, std::string name, std::vector<at::ScalarType> output_dtypes)
+      : snippet_(std::move(snippet)),
+        name_(std::move(name)),
+        output_dtypes_(std::move(output_dtypes)) {
+    if (!output_dtypes_.empty() && output_dtypes_.size() != snippet_.outputs) {
+      raise(Errc::invalid_argument, "`output_dtypes` has ", output_dtypes_.size(),
+            " entries but the snippet has ", snippet_.outputs, " outputs; give one for each");
+    }
+    for (const at::ScalarType dtype : output_dtypes_) {
+      check_dtype(dtype, [] { return std::string{"an entry of `output_dtypes`"}; });
+    }
+    if (const auto error = obstacle_for(at::kFloat); error && obstacle_for(at::kLong)) {
+      throw Exception{*error};
+    }
+  }
+
+  [[nodiscard]] const Snippet& snippet() const noexcept { return snippet_; }
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+
+  [[nodiscard]] std::string input_name(std::size_t i) const {
+    return c10::str("input `", snippet_.inputs[i], "` of ", name_);
+  }
+
+  /// Enqueues the kernel and gives the outputs: `given`, or new tensors if that is empty, in which
+  /// case those in `skipped` stay undefined. Autograd is not told, except of the writes.
+  OperandTensors run(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
+                     OutputSet skipped = {}) const {
+    CallOperands operands;
+    c10::DeviceIndex device = -1;
+    const at::ScalarType common = add_inputs(operands, inputs, device);
+    add_outputs(operands, common, given, skipped, device);
+    if (device < 0) {
+      require_cuda(name_);
+      raise(Errc::invalid_argument, "no input of ", name_,
+            " is on a CUDA device, so its result has no place; pass one as a CUDA tensor");
+    }
+    const at::DimVector shape = lay_out(operands);
+    for (const at::Tensor& output : given) output.unsafeGetTensorImpl()->bump_version();
+    if (std::find(shape.begin(), shape.end(), 0) == shape.end()) {
+      launch(operands, plan_elementwise(common, shape, operands.planned, inputs.size()), device);
+    }
+    operands.tensors.erase(operands.tensors.begin(), operands.tensors.begin() + inputs.size());
+    return std::move(operands.tensors);
+  }
+
+  /// The dtype that inputs which promote to `promoted` are converted to. Integers become the
+  /// default floating dtype where the snippet gives a floating-point result, as for `at::sin`.
+  [[nodiscard]] at::ScalarType common_dtype(at::ScalarType promoted) const {
+    if (c10::isFloatingType(promoted)) return promoted;
+    const std::lock_guard lock{mutex_};
+    if (!floats_integers_) {
+      const std::optional<Error> error = obstacle_for(at::kLong);
+      floats_integers_ =
+          error && error->message().find(floating_result_marker) != std::string::npos;
+    }
+    return *floats_integers_ ? c10::get_default_dtype_as_scalartype() : promoted;
+  }
+
+ private:
+  static void check_dtype(at::ScalarType dtype, Subject who) {
+    if (device_type_name(dtype) != nullptr) return;
+    raise(Errc::invalid_argument, who(), " has dtype ", dtype,
+          "; convert it to bool, an integer, half, bfloat16, float or double");
+  }
+
+  /// Compiles the kernel for contiguous tensors of `dtype`, which is the likeliest to be called,
+  /// and gives the error if the snippet is at fault.
+  [[nodiscard]] std::optional<Error> obstacle_for(at::ScalarType dtype) const {
+    const std::size_t inputs = snippet_.inputs.size();
+    std::vector<PlannedOperand> operands;
+    for (std::size_t i = 0; i < inputs + snippet_.outputs; ++i) {
+      const at::ScalarType own = i < inputs ? dtype : result_dtype(i - inputs, dtype);
+      operands.push_back({own, Reach::packed, 0, {static_cast<int>(c10::elementSize(own))}});
+    }
+    const KernelVariant variant = plan_elementwise(dtype, {1}, operands, inputs).variant;
+    try {
+      check_compiles(elementwise_source(snippet_, variant), elementwise_kernel_name());
+    } catch (const Exception& thrown) {
+      if (thrown.code() != Errc::compile_failed) throw;
+      return thrown.error();
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] at::ScalarType result_dtype(std::size_t output, at::ScalarType common) const {
+    return output_dtypes_.empty() ? common : output_dtypes_[output];
+  }
+
+  static std::uint64_t number_bits(const at::Scalar& number, at::ScalarType compute) {
+    if (compute == at::kDouble) return std::bit_cast<std::uint64_t>(number.toDouble());
+    if (compute == at::kFloat) {
+      return std::bit_cast<std::uint32_t>(static_cast<float>(number.toDouble()));
+    }
+    return number.type() == at::kUInt64 ? number.toUInt64()
+                                        : static_cast<std::uint64_t>(number.toLong());
+  }
+
+  /// Gives the common dtype.
+  at::ScalarType add_inputs(CallOperands& operands, c10::ArrayRef<ElementwiseInput> inputs,
+                            c10::DeviceIndex& device) const {
+    at::native::ResultTypeState promotion;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const auto& [tensor, number] = inputs[i];
+      const auto who = [&] { return input_name(i); };
+      // libtorch's operators take a CPU tensor without dimensions for a number, too.
+      const bool on_host = number || (tensor.defined() && tensor.is_cpu() && tensor.dim() == 0 &&
+                                      !tensor.requires_grad());
+      if (!on_host) {
+        check_kernel_tensor(tensor, device, who);
+      } else if (!number && recording()) {
+        raise(Errc::host_tensor, who(),
+              " is a CPU tensor, whose value a graph would freeze; pass a number if it is "
+              "constant, or else a reprise::Value");
+      }
+      check_dtype(number ? number->type() : tensor.scalar_type(), who);
+      promotion = number ? at::native::update_result_type_state(*number, promotion)
+                         : at::native::update_result_type_state(tensor, promotion);
+      operands.tensors.push_back(on_host ? at::Tensor{} : tensor);
+      operands.planned.push_back(on_host ? PlannedOperand{at::kFloat, Reach::number}
+                                         : PlannedOperand{tensor.scalar_type(), Reach::packed});
+    }
+    operands.inputs = inputs.size();
+
+    const at::ScalarType common = common_dtype(at::native::result_type(promotion));
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (operands.is_tensor(i)) continue;
+      const auto& [tensor, number] = inputs[i];
+      operands.planned[i].word =
+          number_bits(number ? *number : tensor.item(), compute_dtype(common));
+    }
+    return common;
+  }
+
+  void add_outputs(CallOperands& operands, at::ScalarType common, at::TensorList given,
+                   OutputSet skipped, c10::DeviceIndex& device) const {
+    for (std::size_t i = 0; i < snippet_.outputs; ++i) {
+      const at::ScalarType result = result_dtype(i, common);
+      if (given.empty()) {
+        operands.tensors.emplace_back();
+        operands.planned.push_back({result, skipped[i] ? Reach::unused : Reach::packed});
+        continue;
+      }
+      const at::Tensor& output = given[i];
+      const auto who = [&] { return c10::str("output ", i + 1, " of ", name_); };
+      check_kernel_tensor(output, device, who);
+      check_writable(output, who);
+      check_dtype(output.scalar_type(), who);
+      if (!c10::canCast(result, output.scalar_type())) {
+        raise(Errc::invalid_argument, who(), " has dtype ", output.scalar_type(),
+              ", which cannot hold a result of ", result,
+              "; give another tensor, or name this dtype in `output_dtypes`");
+      }
+      operands.tensors.push_back(output);
+      operands.planned.push_back({output.scalar_type(), Reach::packed});
+    }
+  }
+
+  void launch(const CallOperands& operands, ElementwisePlan plan, c10::DeviceIndex device) const {
+    const DeviceFunction& function =
+        functions_.get(plan.variant, device, elementwise_kernel_name(),
+                       [&] { return elementwise_source(snippet_, plan.variant); });
+    const auto enqueue = [&] {
+      void* parameter = plan.words.data();
+      function.launch({plan.blocks, elementwise_threads}, &parameter);
+    };
+    if (!recording()) return enqueue();
+
+    OperandTensors reads;
+    OperandTensors writes;
+    std::string host_bytes;
+    append_bytes(host_bytes, this);
+    for (std::size_t i = 0; i < operands.tensors.size(); ++i) {
+      if (operands.is_tensor(i)) {
+        (i < operands.inputs ? reads : writes).push_back(operands.tensors[i]);
+      } else {
+        append_bytes(host_bytes, operands.planned[i].word);
+      }
+    }
+    announce({.name = name_,
+              .reads = reads,
+              .writes = writes,
+              .host_bytes = host_bytes,
+              .opaque = function.has_variables()},
+             enqueue);
+  }
+
+  Snippet snippet_;
+  std::string name_;
+  std::vector<at::ScalarType> output_dtypes_;
+  DeviceFunctions<KernelVariant> functions_;
+  mutable std::mutex mutex_;
+  mutable std::optional<bool> floats_integers_;
+};
+
+}  // namespace reprise::detail
