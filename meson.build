@@ -69,11 +69,25 @@ if meson.is_subproject()
 endif
 
 install_subdir('include/reprise', install_dir: get_option('includedir'))
+
+# pkgconf does not quote the spaces in -isystem and -Wl, arguments, so those are spelled otherwise.
+pc_cflags = []
+foreach arg : found['compile_args']
+  pc_cflags += arg.contains(' ') ? arg.replace('-isystem', '-I') : arg
+endforeach
+pc_libs = []
+foreach arg : found['link_args']
+  if arg.contains(' ')
+    arg = arg.replace(' ', '\\ ').replace('-Wl,-rpath,', '-Wl,-rpath=')
+    arg = arg.replace('-Wl,', ',').replace(',', ' --for-linker=').strip()
+  endif
+  pc_libs += arg
+endforeach
 import('pkgconfig').generate(
   name: 'reprise',
   description: 'CUDA graphs for libtorch',
-  extra_cflags: found['compile_args'],
-  libraries: found['link_args'],
+  extra_cflags: pc_cflags,
+  libraries: pc_libs,
 )
 subdir('cmake')
 

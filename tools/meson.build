@@ -18,7 +18,7 @@ endif
 # same flags as its users, and they include it from that target's private folder.
 pch_owner = static_library(
   'pch',
-  configure_file(output: 'empty.cpp', configuration: {}),
+  configure_file(output: 'empty.cpp', command: 'echo', capture: true),
   cpp_pch: 'pch/libtorch.hpp',
   dependencies: program_dep,
   pic: false,

@@ -32,6 +32,7 @@ from probe import gpu_architectures
 CORES = len(os.sched_getaffinity(0))
 GPU_PROCESSES = 8
 SKIP_STATUS = 77
+GIST_LINES = 4  # of a failure, repeated in the summary; all of it is printed when it happens
 MEMCHECK_FILES = ("*staging*_test.cpp", "*/kernel/*")
 MEMCHECK_ARGS = ("--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "86")
 MEMCHECK_SLOWDOWN = 3
@@ -367,7 +368,10 @@ def run_jobs(jobs: Sequence[Job], options: argparse.Namespace, has_gpu: bool) ->
         worst = min((o.status for o in outcomes), key=["failed", "skipped", "passed"].index)
         count = f"{len(outcomes)} cases, " if len(outcomes) > 1 else ""
         line = f"{worst:7} {job.title} ({count}{time.monotonic() - begin:.1f} s)\n"
-        print(line, end="", flush=True)
+        failures = (
+            f"\nFAILED: {o.name}\n{o.details}\n\n" for o in outcomes if o.status == "failed"
+        )
+        print(line + "".join(failures), end="", flush=True)
         return outcomes
 
     with ThreadPoolExecutor(options.jobs) as pool:
@@ -381,13 +385,14 @@ def run_jobs(jobs: Sequence[Job], options: argparse.Namespace, has_gpu: bool) ->
 
 
 def summarize(outcomes: Sequence[Outcome]) -> int:
-    """Prints the failures and the closing line, and gives the exit status."""
+    """Lists what did not pass, prints the closing line, and gives the exit status."""
     if slow := sorted((o for o in outcomes if o.seconds >= 1), key=lambda o: -o.seconds)[:5]:
         print("\nSlowest:", *(f"{o.seconds:6.1f} s  {o.name}" for o in slow), sep="\n")
     without_gpu = [o for o in outcomes if o.details == "no GPU"]
     for outcome in outcomes:
         if outcome.status != "passed" and outcome not in without_gpu:
-            print(f"\n{outcome.status.upper()}: {outcome.name}\n{outcome.details}")
+            gist = outcome.details.splitlines()[:GIST_LINES]
+            print(f"\n{outcome.status.upper()}: {outcome.name}", *gist, sep="\n  ")
     if without_gpu:
         print(f"\nNo GPU was found: {len(without_gpu)} GPU tests {without_gpu[0].status}.")
     if not outcomes:

@@ -55,12 +55,12 @@ class Docs(InFolder):
 
 class HeadersAlone(InFolder):
     def test_a_header_only_starts_from_one_that_it_includes(self):
-        big, base, lone, *users = (self.root / name for name in "abcdefgh")
-        big.write_text("x" * 1000)
-        for path in (base, lone, *users):
-            path.write_text("x")
-        closures = {base: {base, big}, lone: {lone, big}} | {u: {u, base, big} for u in users}
-        self.assertEqual(choose_bases(closures), dict.fromkeys([base, *users], base))
+        users = ["a", "b", "c"]
+        for name in ["base", "other", *users]:
+            (self.root / name).write_text("x" * (1 if name in users else 1000))
+        closures = {name: {self.root / name} for name in ("base", "other")}
+        closures |= {name: {self.root / name, self.root / "base"} for name in users}
+        self.assertEqual(choose_bases([*users, "other"], closures), dict.fromkeys(users, "base"))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import probe
 import run_tests
@@ -68,34 +69,45 @@ class Build:
     def compile(self, targets: Sequence[str], jobs: int = run_tests.CORES) -> None:
         run(self.ninja, "-C", self.directory, f"-j{jobs}", "-k0", *targets, env=self.env)
 
-    def is_current(self, target: Path) -> bool:
-        """False only for a target that still has to be built."""
-        query = [self.ninja, "-nC", str(self.directory), str(target.relative_to(self.directory))]
-        return not succeeds(*query) or "no work to do" in run(*query, quiet=True)
+    def introspect(self, subject: str) -> Any:
+        return json.loads(run(self.meson, "introspect", f"--{subject}", self.directory, quiet=True))
+
+    def unbuilt_programs(self) -> set[Path]:
+        """After a failed build these are missing or, worse, left from an earlier one."""
+
+        def is_current(path: Path) -> bool:
+            plan = run(
+                self.ninja, "-nC", self.directory, path.relative_to(self.directory), quiet=True
+            )
+            return "no work to do" in plan
+
+        targets = (t for t in self.introspect("targets") if t["type"] == "executable")
+        return {path for t in targets if not is_current(path := Path(t["filename"][0]))}
 
     def test(
         self, options: argparse.Namespace, programs: Sequence[str] = (), use_gpu: bool = True
     ) -> int:
         """Builds and runs the tests. What fails to build is a failure, and the rest still runs."""
         outcomes = []
+        stale: set[Path] = set()
         try:
             self.compile(["all", "meson-test-prereq", *programs], options.jobs)
         except StepError as error:
             outcomes.append(run_tests.Outcome("failed", "the build", details=str(error)))
+            stale = self.unbuilt_programs()
 
         has_gpu = use_gpu and self.has_cuda and bool(probe.gpu_architectures())
         os.environ.update(self.env)
         together: list[run_tests.Job] = []
         alone: list[run_tests.Job] = []
-        for test in json.loads(
-            run(self.meson, "introspect", "--tests", self.directory, quiet=True)
-        ):
+        for test in self.introspect("tests"):
             suites = {suite.partition(":")[2] for suite in test["suite"]}
-            built = [Path(w) for w in test["cmd"] if self.directory in Path(w).parents]
-            if outcomes and not all(map(self.is_current, built)):
+            if stale.intersection(self.directory / word for word in test["cmd"]):
                 outcomes.append(run_tests.Outcome("failed", test["name"], details="not built"))
             elif "doctest" in suites:
-                together += run_tests.doctest_jobs(test["cmd"][-1], options, has_gpu)
+                together += run_tests.doctest_jobs(
+                    str(self.directory / test["cmd"][-1]), options, has_gpu
+                )
             elif run_tests.selected(test["name"], options):
                 job = run_tests.Command(
                     test["name"],

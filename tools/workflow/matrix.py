@@ -14,23 +14,24 @@ from . import build, checks, setup
 from .shell import CACHE, ROOT, StepError, say
 
 NEWEST = "2.16"
-PYTORCH_INDEX = "https://download.pytorch.org/whl"
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     torch: str = ""  # a release series; empty means the libtorch that `tools/dev test` uses
-    variant: str = ""  # a build from PyTorch's own index, such as "cpu"
+    pip_args: tuple[str, ...] = (setup.HEADER_WHEELS,)
     compiler: str = ""
     standard: str = "c++20"
-    cuda_headers: bool = True
+    cuda: str = "enabled"  # "disabled" also hides CUDA's headers from the compiler
 
 
 ROWS = {
-    "torch-2.10": Row("2.10"),  # built with CUDA 12.8
-    **{f"torch-2.{minor}": Row(f"2.{minor}") for minor in range(12, int(NEWEST[2:]) + 1)},
-    "cpu-only": Row("2.11", variant="cpu"),
-    "no-cuda-headers": Row(cuda_headers=False),
+    "torch-2.10": Row("2.10", pip_args=()),  # built with CUDA 12.8
+    **{f"torch-2.{minor}": Row(f"2.{minor}") for minor in range(12, int(NEWEST[2:]))},
+    f"torch-{NEWEST}": Row(NEWEST, standard="c++23"),
+    "cpu-only": Row("2.11", pip_args=("--index-url", CPU_INDEX), cuda="auto"),
+    "no-cuda-headers": Row(cuda="disabled"),
     **{f"gcc-{release}": Row(compiler=f"g++-{release}") for release in range(12, 16)},
     "clang": Row(compiler="clang++"),
     "clang-c++23": Row(compiler="clang++", standard="c++23"),
@@ -46,23 +47,20 @@ def library_areas() -> list[str]:
 def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     if row.torch:
         # Outside the checkout, as each takes gigabytes and never changes.
-        index = ["--index-url", f"{PYTORCH_INDEX}/{row.variant}"] if row.variant else []
-        venv = CACHE / f"torch-{row.torch}{row.variant}"
-        libtorch = setup.libtorch_in(venv, [f"torch=={row.torch}.*", *index])
+        libtorch = setup.libtorch_in(CACHE / name, [f"torch=={row.torch}.*", *row.pip_args])
     else:
         libtorch = setup.libtorch()
     cxx = [row.compiler] if row.compiler else setup.compiler()
-    settings = {**build.test_options(options.jobs, library_areas()), "cpp_std": row.standard}
-    if not row.cuda_headers:
-        settings |= {"cuda": "disabled", "cpp_args": repr(checks.without_cuda_headers(cxx))}
-    elif row.variant != "cpu":
-        settings["cuda"] = "enabled"
+    settings = build.test_options(options.jobs, library_areas())
+    settings |= {"cpp_std": row.standard, "cuda": row.cuda}
+    if row.cuda == "disabled":
+        settings["cpp_args"] = repr(checks.without_cuda_headers(cxx))
     return build.Build(name, libtorch, settings, cxx).test(options)
 
 
 def newest(options: argparse.Namespace) -> int:
     """Run the unit tests on the newest libtorch, as C++23."""
-    return run_row("newest", Row(NEWEST, standard="c++23"), options)
+    return run_row(f"torch-{NEWEST}", ROWS[f"torch-{NEWEST}"], options)
 
 
 def sanitizers(options: argparse.Namespace) -> int:
@@ -91,7 +89,8 @@ def check(options: argparse.Namespace) -> int:
                 status = "failed" if run_row(name, row, options) else "passed"
                 details = "See its tests above."
             except (StepError, probe.ProbeError) as error:
-                status, details = "failed", str(error)
+                print(error)
+                status, details = "failed", "It could not be set up; see above."
         outcomes.append(run_tests.Outcome(status, name, details=details))
     say("Rows of the matrix")
     return run_tests.summarize(outcomes)

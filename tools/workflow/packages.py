@@ -37,8 +37,9 @@ class Trial:
             "CXX": shlex.join(self.cxx),
             "NINJA": setup.tool("ninja"),
         }
-        if self.libtorch.cuda_paths:
-            self.env["CUDA_PATH"] = self.libtorch.cuda_paths[0]
+        for path in self.libtorch.cuda_paths:
+            if Path(path) != Path(self.libtorch.findings.root).parent:
+                self.env["CUDA_PATH"] = path  # headers that were installed apart from libtorch
         for folder in RELEASE_FOLDERS:
             shutil.copytree(ROOT / folder, self.source / folder)
         for file in RELEASE:

@@ -18,6 +18,9 @@ import probe
 from .shell import ROOT, VENV, StepError, exclusive, run, say, succeeds
 
 DOCTEST_URL = "https://raw.githubusercontent.com/doctest/doctest/v2.4.12/doctest/doctest.h"
+# What the CUDA 13 wheels that torch depends on leave out; torch decides the version.
+HEADER_WHEELS = "cuda-toolkit[crt,cccl]"
+OLDEST_DOCTEST = (2, 4, 8)
 OLDEST_TOOLS = {"meson": (1, 4), "ninja": (1, 10), "cmake": (3, 19)}
 PINS = dict(re.findall(r"(?m)^([\w-]+)==(.+)$", (ROOT / "tools/requirements.txt").read_text()))
 
@@ -37,7 +40,8 @@ def pip_install(requirements: Sequence[str], venv: Path = VENV) -> None:
 
 def tool(name: str) -> str:
     """Any build tool that is recent enough, but only the pinned checker, as verdicts vary."""
-    for path in filter(None, [shutil.which(name, path=VENV / "bin"), shutil.which(name)]):
+    folders = (VENV / "bin", None, Path(sys.executable).parent)
+    for path in filter(None, (shutil.which(name, path=folder) for folder in folders)):
         try:
             version = re.search(r"(\d+)\.(\d+)\.\d+", run(path, "--version", quiet=True))
         except StepError:
@@ -105,7 +109,7 @@ def libtorch() -> Libtorch:
     except probe.ProbeError:
         if os.environ.get("LIBTORCH"):
             raise
-        return libtorch_in(VENV, [f"torch=={PINS['torch']}"])
+        return libtorch_in(VENV, [f"torch=={PINS['torch']}", HEADER_WHEELS])
     owners = [venv / "bin/python" for venv in root.parents if (venv / "pyvenv.cfg").exists()]
     return with_cuda_headers(root, owners[0] if owners else Path(sys.executable), VENV)
 
@@ -113,7 +117,6 @@ def libtorch() -> Libtorch:
 def fetch_doctest(header: Path) -> None:
     """From the distribution's package where there is one, which needs no root; else upstream."""
     say(f"Installing doctest into {header.parent}")
-    header.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             run("apt-get", "download", "doctest-dev", cwd=Path(scratch), quiet=True)
@@ -130,29 +133,30 @@ def fetch_doctest(header: Path) -> None:
                 ) from error
 
 
+def stray_doctest() -> Path | None:
+    """A doctest.h that is installed where the compiler does not look, if it is recent enough."""
+    for prefix in (sys.prefix, "/usr/local", "/usr/include", "/opt"):
+        for header in Path(prefix).rglob("doctest.h"):
+            version = re.findall(r"#define DOCTEST_VERSION_[A-Z]+ (\d+)", probe.read(header))
+            if tuple(map(int, version)) >= OLDEST_DOCTEST:
+                return header
+    return None
+
+
 def doctest_path() -> str:
     """The folder to add for <doctest/doctest.h>; empty if the compiler finds it anyway."""
     named = os.environ.get("DOCTEST")
-    if not named and succeeds(
-        *compiler(), "-E", "-xc++", "-include", "doctest/doctest.h", os.devnull
-    ):
+    include = ["-E", "-xc++", "-include", "doctest/doctest.h", os.devnull]
+    if not named and succeeds(*compiler(), *include):
         return ""
+    if named and not os.path.isfile(named):
+        raise StepError(f"DOCTEST is {named}, which is not a file; name doctest.h itself.")
     header = VENV / "include/doctest/doctest.h"
     with exclusive(VENV):
-        prefixes = [Path(sys.prefix), *probe.SYSTEM_PREFIXES, *sorted(Path("/opt").glob("*"))]
-        places = (
-            "include/doctest/doctest.h",
-            "include/doctest.h",
-            "doctest/doctest.h",
-            "doctest.h",
-        )
-        copies = [Path(named)] if named else [p / place for p in prefixes for place in places]
-        if copy := next(filter(os.path.isfile, copies), None):
-            if not header.exists() or header.read_bytes() != copy.read_bytes():
-                header.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(copy, header)
-        elif named:
-            raise StepError(f"DOCTEST is {named}, which is not a file; name doctest.h itself.")
-        elif not header.exists():
-            fetch_doctest(header)
+        header.parent.mkdir(parents=True, exist_ok=True)
+        if named or not header.exists():
+            if copy := named or stray_doctest():
+                shutil.copy2(copy, header)
+            else:
+                fetch_doctest(header)
     return str(header.parents[1])
