@@ -6,6 +6,8 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
 #include <torch/optim/optimizer.h>
 
@@ -39,6 +41,19 @@ inline bool stream_is_capturing([[maybe_unused]] c10::Device device) {
   return false;
 #endif
 }
+
+/// What is made in this scope is outside memory to a recorder, as if it had been there all along.
+class OutsideTheBody {
+ public:
+  [[nodiscard]] OutsideTheBody() = default;
+
+ private:
+  c10::InferenceMode ordinary_tensors_{false};
+  c10::NoGradGuard no_grad_;
+  c10::impl::ForceDispatchKeyGuard unrecorded_{
+      c10::impl::tls_local_dispatch_key_set().included_.remove(recording_key),
+      c10::impl::tls_local_dispatch_key_set().excluded_};
+};
 
 /// One parameter's gradient; undefined where it has none.
 struct Gradient {
@@ -127,7 +142,7 @@ class FusedOptimizer {
     if (exists && rate->sent == wanted) return rate->tensor;
     if (exists && recording() && stream_is_capturing(device)) return rate->tensor;  // Sent later.
     refuse_during_capture(device, "learning rate");
-    const Unrecorded unrecorded;
+    const OutsideTheBody outside;
     if (exists) {
       rate->send(wanted);
       return rate->tensor;

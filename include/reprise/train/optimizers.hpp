@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
@@ -151,10 +150,7 @@ class Fused : public Rule::Stock, public FusedOptimizer {
     }
 
     refuse_during_capture(param.device(), "state");
-    // Zeros stand for no state, so a recorder may take these as having been there all along.
-    const c10::InferenceMode ordinary_tensors{false};
-    const c10::NoGradGuard no_grad;
-    const Unrecorded unrecorded;
+    const OutsideTheBody outside;  // Zeros stand for no state, so there is nothing to roll back.
     const auto counter = param.options().dtype(at::kFloat);
     auto made = std::make_unique<State>(
         known != nullptr ? *known : StockState{},
@@ -167,7 +163,8 @@ class Fused : public Rule::Stock, public FusedOptimizer {
         *moment = at::zeros_like(param);
       } else if (moment->sizes() != param.sizes()) {
         raise(Errc::invalid_state, "a parameter has shape ", param.sizes(), " but its ", Rule::name,
-              " state has shape ", moment->sizes(), "; erase that entry of the optimizer's state()");
+              " state has shape ", moment->sizes(),
+              "; erase that entry of the optimizer's state()");
       } else if (!fits(moment)) {
         *moment = at::empty_like(param).copy_(*moment);
       }
@@ -216,9 +213,9 @@ class Fused : public Rule::Stock, public FusedOptimizer {
       const Options& options = options_of(group);
       const c10::Device device = batch.params.front().device();
       const at::Tensor rate = device.is_cuda() ? device_rate(group, device) : at::Tensor{};
-      const bool graphing = rate.defined() && (recording() || stream_is_capturing(device));
+      batch.for_graph = rate.defined() && (recording() || stream_is_capturing(device));
       apply_conformed(std::move(batch), [&](const Update& conformed) {
-        if (graphing) {
+        if (conformed.for_graph) {
           Rule::apply(options, conformed, rate);
         } else {
           Rule::apply(options, conformed, options.lr());

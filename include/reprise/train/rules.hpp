@@ -9,16 +9,19 @@
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/rsub.h>
 #include <ATen/ops/stack.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace reprise::detail {
@@ -26,12 +29,48 @@ namespace reprise::detail {
 /// Parameters that one fused call can update: one dtype, one device, and dense tensors that agree
 /// in their strides.
 struct Update {
-  std::vector<at::Tensor> params, grads;
-  std::array<std::vector<at::Tensor>, 3> moments;
+  std::vector<at::Tensor> params{}, grads{};
+  std::array<std::vector<at::Tensor>, 3> moments{};
   /// Updates made so far, one float32 device scalar for each parameter that has moments.
-  std::vector<at::Tensor> steps;
+  std::vector<at::Tensor> steps{};
   /// Float32 device scalars: what the gradients are divided by, and 1 to leave everything as it is.
-  std::optional<at::Tensor> divisor, skip;
+  std::optional<at::Tensor> divisor{}, skip{};
+  /// A graph is being made, where further launches cost the host nothing.
+  bool for_graph = false;
+
+  /// Calls `launch` on updates that together cover this one.
+  ///
+  /// The fused kernels give 65,536 elements to each block, so a small model would keep a few
+  /// multiprocessors busy for long. For a graph it is cut into finer pieces, and into several
+  /// launches, which can run beside each other and beside the backward pass of earlier layers.
+  void in_pieces(c10::function_ref<void(const Update&)> launch) const {
+    constexpr std::int64_t per_launch = 36;  // As many tensors as one launch of Adam holds.
+    constexpr std::int64_t launches = 4;
+    constexpr std::int64_t finest = 8192;
+    constexpr std::int64_t coarsest = 32768;
+    std::int64_t total = 0;
+    for (const at::Tensor& param : params) total += param.numel();
+    const std::int64_t piece = (total / (per_launch * launches * finest) + 1) * finest;
+    if (!for_graph || piece > coarsest) return launch(*this);
+
+    const Update none{.divisor = divisor, .skip = skip};
+    Update part = none;
+    for (std::size_t i = 0; i < params.size(); ++i) {
+      for (std::int64_t begin = 0; begin < params[i].numel(); begin += piece) {
+        const auto cut = [&](const std::vector<at::Tensor>& from, std::vector<at::Tensor>& to) {
+          if (from.empty()) return;
+          to.push_back(from[i].as_strided({std::min(piece, from[i].numel() - begin)}, {1},
+                                          from[i].storage_offset() + begin));
+        };
+        if (std::ssize(part.params) == per_launch) launch(std::exchange(part, none));
+        cut(params, part.params);
+        cut(grads, part.grads);
+        for (std::size_t m = 0; m < moments.size(); ++m) cut(moments.at(m), part.moments.at(m));
+        if (!steps.empty()) part.steps.push_back(steps[i]);
+      }
+    }
+    launch(part);
+  }
 
   void count() const {
     if (steps.empty()) return;
@@ -73,7 +112,9 @@ struct SgdRule {
                       update.divisor, skip);
     };
     if (options.momentum() == 0 || options.dampening() == 0) {
-      launch(update.params, update.grads, update.moments[0], /*first=*/false, update.skip);
+      update.in_pieces([&](const Update& part) {
+        launch(part.params, part.grads, part.moments[0], /*first=*/false, part.skip);
+      });
     } else {
       // A parameter's first step is not dampened, and the kernel takes that as a host flag. So
       // both forms are launched, and the step count on the device switches one of them off.
@@ -123,10 +164,12 @@ struct AdamFamilyRule {
       }
     };
     update.count();
-    launch(update.params, update.grads, update.moments[0], update.moments[1], update.moments[2],
-           update.steps, rate, std::get<0>(options.betas()), std::get<1>(options.betas()),
-           options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false,
-           update.divisor, update.skip);
+    update.in_pieces([&](const Update& part) {
+      launch(part.params, part.grads, part.moments[0], part.moments[1], part.moments[2], part.steps,
+             rate, std::get<0>(options.betas()), std::get<1>(options.betas()),
+             options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false,
+             part.divisor, part.skip);
+    });
   }
 };
 

@@ -1,0 +1,177 @@
+#pragma once
+
+// From torchrun's variables to one of libtorch's two backends.
+
+#include <dlfcn.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <atomic>
+#include <charconv>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/config.hpp"
+#include "reprise/core/result.hpp"
+#include "reprise/cuda/status.hpp"
+
+#if REPRISE_HAS_CUDA && defined(USE_C10D_NCCL)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+namespace reprise {
+
+enum class Transport : std::uint8_t {
+  automatic,  ///< NCCL where it is compiled in and each local rank has a GPU of its own.
+  gloo,
+  nccl,
+};
+
+struct JoinOptions {
+  Transport transport = Transport::automatic;
+  /// For joining, and for each collective outside a graph.
+  std::chrono::milliseconds timeout = std::chrono::minutes{10};
+  /// By default GPU number LOCAL_RANK, wrapping around, or the CPU where there is no GPU.
+  std::optional<c10::Device> device{};
+};
+
+namespace detail {
+
+using StorePointer = c10::intrusive_ptr<c10d::Store>;
+
+inline std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+inline int number_variable(const char* name, int least, int most,
+                           std::optional<int> otherwise = std::nullopt) {
+  const std::string_view text = variable(name);
+  if (text.empty() && otherwise) return *otherwise;
+  int value = 0;
+  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (status != std::errc{} || end != text.data() + text.size() || value < least || value > most) {
+    raise(Errc::invalid_argument, name, " is \"", text, "\" but must be a number from ", least,
+          " to ", most, "; start the program with torchrun --no-python, or set it");
+  }
+  return value;
+}
+
+inline StorePointer meet(int rank, int size, std::chrono::milliseconds timeout) {
+  if (size == 1) return c10::make_intrusive<c10d::HashStore>();
+  const std::string host{variable("MASTER_ADDR")};
+  if (host.empty()) {
+    raise(Errc::invalid_argument,
+          "MASTER_ADDR is not set; start the program with torchrun --no-python, or set it");
+  }
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<std::uint16_t>(number_variable("MASTER_PORT", 1, 65535));
+  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.numWorkers = size;
+  options.timeout = timeout;
+  options.multiTenant = true;
+  // torchrun's store outlives a restart, and one process may join more than once.
+  static std::atomic<int> joins = 0;
+  return c10::make_intrusive<c10d::PrefixStore>(
+      c10::str("reprise/", variable("TORCHELASTIC_RESTART_COUNT"), '/', joins++),
+      c10::make_intrusive<c10d::TCPStore>(host, options));
+}
+
+/// libtorch exports `ProcessGroupGloo` but ships without Gloo's headers, so the class cannot be
+/// declared. Its constructor is called by name instead, on storage far larger than it needs, and
+/// from then on it is a plain `c10d::Backend`.
+inline std::shared_ptr<c10d::Backend> make_gloo(const StorePointer& store, int rank, int size,
+                                                std::chrono::milliseconds timeout) {
+  using Options = c10::intrusive_ptr<c10d::Backend::Options>;
+  const auto default_options = reinterpret_cast<Options (*)(std::chrono::milliseconds)>(
+      dlsym(RTLD_DEFAULT,
+            "_ZN4c10d16ProcessGroupGloo7Options14create_defaultENSt6chrono8durationIlSt5ratioILl1EL"
+            "l1000EEEE"));
+  const auto construct = reinterpret_cast<void (*)(void*, const StorePointer&, int, int, Options)>(
+      dlsym(RTLD_DEFAULT,
+            "_ZN4c10d16ProcessGroupGlooC1ERKN3c1013intrusive_ptrINS_5StoreENS1_6detail34intrusive_t"
+            "arget_default_null_typeIS3_EEEEiiNS2_INS0_7OptionsENS5_ISA_EEEE"));
+  if (default_options == nullptr || construct == nullptr) {
+    raise(Errc::library_not_found,
+          "this libtorch has no Gloo backend that can be made here; use NCCL, or give ProcessGroup "
+          "a backend of your own");
+  }
+  const auto storage = std::make_shared<std::vector<std::max_align_t>>(4096);
+  construct(storage->data(), store, rank, size, default_options(timeout));
+  return {reinterpret_cast<c10d::Backend*>(storage->data()),
+          [storage](c10d::Backend* backend) { backend->~Backend(); }};
+}
+
+#if REPRISE_HAS_CUDA && defined(USE_C10D_NCCL)
+inline constexpr bool has_nccl = true;
+
+inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& store, int rank, int size,
+                                                std::chrono::milliseconds timeout) {
+  // Registering a graph's buffers involves every rank, and one rank may capture alone.
+  setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
+  auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = timeout;
+  const auto owner = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  return {owner.get(), [owner](c10d::Backend* backend) { quietly([&] { backend->shutdown(); }); }};
+}
+#else
+inline constexpr bool has_nccl = false;
+
+inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& /*store*/, int /*rank*/,
+                                                int /*size*/,
+                                                std::chrono::milliseconds /*timeout*/) {
+  raise(Errc::library_not_found,
+        "this program was compiled without NCCL; define USE_C10D_NCCL with libtorch's nccl.h in "
+        "reach, or use Gloo");
+}
+#endif
+
+inline std::pair<std::shared_ptr<c10d::Backend>, c10::Device> join_from_environment(
+    const JoinOptions& options) {
+  constexpr int most = std::numeric_limits<int>::max();
+  const bool alone = variable("RANK").empty() && variable("WORLD_SIZE").empty();
+  const int size = alone ? 1 : number_variable("WORLD_SIZE", 1, most);
+  const int rank = alone ? 0 : number_variable("RANK", 0, size - 1);
+  const int local_rank = number_variable("LOCAL_RANK", 0, most, rank);
+  const int local_size = number_variable("LOCAL_WORLD_SIZE", 1, most, 1);
+  if (options.timeout.count() <= 0) {
+    raise(Errc::invalid_argument, "the timeout is ", options.timeout.count(),
+          " ms but must be positive");
+  }
+
+  c10::Device device = options.device.value_or(at::kCPU);
+  if (device.is_cuda() || options.transport == Transport::nccl) require_cuda("this process group");
+  int gpus = 0;
+#if REPRISE_HAS_CUDA
+  gpus = c10::cuda::device_count();
+  if (gpus > 0 && (!options.device || (device.is_cuda() && !device.has_index()))) {
+    device = {at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % gpus)};
+  }
+  if (device.is_cuda()) c10::cuda::set_device(device.index());
+#else
+  (void)local_rank;
+#endif
+  if (options.transport == Transport::nccl && !device.is_cuda()) {
+    raise(Errc::invalid_argument, "NCCL cannot reduce on ", device, "; use Gloo, or a GPU");
+  }
+  const bool nccl = options.transport == Transport::automatic
+                        ? has_nccl && device.is_cuda() && local_size <= gpus
+                        : options.transport == Transport::nccl;
+  const StorePointer store = meet(rank, size, options.timeout);
+  return {(nccl ? make_nccl : make_gloo)(store, rank, size, options.timeout), device};
+}
+
+}  // namespace detail
+}  // namespace reprise

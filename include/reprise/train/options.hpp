@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/graph/graphed.hpp"
+#include "reprise/train/collectives.hpp"
+#include "reprise/train/scaling.hpp"
+
+namespace reprise {
+
+/// A `torch::nn::Module`, however it is held. One given by reference must outlive the step.
+class ModuleRef {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::derived_from<torch::nn::Module> M>
+  ModuleRef(std::shared_ptr<M> module) : module_(std::move(module)) {}
+  template <class M>
+  ModuleRef(const torch::nn::ModuleHolder<M>& holder)
+      : module_(holder.is_empty() ? nullptr : holder.ptr()) {}
+  ModuleRef(const torch::nn::Module& module) : module_(std::shared_ptr<void>{}, &module) {}
+  // NOLINTEND(google-explicit-constructor)
+  ModuleRef(const torch::nn::Module&&) = delete;
+
+  [[nodiscard]] const torch::nn::Module* get() const noexcept { return module_.get(); }
+
+ private:
+  std::shared_ptr<const torch::nn::Module> module_;
+};
+
+struct TrainOptions {
+  /// Scales the gradients down, on the device, so that their joint 2-norm is at most this.
+  std::optional<double> clip_norm{};
+  /// Every `accumulate`-th call updates the parameters, with the mean of those calls' gradients.
+  std::int64_t accumulate = 1;
+  /// `at::kBFloat16`, or `at::kHalf`, which also switches loss scaling on.
+  std::optional<at::ScalarType> autocast{};
+  /// Their `train()` and `eval()` flags, and those of their submodules, select the graph.
+  std::vector<ModuleRef> modules{};
+  /// `buckets` must stay empty: a padded batch would have other gradients.
+  GraphedOptions graphed{};
+  LossScaling loss_scaling{};
+  /// A `ProcessGroup` from <reprise/distributed.hpp> makes the step data parallel.
+  std::shared_ptr<detail::Collectives> group{};
+  /// Gradients are averaged in buckets of about this size, each as soon as backward has filled it.
+  std::size_t bucket_bytes = std::size_t{25} << 20U;
+};
+
+}  // namespace reprise

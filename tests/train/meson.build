@@ -1,0 +1,16 @@
+unit_sources += files('distributed_test.cpp', 'optimizers_test.cpp', 'step_test.cpp')
+
+# Each example exits with a failure unless what it claims is true.
+foreach ranks : ['1', '2']
+  name = 'example train_digits' + (ranks == '1' ? '' : ' under torchrun')
+  run_digits = [files('run_digits.py'), examples['train_digits'], ranks]
+  test(
+    name + ' without a GPU',
+    python,
+    args: run_digits,
+    env: {'CUDA_VISIBLE_DEVICES': ''},
+    timeout: 300,
+  )
+  test(name, python, args: run_digits + '--gpu', suite: 'gpu', timeout: 300)
+endforeach
+test('example train_surrogate', examples['train_surrogate'], suite: 'gpu', timeout: 120)
