@@ -28,7 +28,7 @@ bench::Body body_of(int operators) {
 
 Tensors random_input() { return {at::randn({4096}, at::kCUDA)}; }
 
-void capture_time(bench::Suite& suite) {
+void capture_time(bench::Suite& suite, int count) {
   const auto time_of = [](int operators) {
     const auto body = body_of(operators);
     const auto example = random_input(), in = random_input();
@@ -39,8 +39,8 @@ void capture_time(bench::Suite& suite) {
     return seconds;
   };
   time_of(50);  // Loads the kernels.
-  const double small = time_of(5'000), large = time_of(50'000);
-  suite.row("pointwise operators", {small, large, large / small}, bench::at_most(15));
+  const double small = time_of(count), large = time_of(10 * count);
+  suite.row(c10::str(count, " operators"), {small, large, large / small}, bench::at_most(15));
 }
 
 /// MiB in use on the whole device, the driver's own included.
@@ -129,8 +129,9 @@ int main(int argc, char** argv) {
   suite.table("Device memory of 32 batch buckets, MiB", {"largest alone", "all", "ratio"});
   for (const bool shuffled : {false, true}) suite.run("buckets", [&] { buckets(suite, shuffled); });
 
-  suite.table("Capture time by operator count, s", {"5,000", "50,000", "ratio"});
-  suite.run("scaling", [&] { capture_time(suite); });
+  suite.table("Capture time by operator count, s", {"that many", "ten times as many", "ratio"});
+  // Only the first pair has both bodies below the node limit, past which overlap is not tried.
+  for (const int count : {1'500, 5'000}) suite.run("scaling", [&] { capture_time(suite, count); });
 
   suite.table("Memory over time, MiB", {"before", "after", "growth"});
   suite.run("cycles", [&] { cycles(suite); });
