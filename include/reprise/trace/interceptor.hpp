@@ -9,9 +9,14 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
+
+#include "reprise/core/error.hpp"
 
 namespace c10 {
 class OperatorHandle;
@@ -35,11 +40,15 @@ struct Launch {
   bool opaque = false;
 };
 
+/// Runs on the caller's stream before each launch of a graph, which an error prevents.
+using Precondition = std::function<std::optional<Error>()>;
+
 class Interceptor : public c10::DebugInfoBase {
  public:
   virtual void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            std::vector<c10::IValue>& stack) = 0;
   virtual void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) = 0;
+  virtual void on_watch(Precondition precondition) = 0;
 };
 
 /// Debug info follows a body onto autograd's threads, which a `thread_local` does not.
@@ -69,6 +78,13 @@ inline void announce(const Launch& launch, c10::function_ref<void()> enqueue) {
     interceptor->on_launch(launch, enqueue);
   } else {
     enqueue();
+  }
+}
+
+/// Adds `precondition` to the graph being recorded, if there is one.
+inline void watch(Precondition precondition) {
+  if (Interceptor* interceptor = active_interceptor()) {
+    interceptor->on_watch(std::move(precondition));
   }
 }
 

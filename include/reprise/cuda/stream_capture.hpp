@@ -1,0 +1,160 @@
+#pragma once
+
+#include "reprise/cuda/status.hpp"
+
+#if REPRISE_HAS_CUDA
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/version.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/graph.hpp"
+#include "reprise/cuda/pool.hpp"
+#include "reprise/cuda/stream.hpp"
+
+/// From 2.12 on, libtorch keeps a generator's capture state per capture and makes it on demand.
+#define REPRISE_RANDOM_STATE_PER_CAPTURE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12)
+
+namespace reprise::detail {
+
+/// The stream on which a device's warm-ups and captures run, under the `CaptureLock`. The allocator
+/// caches blocks by stream, so a single one lets each capture use the last one's memory.
+inline c10::cuda::CUDAStream capture_stream(c10::Device device) {
+  static auto* const streams = new std::map<c10::DeviceIndex, Stream>;
+  auto found = streams->find(device.index());
+  if (found == streams->end()) {
+    found = streams->emplace(device.index(), or_throw(Stream::create(device))).first;
+  }
+  return c10::cuda::CUDAStream{found->second};
+}
+
+/// A generator that a graph draws from, and where the graph reads its seed and offset.
+struct Draw {
+  at::Generator source;
+  at::Generator stand_in;
+  std::int64_t* seed = nullptr;
+  std::int64_t* offset = nullptr;
+  /// How far one replay advances `source`.
+  std::uint64_t distance = 0;
+};
+
+/// A thread-local capture of the current stream into a pool, which leaves libtorch whole however it
+/// ends. `at::cuda::CUDAGraph` only keeps libtorch's books: it cannot end a broken capture, so this
+/// class always ends the real one itself, and gives that object an empty one to finish.
+class StreamCapture {
+ public:
+  explicit StreamCapture(Pool& pool) : pool_(&pool) {
+    const c10::InferenceMode ordinary{false};
+#if !REPRISE_RANDOM_STATE_PER_CAPTURE
+    // Made first: in the pool, it could be a block that the graph has used for something else.
+    seeds_ = at::empty({2 * max_generators}, at::device(stream_.device()).dtype(at::kLong));
+    // `capture_begin` would lock every other thread out of the default generator.
+    at::Generator shared = at::cuda::detail::getDefaultCUDAGenerator(stream_.device_index());
+    const std::scoped_lock lock{shared.mutex()};
+    const at::Generator real = shared.graphsafe_get_state();
+    shared.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(stream_.device_index()));
+    const auto put_back = c10::make_scope_exit([&] { shared.graphsafe_set_state(real); });
+#endif
+    books_->capture_begin(pool.id, cudaStreamCaptureModeThreadLocal);
+  }
+  StreamCapture(const StreamCapture&) = delete;
+  StreamCapture& operator=(const StreamCapture&) = delete;
+  ~StreamCapture() {
+    if (open_) quietly([&] { (void)close(); });
+  }
+
+  [[nodiscard]] c10::cuda::CUDAStream stream() const { return stream_; }
+
+  /// A generator that only this graph draws from.
+  at::Generator stand_in_for(const at::Generator& source) {
+    for (const Draw& draw : draws_) {
+      if (draw.source == source) return draw.stand_in;
+    }
+    auto state = c10::make_intrusive<at::CUDAGeneratorState>();
+#if !REPRISE_RANDOM_STATE_PER_CAPTURE
+    const auto index = static_cast<std::int64_t>(draws_.size());
+    if (index == max_generators) {
+      raise(Errc::limit_exceeded, "the body draws from more than ", max_generators,
+            " generators; use fewer");
+    }
+    state->capturing_ = true;
+    state->seed_extragraph_ = seeds_.narrow(0, 2 * index, 1);
+    state->offset_extragraph_ = seeds_.narrow(0, (2 * index) + 1, 1);
+#endif
+    draws_.push_back(
+        {source, at::make_generator<at::CUDAGeneratorImpl>(stream_.device_index(), state)});
+    return draws_.back().stand_in;
+  }
+
+  /// Call at the end of a capture that is still intact.
+  std::vector<Draw> take_draws() {
+    for (Draw& draw : draws_) {
+      const auto state = draw.stand_in.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
+      draw.seed = state.seed_.ptr;
+      draw.offset = state.offset_.ptr;
+      draw.distance = state.offset_intragraph_;
+    }
+    return std::exchange(draws_, {});
+  }
+
+  /// What has to live as long as the graph.
+  [[nodiscard]] std::shared_ptr<const void> keepsake() const {
+    return std::make_shared<std::pair<at::Tensor, std::shared_ptr<at::cuda::CUDAGraph>>>(seeds_,
+                                                                                         books_);
+  }
+
+  /// Ends the capture. The graph is null unless the status is success.
+  std::pair<UniqueGraph, cudaError_t> close() {
+    open_ = false;
+    const c10::cuda::CUDAStreamGuard on_stream{stream_};
+    auto result = end_capture();
+    Mute mute;
+    const c10::WarningUtils::WarningHandlerGuard quiet{&mute};
+    // Another thread that synchronizes the device can break even an empty capture.
+    for (int tries = 1;; ++tries) {
+      try {
+        check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "end a capture");
+        books_->capture_end();
+        break;
+      } catch (const c10::Error&) {
+        if (is_capturing(stream_)) (void)end_capture();
+        (void)cudaGetLastError();
+        if (tries == 1000) throw;
+      }
+    }
+    if (!pool_->anchor) pool_->anchor = books_;
+    return result;
+  }
+
+ private:
+  static constexpr std::int64_t max_generators = 256;
+
+  struct Mute : c10::WarningHandler {
+    void process(const c10::Warning& /*empty_graph*/) override {}
+  };
+
+  std::pair<UniqueGraph, cudaError_t> end_capture() {
+    cudaGraph_t graph = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream_, &graph);
+    UniqueGraph owned{graph};
+    if (!succeeded(status)) owned.reset();
+    return {std::move(owned), status};
+  }
+
+  Pool* pool_;
+  c10::cuda::CUDAStream stream_ = c10::cuda::getCurrentCUDAStream();
+  std::shared_ptr<at::cuda::CUDAGraph> books_ = std::make_shared<at::cuda::CUDAGraph>(true);
+  at::Tensor seeds_;
+  std::vector<Draw> draws_;
+  bool open_ = true;
+};
+
+}  // namespace reprise::detail
+#endif

@@ -1,0 +1,144 @@
+#pragma once
+
+// The user's function, with its types erased.
+
+#include <ATen/ATen.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/bundle.hpp"
+#include "reprise/core/result.hpp"
+#include "reprise/trace/interceptor.hpp"
+
+namespace reprise::detail {
+
+using Tensors = c10::SmallVector<at::Tensor, 8>;
+using PathsOf = Paths (*)(c10::IntArrayRef);
+
+/// A flattened bundle that owns its tensors.
+struct Bundled {
+  Tensors tensors;
+  Extents extents;
+  c10::SmallVector<LeafKind, 8> kinds;
+};
+
+inline Bundled own(const Flat& flat) {
+  Bundled result{{}, flat.extents, {}};
+  for (const Leaf& leaf : flat.leaves) {
+    result.tensors.push_back(*leaf.tensor);
+    result.kinds.push_back(leaf.kind);
+  }
+  return result;
+}
+
+/// "input `past[2].key`", or "the input" for a bare tensor.
+inline std::string field_name(std::string_view role, const std::string& path) {
+  return path.empty() ? c10::str("the ", role) : c10::str(role, " `", path, "`");
+}
+
+class Body {
+ public:
+  Body(PathsOf inputs, PathsOf outputs) : input_paths(inputs), output_paths(outputs) {}
+  Body(const Body&) = delete;
+  Body& operator=(const Body&) = delete;
+  virtual ~Body() = default;
+
+  /// Throws an `Exception`, whatever the body threw.
+  Bundled run(Tensors inputs, c10::IntArrayRef extents) {
+    try {
+      return invoke(inputs.data(), extents);
+    } catch (...) {
+      throw Exception{current_error(Errc::body_threw, "the body threw")};
+    }
+  }
+
+  PathsOf input_paths;
+  PathsOf output_paths;
+
+ private:
+  virtual Bundled invoke(at::Tensor* inputs, c10::IntArrayRef extents) = 0;
+};
+
+template <class F, class In>
+using OutputOf = std::remove_cvref_t<std::invoke_result_t<F&, const In&>>;
+
+template <class In, class F>
+class TypedBody final : public Body {
+  using Out = OutputOf<F, In>;
+
+ public:
+  explicit TypedBody(F function)
+      : Body(&paths_of<In>, &paths_of<Out>), function_(std::move(function)) {}
+
+ private:
+  Bundled invoke(at::Tensor* inputs, c10::IntArrayRef extents) override {
+    const In in = unflatten<In>(inputs, extents);
+    if constexpr (std::is_void_v<Out>) {
+      std::invoke(function_, in);
+      return {};
+    } else {
+      const Out& out = std::invoke(function_, in);
+      Flat flat;
+      flatten(out, flat);
+      return own(flat);
+    }
+  }
+
+  F function_;
+};
+
+/// True, or else one `static_assert` says what is wrong with `Out` as a body's result.
+template <class Out>
+consteval bool require_output() {
+  if constexpr (std::is_void_v<Out>) {
+    return true;
+  } else if constexpr (!Bundle<Out>) {
+    static_assert(Bundle<Out>, "reprise: the body must return a bundle of tensors or void");
+    return false;
+  } else {
+    static_assert(!holds_value<Out>,
+                  "reprise: a Value cannot be an output, so return its tensor() instead");
+    return !holds_value<Out>;
+  }
+}
+
+/// As `require_output`, for a body and its input.
+template <class F, class In>
+consteval bool require_body() {
+  if constexpr (!require_bundle<In>()) {
+    return false;
+  } else if constexpr (!std::is_invocable_v<F&, const In&>) {
+    static_assert(std::is_invocable_v<F&, const In&>,
+                  "reprise: the body must take the input bundle by const reference or by value");
+    return false;
+  } else {
+    return require_output<OutputOf<F, In>>();
+  }
+}
+
+/// The number in a `Value`, as a 0-dim tensor.
+inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
+  c10::Scalar number;
+  {
+    const Unrecorded unrecorded;
+    std::uint64_t bits = leaf.bits;
+    number = at::from_blob(&bits, {}, leaf.dtype).item();
+  }
+  return at::scalar_tensor(number, at::device(device).dtype(leaf.dtype));
+}
+
+/// Runs the body as the user would, with each `Value` on `device`.
+inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
+  Tensors tensors;
+  for (const Leaf& leaf : in.leaves) {
+    tensors.push_back(leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, device));
+  }
+  return body.run(std::move(tensors), in.extents);
+}
+
+}  // namespace reprise::detail

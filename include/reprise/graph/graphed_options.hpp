@@ -1,0 +1,94 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <type_traits>
+#include <utility>
+
+#include "reprise/graph/buckets.hpp"
+#include "reprise/graph/cache_policy.hpp"
+#include "reprise/graph/options.hpp"
+
+namespace reprise {
+
+/// A callback that gives host state: a number, an enumerator, or a string or vector of those.
+class GraphKey {
+ public:
+  GraphKey() = default;
+  GraphKey(std::nullptr_t) {}
+  template <class F>
+    requires(std::is_invocable_v<F&> && !std::is_same_v<F, GraphKey>)
+  GraphKey(F callback) {
+    if constexpr (std::is_constructible_v<bool, F&> && !std::is_empty_v<F>) {
+      if (!static_cast<bool>(callback)) return;
+    }
+    append_ = [callback = std::move(callback)](detail::CacheKey& key) mutable {
+      add(key, callback());
+    };
+  }
+
+  explicit operator bool() const noexcept { return static_cast<bool>(append_); }
+
+  /// For reprise's own use: calls the callback.
+  void append_to(detail::CacheKey& key) const {
+    if (append_) append_(key);
+  }
+
+ private:
+  template <class T>
+  static void add(detail::CacheKey& key, const T& value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      key.push_back(std::bit_cast<std::int64_t>(static_cast<double>(value)));
+    } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
+      key.push_back(static_cast<std::int64_t>(value));
+    } else if constexpr (std::is_convertible_v<T, const char*>) {
+      add(key, std::string_view{value});
+    } else {
+      key.push_back(std::ssize(value));
+      for (const auto& element : value) add(key, element);
+    }
+  }
+
+  std::function<void(detail::CacheKey&)> append_;
+};
+
+struct GraphedOptions {
+  BucketList buckets{};
+  /// False runs every call eagerly, as does the variable REPRISE_DISABLE=1.
+  bool enabled = true;
+  /// Host state that selects the graph, such as a flag that the body branches on.
+  GraphKey key{};
+  CaptureOptions capture{};
+  /// A signature runs eagerly this often before it is captured.
+  std::size_t eager_calls = 0;
+  std::size_t max_graphs = 128;
+  /// The most device memory that the graphs' pools may reserve; 0 for no limit.
+  std::size_t max_bytes = 0;
+  /// Graphs for each signature, each with its own memory, so that calls on different streams
+  /// overlap on the GPU.
+  std::size_t instances = 1;
+  /// Pad a body that draws random numbers, although that changes which ones it gets.
+  bool pad_random = false;
+  /// Run a body that cannot be captured eagerly, instead of giving the error.
+  bool fallback = false;
+  /// Told each reason for falling back, once. It must not call the same `Graphed`. The default is
+  /// libtorch's warning.
+  std::function<void(const Error&)> on_fallback{};
+};
+
+/// Each call that succeeds counts as one replay or one eager call.
+struct GraphedStats {
+  std::size_t captures = 0;
+  std::size_t replays = 0;
+  std::size_t eager_calls = 0;
+  std::size_t evictions = 0;
+  /// The eager calls that were made because the body could not be captured.
+  std::size_t fallbacks = 0;
+  /// The graphs that exist now, and the device memory of their pools.
+  std::size_t graphs = 0;
+  std::size_t bytes = 0;
+};
+
+}  // namespace reprise

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace reprise {
+
+/// Whether independent operators run side by side.
+enum class Overlap : std::uint8_t {
+  automatic,  ///< Time both forms and keep the faster.
+  on,
+  off,
+};
+
+struct CaptureOptions {
+  Overlap overlap = Overlap::automatic;
+  /// Compare one replay with an eager run before `capture` returns.
+  bool verify = true;
+  /// Undo what warming up wrote. Off, nothing is copied, and a body that writes to outside memory
+  /// has done so several times; it is then neither verified nor timed.
+  bool rollback = true;
+  /// Further tensors to roll back: those that raw kernels write.
+  std::vector<at::Tensor> state{};
+  /// The most device memory that overlap may add, in bytes.
+  std::size_t overlap_memory = std::size_t{256} << 20U;
+};
+
+/// A graph with more nodes than this stays a chain.
+inline constexpr std::size_t overlap_node_limit = 16384;
+
+}  // namespace reprise

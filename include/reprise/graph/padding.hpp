@@ -1,0 +1,158 @@
+#pragma once
+
+// Finding out whether padding is harmless, and how outputs are cut back.
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/graph/buckets.hpp"
+#include "reprise/graph/executable.hpp"
+#include "reprise/graph/rehearsal.hpp"
+
+namespace reprise::detail {
+
+/// What one unpadded run showed of the output shapes, and which other sizes that holds for.
+class CutRule {
+ public:
+  /// `exact` and `padded` are the output shapes of the two runs.
+  CutRule(Fit fit, Cuts exact, const Cuts& padded)
+      : fit_(std::move(fit)), exact_(std::move(exact)) {
+    proven_.assign(fit_.sizes.size(), !exact_.empty());
+    for (std::size_t out = 0; out < exact_.size(); ++out) {
+      const std::size_t before = follows_.size();
+      for (std::size_t dim = 0; dim < exact_[out].size(); ++dim) {
+        if (exact_[out][dim] == padded[out][dim]) continue;
+        const std::size_t axis = axis_with(fit_, exact_[out][dim], padded[out][dim]);
+        regular_ = regular_ && axis < fit_.sizes.size();
+        follows_.push_back({out, dim, axis});
+      }
+      for (std::size_t k = 0; k < proven_.size(); ++k) {
+        const auto same = [&](const Follow& follow) { return follow.axis == group(fit_, k); };
+        proven_[k] =
+            proven_[k] && std::any_of(follows_.begin() + static_cast<std::ptrdiff_t>(before),
+                                      follows_.end(), same);
+      }
+    }
+  }
+
+  /// An output that did not follow an axis may still do so in steps, as after a strided
+  /// convolution. It is trusted to stay as it is only between the size seen and the bucket.
+  [[nodiscard]] bool covers(const Fit& fit) const {
+    if (fit.sizes == fit_.sizes) return true;
+    for (std::size_t k = 0; k < fit.sizes.size(); ++k) {
+      const bool was_padded = fit_.sizes[k] != fit_.buckets[k];
+      const std::size_t leader = group(fit_, k);
+      if (was_padded && fit.sizes[k] != fit.sizes[leader]) return false;
+      if (fit.sizes[k] < fit_.sizes[k] && !(was_padded && proven_[k])) return false;
+    }
+    return regular_;
+  }
+
+  [[nodiscard]] Cuts cuts(const Fit& fit) const {
+    Cuts result = exact_;
+    if (!regular_) return result;
+    for (const Follow& follow : follows_)
+      result[follow.output][follow.dim] = fit.sizes[follow.axis];
+    return result;
+  }
+
+ private:
+  struct Follow {
+    std::size_t output;
+    std::size_t dim;
+    std::size_t axis;
+  };
+
+  /// The first axis that went from `size` to `bucket`, or the number of axes.
+  static std::size_t axis_with(const Fit& fit, std::int64_t size, std::int64_t bucket) {
+    std::size_t k = 0;
+    while (k < fit.sizes.size() && (fit.sizes[k] != size || fit.buckets[k] != bucket)) ++k;
+    return k;
+  }
+  /// Axes with equal numbers cannot be told apart.
+  static std::size_t group(const Fit& fit, std::size_t k) {
+    return axis_with(fit, fit.sizes[k], fit.buckets[k]);
+  }
+
+  Fit fit_;
+  Cuts exact_;
+  std::vector<Follow> follows_;
+  std::vector<bool> proven_;  ///< Every output follows this axis.
+  bool regular_ = true;       ///< Every dimension that changed follows an axis.
+};
+
+/// The relative error that other shapes, and so other kernels, can cause in this run.
+inline double precision_of(const Record& record) {
+  double precision = 0;
+  for (const Buffer& buffer : record.buffers) {
+    if (buffer.used && buffer.device.is_cuda()) {
+      precision = std::max(precision, rounding_tolerance(buffer.dtype));
+    }
+  }
+  // cuDNN multiplies floats with ten bits of mantissa by default, and cuBLAS on request.
+  const auto reduced = [](const Step& step) {
+    return has_any_of(step.name, {"conv", "lstm", "gru", "rnn"});
+  };
+  bool tf32 = true;
+  quietly([&] { tf32 = at::globalContext().allowTF32CuBLAS(); });
+  tf32 = tf32 || std::any_of(record.steps.begin(), record.steps.end(), reduced);
+  return tf32 && precision >= rounding_tolerance(at::kFloat) ? std::max(precision, 4e-3)
+                                                             : precision;
+}
+
+/// Compares a padded run with an unpadded one, and throws if they differ. The rehearsal has
+/// settled on `exact`.
+[[gnu::cold]] inline CutRule check_padding(Rehearsal& rehearsal, const Signature& exact,
+                                           const Signature& padded, const Flat& in, const Fit& fit,
+                                           bool allow_random) {
+  const auto refuse = [&](const std::string& what) {
+    raise(Errc::replay_mismatch, "padding from ", c10::IntArrayRef{fit.sizes}, " to ",
+          c10::IntArrayRef{fit.buckets}, " changes the answer: ", what,
+          "; mask the padding out with Buckets::true_size, choose another pad value, or do without "
+          "buckets");
+  };
+  const bool random = !rehearsal.last().draws.empty();
+  if (random && !allow_random) {
+    raise(Errc::invalid_argument,
+          "the body draws random numbers, and padding changes which ones; accept that with "
+          "GraphedOptions::pad_random, or do without buckets");
+  }
+  const Run repeat = rehearsal.last();
+  rehearsal.run(padded, in, false);
+  Run wide = rehearsal.last();
+  // Once more, now that all the state which either shape writes is known.
+  rehearsal.run(exact, in, false);
+  const Run& narrow = rehearsal.last();
+
+  if (wide.outputs.extents != narrow.outputs.extents) refuse("the number of outputs differs");
+  Cuts exact_sizes;
+  Cuts padded_sizes;
+  for (std::size_t i = 0; i < wide.outputs.tensors.size(); ++i) {
+    at::Tensor& output = wide.outputs.tensors[i];
+    const c10::IntArrayRef sizes = narrow.outputs.tensors[i].sizes();
+    if (sizes.size() != output.sizes().size() ||
+        !std::equal(sizes.begin(), sizes.end(), output.sizes().begin(), std::less_equal<>{})) {
+      refuse(c10::str(narrow.output_signature->name(i), " has shape ", output.sizes(),
+                      ", which cannot be cut to ", sizes));
+    }
+    exact_sizes.emplace_back(sizes);
+    padded_sizes.emplace_back(output.sizes());
+    output = corner(output, sizes);
+  }
+  for (std::size_t i = 0; i < wide.inputs.size(); ++i) {
+    if (wide.inputs[i].defined()) wide.inputs[i] = corner(wide.inputs[i], exact.slots[i].sizes);
+  }
+  if (!random && rehearsal.can_undo()) {
+    Reference reference;
+    reference.update(rehearsal.results_of(repeat, exact), false);
+    reference.update(rehearsal.results_of(narrow, exact), true);
+    const auto mismatch =
+        reference.mismatch(rehearsal.results_of(wide, exact), precision_of(narrow.record));
+    if (mismatch) refuse(*mismatch);
+  }
+  return {fit, std::move(exact_sizes), padded_sizes};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace reprise {
+
+/// What a capture made, tuned and measured.
+struct Report {
+  /// Nodes of the graph, the copy kernels included.
+  std::size_t nodes = 0;
+  /// Nodes on the longest path through it.
+  std::size_t longest_path = 0;
+  /// Nodes that came from no operator, such as raw launches.
+  std::size_t unattributed_nodes = 0;
+  /// Memset and memcpy nodes that became kernel nodes.
+  std::size_t converted_nodes = 0;
+  /// Device memory reserved by the graph's pool, which the graphs of a `Graphed` share.
+  std::size_t pool_bytes = 0;
+  /// Of the buffers that inputs are copied to.
+  std::size_t staging_bytes = 0;
+  /// False where NVRTC could not be loaded, and plain copies serve.
+  bool staging_kernels = false;
+  /// A replay was compared with an eager run.
+  bool verified = false;
+  bool overlapped = false;
+  /// The kernels on the critical path have a higher priority.
+  bool prioritized = false;
+  /// The median latency of a call in each form, where it was timed.
+  std::optional<double> chain_us{};
+  std::optional<double> overlapped_us{};
+  /// What stood in the way of overlap.
+  std::vector<std::string> blockers{};
+  /// Checks that were skipped, and the like.
+  std::vector<std::string> notes{};
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Report& report) {
+  const auto tenths = [](double value) { return std::round(value * 10) / 10; };
+  const auto mib = [&](std::size_t bytes) { return tenths(static_cast<double>(bytes) / 1048576); };
+  out << "graph:    " << report.nodes << " nodes, " << report.longest_path
+      << " on the longest path";
+  if (report.unattributed_nodes > 0) out << ", " << report.unattributed_nodes << " unattributed";
+  if (report.converted_nodes > 0) out << ", " << report.converted_nodes << " turned into kernels";
+  out << "\nmemory:   " << mib(report.pool_bytes) << " MiB pool, " << mib(report.staging_bytes)
+      << " MiB staging\nstaging:  "
+      << (report.staging_kernels ? "copy kernels inside the graph" : "plain copies")
+      << "\nverified: " << (report.verified ? "yes" : "no")
+      << "\noverlap:  " << (report.overlapped ? "on" : "off")
+      << (report.prioritized ? ", with priorities" : "");
+  if (report.chain_us && report.overlapped_us) {
+    out << " (chain " << tenths(*report.chain_us) << " us, overlapped "
+        << tenths(*report.overlapped_us) << " us)";
+  }
+  for (const std::string& blocker : report.blockers) out << "\nblocker:  " << blocker;
+  for (const std::string& note : report.notes) out << "\nnote:     " << note;
+  return out << '\n';
+}
+
+}  // namespace reprise

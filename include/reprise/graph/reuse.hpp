@@ -1,0 +1,192 @@
+#pragma once
+
+// Two operators that merely get the same block, or the same cuBLAS workspace, cannot run side by
+// side. Within a budget, these classes give them different ones.
+
+#include "reprise/cuda/status.hpp"
+
+#if REPRISE_HAS_CUDA
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/pool.hpp"
+#include "reprise/trace/ledger.hpp"
+
+namespace reprise::detail {
+
+/// Keeps freed blocks from being used again soon, by allocating them right back.
+class HeldBlocks {
+ public:
+  /// The allocator serves requests up to this size from segments of their own.
+  static constexpr std::size_t small_block = std::size_t{1} << 20U;
+
+  HeldBlocks() = default;
+  HeldBlocks(const HeldBlocks&) = delete;
+  HeldBlocks& operator=(const HeldBlocks&) = delete;
+  ~HeldBlocks() { release(); }
+
+  /// The oldest blocks are let go to stay within `limit`, and `small_limit` for small ones.
+  void hold(Range freed, cudaStream_t stream, std::size_t limit, std::size_t small_limit) {
+    const std::size_t size = freed.size();
+    if (size > limit) return;
+    Queue& queue = size <= small_block ? small_ : large_;
+    // A free block elsewhere may fit better, and then has to be taken first.
+    for (int tries = 0; tries < 4; ++tries) {
+      const auto address = address_of(allocator::raw_alloc_with_stream(size, stream));
+      queue.blocks.push_back({address, address + size});
+      queue.bytes += size;
+      if (queue.blocks.back().overlaps(freed)) break;
+    }
+    small_.shrink_to(std::min(small_limit, limit));
+    large_.shrink_to(limit - small_.bytes);
+    peak_ = std::max(peak_, small_.bytes + large_.bytes);
+  }
+
+  void release() noexcept {
+    quietly([&] {
+      small_.shrink_to(0);
+      large_.shrink_to(0);
+    });
+  }
+
+  [[nodiscard]] std::size_t peak() const { return peak_; }
+
+ private:
+  struct Queue {
+    std::deque<Range> blocks;
+    std::size_t bytes = 0;
+
+    void shrink_to(std::size_t limit) {
+      for (; bytes > limit; blocks.pop_front()) {
+        allocator::raw_delete(pointer_to(blocks.front().begin));
+        bytes -= blocks.front().size();
+      }
+    }
+  };
+
+  Queue small_;
+  Queue large_;
+  std::size_t peak_ = 0;
+};
+
+/// Lends each product a workspace of the pool's, if possible one whose last user it has to wait for
+/// anyway. Between steps libtorch's cache is left empty, so an operator that takes a workspace
+/// unannounced allocates it, which the recorder sees.
+class WorkspaceLanes {
+ public:
+  explicit WorkspaceLanes(std::vector<WorkspaceLane>& lanes) : lanes_(&lanes) {}
+  WorkspaceLanes(const WorkspaceLanes&) = delete;
+  WorkspaceLanes& operator=(const WorkspaceLanes&) = delete;
+  ~WorkspaceLanes() {
+    quietly([&] {
+      for (cudaStream_t stream : streams_) (void)Workspace::take(stream);
+      for (Workspace& workspace : set_aside_) std::move(workspace).give(workspace.handle());
+    });
+  }
+
+  /// Sets aside the workspaces that eager work on `stream` uses, until the capture is over.
+  void enter(cudaStream_t stream) {
+    auto found = Workspace::take(stream);
+    if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end()) {
+      streams_.push_back(stream);
+      std::move(found.begin(), found.end(), std::back_inserter(set_aside_));
+    } else if (!found.empty()) {
+      spare_ = std::move(found);  // A raw cuBLAS call made it, and its handle may be used again.
+    }
+  }
+
+  /// What lanes beyond the first `free_lanes` take.
+  [[nodiscard]] std::size_t extra_bytes(std::size_t free_lanes) const {
+    std::size_t bytes = 0;
+    for (std::size_t i = free_lanes; i < lanes_->size(); ++i) bytes += (*lanes_)[i].bytes();
+    return bytes;
+  }
+  [[nodiscard]] std::size_t lane_bytes() const {
+    return lanes_->empty() ? 0 : lanes_->front().bytes();
+  }
+
+  /// Gives the lane for `step`, to be passed to `collect`.
+  std::size_t lend(const Step& step, cudaStream_t stream, bool may_add) {
+    const Clock seen = clock_of(step);
+    std::optional<std::size_t> free;
+    std::optional<std::size_t> oldest;
+    for (std::size_t i = 0; i < lanes_->size(); ++i) {
+      if ((*lanes_)[i].stream != stream) continue;
+      const std::uint32_t last = last_user_[i % width];
+      if (seen[i % width] == last && (!free || last > last_user_[*free % width])) free = i;
+      if (!oldest || last < last_user_[*oldest % width]) oldest = i;
+    }
+    const bool add = !oldest || handle() == nullptr || (!free && may_add && lanes_->size() < width);
+    if (add) lanes_->push_back({stream});
+    const std::size_t lane = add ? lanes_->size() - 1 : free.value_or(*oldest);
+    for (auto& workspace : (*lanes_)[lane].workspaces) {
+      if (workspace) std::move(*workspace).give(handle());
+      workspace.reset();
+    }
+    return lane;
+  }
+
+  /// Takes back what the step used, and adds it to the step's writes.
+  void collect(Step& step, cudaStream_t stream, std::optional<std::size_t> lane,
+               const Record& record, const LiveBlocks& blocks) {
+    Clock clock = clock_of(step);
+    if (lane) clock[*lane % width] = last_user_[*lane % width] = ++time_;
+    clocks_.resize(record.buffers.size());
+    for (const std::uint32_t index : step.buffers) {
+      const auto covers = [&](Range range) { return range.overlaps(record.buffers[index].range); };
+      if (std::any_of(step.writes.begin(), step.writes.end(), covers)) clocks_[index] = clock;
+    }
+
+    std::vector<Workspace> extra;
+    for (Workspace& workspace : Workspace::take(stream)) {
+      const std::size_t kind = workspace.kind();
+      const auto address = address_of(workspace.address());
+      if (!lane || (*lanes_)[*lane].workspaces[kind]) {
+        extra.push_back(std::move(workspace));
+        continue;
+      }
+      WorkspaceLane& owner = (*lanes_)[*lane];
+      if (const auto block = blocks.find(address)) owner.ranges[kind] = *block;
+      handle() = workspace.handle();
+      step.writes.push_back(owner.ranges[kind]);
+      owner.workspaces[kind] = std::move(workspace);
+    }
+    if (!extra.empty()) spare_ = std::move(extra);
+  }
+
+ private:
+  static constexpr std::size_t width = 16;
+  /// For each lane, the latest product on it that some data depends on.
+  using Clock = std::array<std::uint32_t, width>;
+
+  /// This thread's cuBLAS handle, once known. Asking libtorch would allocate a workspace.
+  static void*& handle() {
+    static thread_local void* known = nullptr;
+    return known;
+  }
+
+  [[nodiscard]] Clock clock_of(const Step& step) const {
+    Clock clock{};
+    for (const std::uint32_t index : step.buffers) {
+      for (std::size_t i = 0; index < clocks_.size() && i < width; ++i) {
+        clock[i] = std::max(clock[i], clocks_[index][i]);
+      }
+    }
+    return clock;
+  }
+
+  std::vector<WorkspaceLane>* lanes_;
+  std::vector<cudaStream_t> streams_;
+  std::vector<Workspace> set_aside_;
+  std::vector<Workspace> spare_;
+  std::vector<Clock> clocks_;
+  Clock last_user_{};
+  std::uint32_t time_ = 0;
+};
+
+}  // namespace reprise::detail
+#endif

@@ -1,0 +1,288 @@
+#pragma once
+
+#include "reprise/cuda/status.hpp"
+
+#if REPRISE_HAS_CUDA
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/kernel_arguments.hpp"
+#include "reprise/cuda/stream_capture.hpp"
+#include "reprise/graph/reuse.hpp"
+#include "reprise/graph/signature.hpp"
+#include "reprise/trace/recorder.hpp"
+
+namespace reprise::detail {
+
+/// The last nodes of a step's stream before and after it.
+struct Span {
+  c10::SmallVector<cudaGraphNode_t, 2> before;
+  c10::SmallVector<cudaGraphNode_t, 2> after;
+};
+
+/// All that a capture gives.
+struct Captured {
+  std::shared_ptr<Pool> pool;  // First: the tensors below are in it.
+  std::shared_ptr<const void> keepsake;
+  Tensors inputs;
+  Bundled outputs;
+  Signature output_signature;
+  std::vector<Draw> draws;
+  Record record;
+  std::vector<Span> spans;  ///< One for each step.
+  Graph graph;
+};
+
+struct SessionOptions {
+  /// The memory to spend on keeping independent operators apart; 0 for a chain.
+  std::size_t overlap_memory = 0;
+  /// The body runs backward, so a graph captured by hand would have a second workspace.
+  bool backward = false;
+  /// The input buffers lie in the pool too, unfilled, so that other graphs can use their memory.
+  bool shared = false;
+};
+
+/// One run of a body with the stream capturing. The thread's operators are recorded from
+/// construction to `finish` or destruction. It needs a `Workbench` around it.
+class Session final : public Hooks {
+ public:
+  Session(std::shared_ptr<Pool> pool, const Signature& signature, const Flat& example,
+          const SessionOptions& options)
+      : pool_(std::move(pool)),
+        signature_(&signature),
+        // The rest is for the allocator's rounding to whole segments.
+        budget_(options.overlap_memory / 8 * 7),
+        free_lanes_(options.backward ? 2 : 1),
+        recorder_(std::make_shared<Recorder>(signature.device, *this, true)) {
+    // Small blocks cannot use the large segments that a bigger graph has left in the pool.
+    if (pool_->anchor) small_limit_ = pool_->bytes() / 16;
+    if (!options.shared)
+      inputs_ = load_inputs(signature, example, allocate_inputs(signature, example));
+    capture_.emplace(*pool_);
+    id_ = capture_info(capture_->stream()).id;
+    lanes_.emplace(pool_->lanes);
+    lanes_->enter(capture_->stream());
+    if (options.shared) inputs_ = allocate_inputs(signature, example);
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      const bool in_place = signature.slots[i].kind == LeafKind::in_place;
+      recorder_->add_input(inputs_[i], in_place ? Origin::in_place : Origin::input, i);
+    }
+    listener_.emplace([this](const BlockEvent& event) { on_block(event); });
+    scope_.emplace(recorder_);
+  }
+  ~Session() override {
+    if (scope_) quietly([&] { (void)stop_recording(); });
+  }
+
+  [[nodiscard]] const Tensors& inputs() const { return inputs_; }
+  [[nodiscard]] Recorder& recorder() const { return *recorder_; }
+
+  at::Generator stand_in_for(const at::Generator& source) override {
+    return source.device().is_cuda() ? capture_->stand_in_for(source) : source;
+  }
+
+  [[gnu::cold]] Captured finish(Bundled outputs, PathsOf output_paths) {
+    require_intact();
+    Signature output_signature = accept_outputs(outputs, output_paths, signature_->device);
+    recorder_->add_outputs(outputs.tensors);
+    Record record = stop_recording();
+    require_same_layout(*signature_, inputs_);
+    for (const Obstacle& obstacle : obstacles_after(record, signature_->device)) {
+      throw Exception{obstacle.error()};
+    }
+    for (const c10::Stream stream : record.streams) join(c10::cuda::CUDAStream{stream});
+    const bool intact = capture_info(capture_->stream()).status == cudaStreamCaptureStatusActive;
+    std::vector<Draw> draws = intact ? capture_->take_draws() : std::vector<Draw>{};
+    auto [graph, status] = capture_->close();
+    if (status == cudaErrorStreamCaptureUnjoined) {
+      raise(Errc::work_outside_capture,
+            "the body forks a stream and never waits for it; wait on its Event before returning");
+    }
+    if (!graph) throw Exception{broken(cudaGetErrorString(status))};
+    for (at::Tensor& output : outputs.tensors) output = output.detach();
+    return {pool_,
+            capture_->keepsake(),
+            std::move(inputs_),
+            std::move(outputs),
+            std::move(output_signature),
+            std::move(draws),
+            std::move(record),
+            std::move(spans_),
+            Graph{std::move(graph)}};
+  }
+
+  /// The cause behind `thrown`, which came out of the body.
+  [[nodiscard, gnu::cold]] Error explain(const Error& thrown) const {
+    const auto& obstacles = recorder_->record().obstacles;
+    if (!obstacles.empty()) return obstacles.front().error();
+    const std::string& text = thrown.message();
+    if (has_any_of(text, {"legacy stream", "uncaptured work"})) {
+      return make_error(Errc::work_outside_capture,
+                        "the body uses a stream that was not forked from the capture, such as the "
+                        "default stream; use the current stream or a reprise::StreamScope (",
+                        text, ")");
+    }
+    const bool invalidated =
+        capture_info(capture_->stream()).status == cudaStreamCaptureStatusInvalidated;
+    const bool forbidden = has_any_of(text, {"not permitted when stream is capturing"});
+    if (breaker_ && (forbidden || !has_any_of(text, {"previous error during capture"}))) {
+      return breaker_->error();
+    }
+    if (forbidden) return sync_obstacle("a call in the body, outside any operator,").error();
+    return invalidated && has_any_of(text, {"captur"}) ? broken(text) : thrown;
+  }
+
+ private:
+  struct Open {
+    cudaStream_t stream = nullptr;
+    CaptureInfo info{};
+    std::optional<std::size_t> lane{};
+    bool crowded = false;
+  };
+
+  static Error broken(std::string_view detail) {
+    return make_error(Errc::capture_failed,
+                      "the capture was broken by a call that CUDA forbids while it runs, such as "
+                      "synchronizing the device in any thread, or cudaMalloc in the body; avoid "
+                      "that call and capture again (",
+                      detail, ")");
+  }
+
+  void require_intact() const {
+    if (!recorder_->record().obstacles.empty() || breaker_) {
+      throw Exception{explain(broken("the body went on after an error"))};
+    }
+  }
+
+  Record stop_recording() {
+    scope_.reset();
+    listener_.reset();
+    held_.release();
+    lanes_.reset();
+    return recorder_->finish();
+  }
+
+  /// Makes the capture stream wait for a branch that the body left open.
+  void join(c10::cuda::CUDAStream branch) const {
+    const CaptureInfo info = capture_info(branch);
+    if (branch == capture_->stream() || info.status != cudaStreamCaptureStatusActive ||
+        info.id != id_) {
+      return;
+    }
+    or_throw(or_throw(Event::record(branch.unwrap())).wait(capture_->stream().unwrap()));
+  }
+
+  void on_block(const BlockEvent& event) {
+    if (event.allocated) {
+      recorder_->on_allocation(event.block);
+    } else if (recorder_->on_free(event.block.begin)) {
+      const std::scoped_lock lock{freed_mutex_};
+      freed_.push_back(event);
+    }
+  }
+
+  void begin_step(c10::Stream stream) override {
+    const bool crowded = !open_.empty();
+    for (auto& [thread, other] : open_) other.crowded = true;
+    const cudaStream_t handle = c10::cuda::CUDAStream{stream};
+    const Open& open =
+        open_[std::this_thread::get_id()] = {handle, capture_info(handle), {}, crowded};
+    if (!is_ours(open.info)) return;
+    lanes_->enter(handle);
+
+    std::unique_lock lock{freed_mutex_};
+    const std::vector<BlockEvent> freed = std::exchange(freed_, {});
+    lock.unlock();
+    const std::size_t rest = budget_ - std::min(budget_, lanes_->extra_bytes(free_lanes_));
+    for (const BlockEvent& event : freed) {
+      if (event.stream != handle || recorder_->blocks().find(event.block.begin)) continue;
+      held_.hold(event.block, handle, std::min(rest, budget_ / 2), small_limit_);
+    }
+  }
+
+  std::optional<Obstacle> on_device_work(const Step& step) override {
+    const CaptureInfo& info = open_[std::this_thread::get_id()].info;
+    if (is_ours(info) || info.status == cudaStreamCaptureStatusInvalidated) return std::nullopt;
+    return Obstacle{Errc::work_outside_capture,
+                    c10::str(step.name, " runs on a stream that was not forked from the capture"),
+                    "it would be missing from the graph, so enter the stream with a "
+                    "reprise::StreamScope"};
+  }
+
+  void on_product(const Step& step) override {
+    Open& open = open_[std::this_thread::get_id()];
+    if (open.lane || !is_ours(open.info)) return;
+    const std::size_t used = lanes_->extra_bytes(free_lanes_) + held_.peak();
+    const bool may_add = budget_ > 0 && (pool_->lanes.size() < free_lanes_ ||
+                                         used + lanes_->lane_bytes() <= budget_);
+    open.lane = lanes_->lend(step, open.stream, may_add);
+  }
+
+  std::optional<Obstacle> end_step(Step& step) override {
+    const auto entry = open_.extract(std::this_thread::get_id());
+    const Open& open = entry.mapped();
+    Span& span = spans_.emplace_back();
+    if (!is_ours(open.info)) return std::nullopt;
+    const CaptureInfo now = capture_info(open.stream);
+    if (now.status == cudaStreamCaptureStatusInvalidated && !breaker_) {
+      breaker_ = sync_obstacle(step.name);
+      breaker_->site = CallSite::here();
+    }
+    if (is_ours(now)) span = {open.info.frontier, now.frontier};
+    if (open.crowded) step.barrier = "operators on several threads";
+    if (step.fused) find_fused_reads(step, now);
+    lanes_->collect(step, open.stream, open.lane, recorder_->record(), recorder_->blocks());
+    return std::nullopt;
+  }
+
+  /// A fused kernel's inputs are known only from the pointers in its launch. Those outside the
+  /// run's own blocks are noted as one byte, and widened when all outside memory is known.
+  void find_fused_reads(Step& step, const CaptureInfo& now) {
+    const auto pointers = is_ours(now) && now.frontier.size() == 1
+                              ? pointer_arguments(now.frontier.front())
+                              : std::nullopt;
+    if (!pointers) {
+      step.barrier = step.name;
+      return;
+    }
+    const std::scoped_lock lock{freed_mutex_};
+    for (const std::uintptr_t pointer : *pointers) {
+      const Range byte{pointer, pointer + 1};
+      step.reads.push_back(recorder_->blocks().find(pointer).value_or(byte));
+      for (const BlockEvent& event : freed_) {
+        if (event.block.overlaps(byte)) step.reads.push_back(event.block);
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_ours(const CaptureInfo& info) const {
+    return info.status == cudaStreamCaptureStatusActive && info.id == id_;
+  }
+
+  std::shared_ptr<Pool> pool_;
+  const Signature* signature_;
+  std::size_t budget_;
+  std::size_t free_lanes_;
+  std::size_t small_limit_ = budget_;
+  std::shared_ptr<Recorder> recorder_;
+  std::optional<StreamCapture> capture_;
+  unsigned long long id_ = 0;
+  Tensors inputs_;
+  std::optional<WorkspaceLanes> lanes_;
+  HeldBlocks held_;
+  std::map<std::thread::id, Open> open_;
+  std::vector<Span> spans_;
+  std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
+  std::mutex freed_mutex_;
+  std::vector<BlockEvent> freed_;  ///< Since the current step began.
+  std::optional<AllocationListener> listener_;
+  std::optional<RecordingScope> scope_;
+};
+
+}  // namespace reprise::detail
+#endif

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <c10/core/StreamGuard.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "reprise/core/stream_scope.hpp"
+#include "reprise/cuda/status.hpp"
+#include "reprise/cuda/stream_capture.hpp"
+#include "reprise/trace/process.hpp"
+#include "reprise/trace/recorder.hpp"
+
+namespace reprise::detail {
+
+/// Whether work on `device` is going into a graph, or a body is being recorded, on this thread.
+inline bool inside_capture([[maybe_unused]] c10::Device device) {
+#if REPRISE_HAS_CUDA
+  if (device.is_cuda() && is_capturing(c10::cuda::getCurrentCUDAStream(device.index())))
+    return true;
+#endif
+  return recording();
+}
+
+/// Throws `no_cuda` unless a graph can be made on `device`.
+inline void require_gpu(c10::Device device) {
+  require_cuda("a graph");
+  if (device.is_cuda()) return;
+  raise(Errc::no_cuda, "the inputs are on ", device,
+        " but a graph needs CUDA tensors; move them, or use reprise::graphed, which runs eagerly");
+}
+
+/// Where bodies are warmed up and captured: the right to capture, and the capture stream, made
+/// current and ordered after the caller's. For CPU tensors there is nothing to set up.
+class Workbench {
+ public:
+  explicit Workbench(c10::Device device) : device_(device) {
+    if (auto* recorder = dynamic_cast<Recorder*>(active_interceptor())) recorder->clean_up();
+    if (inside_capture(device)) {
+      raise(
+          Errc::invalid_state,
+          "a capture cannot begin inside another; make the graph first, or call its body directly");
+    }
+    if (device.is_cpu()) return;
+    require_gpu(device);
+#if REPRISE_HAS_CUDA
+    require_native_allocator();
+    lock_.emplace();
+    scope_.emplace(capture_stream(device));
+#endif
+  }
+  Workbench(const Workbench&) = delete;
+  Workbench& operator=(const Workbench&) = delete;
+  ~Workbench() {
+#if REPRISE_HAS_CUDA
+    if (!scope_) return;
+    quietly([&] {
+      (void)succeeded(cudaStreamSynchronize(capture_stream(device_)));
+      (void)Workspace::take(capture_stream(device_));
+    });
+#endif
+  }
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+
+  /// The host waits for the capture stream.
+  void synchronize() const {
+#if REPRISE_HAS_CUDA
+    if (scope_) check_cuda(cudaStreamSynchronize(capture_stream(device_)), "run the body");
+#endif
+  }
+
+  /// Uninitialized bytes that must not outlive this object.
+  at::Tensor scratch(std::size_t bytes, c10::Device device) {
+    const auto allocate = [&] {
+      return at::empty({static_cast<std::int64_t>(bytes)}, at::device(device).dtype(at::kByte));
+    };
+#if REPRISE_HAS_CUDA
+    if (scope_ && device == device_ && bytes > (std::size_t{1} << 20U)) {
+      try {
+        return scratch_.with(device.index(), allocate);
+      } catch (const c10::OutOfMemoryError&) {
+        return allocate();  // Only this way can the allocator use and free its cache.
+      }
+    }
+#endif
+    return allocate();
+  }
+
+  /// Tells `recorder` of allocations for as long as the result lives.
+  [[nodiscard]] std::shared_ptr<void> report_allocations(
+      [[maybe_unused]] Recorder& recorder) const {
+#if REPRISE_HAS_CUDA
+    if (scope_) {
+      return std::make_shared<AllocationListener>([&recorder](const BlockEvent& event) {
+        event.allocated ? recorder.on_allocation(event.block)
+                        : void(recorder.on_free(event.block.begin));
+      });
+    }
+#endif
+    return nullptr;
+  }
+
+ private:
+  c10::Device device_;
+#if REPRISE_HAS_CUDA
+  std::optional<CaptureLock> lock_;
+  ScratchPool scratch_;
+  std::optional<StreamScope> scope_;
+#endif
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+// The few things that reprise asks of autograd, across libtorch's two kinds of node pointer.
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/result.hpp"
+
+namespace reprise::detail {
+
+using NodePointer = decltype(torch::autograd::Edge::function);
+
+template <class Node, class Pointer = NodePointer, class... Args>
+Pointer make_node(Args&&... args) {
+  if constexpr (requires { typename Pointer::weak_type; }) {
+    return std::make_shared<Node>(std::forward<Args>(args)...);
+  } else {
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+  }
+}
+
+template <class Pointer>
+void set_accumulator(const at::Tensor& leaf, const Pointer& node) {
+  if constexpr (requires { typename Pointer::weak_type; }) {
+    torch::autograd::impl::set_grad_accumulator(leaf, node);
+  } else {
+    using Weak = c10::weak_intrusive_ptr<typename Pointer::element_type>;
+    torch::autograd::impl::set_grad_accumulator(leaf, Weak{node});
+  }
+}
+
+/// A leaf's gradient accumulator remembers the stream it was made on, and lives as long as any loss
+/// computed from the leaf. Backward would wait for that stream and so break a capture; this makes
+/// leaves get new accumulators until `restore`.
+class FreshAccumulators {
+ public:
+  void renew(const at::Tensor& tensor, c10::Stream stream) {
+    if (!tensor.requires_grad() || !tensor.is_leaf()) return;
+    NodePointer old = torch::autograd::impl::try_get_grad_accumulator(tensor);
+    if (!old || old->stream() == stream) return;
+    set_accumulator(tensor, NodePointer{});
+    replaced_.emplace_back(tensor, std::move(old));
+  }
+
+  void restore() {
+    for (const auto& [leaf, old] : std::exchange(replaced_, {})) set_accumulator(leaf, old);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, NodePointer>> replaced_;
+};
+
+/// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
+inline void forbid_backward(c10::ArrayRef<const at::Tensor*> outputs) {
+  if (outputs.empty()) return;
+  const NodePointer node = make_node<torch::autograd::Error>(
+      "reprise: cannot run backward through the output of a replayed graph; call backward inside "
+      "the captured body (see reprise::train_step), or detach() the output");
+  for (const at::Tensor* output : outputs) {
+    torch::autograd::impl::set_gradient_edge(*output, {node, node->add_input_metadata(*output)});
+  }
+}
+
+}  // namespace reprise::detail

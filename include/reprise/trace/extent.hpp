@@ -1,0 +1,65 @@
+#pragma once
+
+// Where a tensor lies in memory.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+
+#include "reprise/trace/range.hpp"
+
+namespace reprise::detail {
+
+inline std::uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
+inline void* pointer_to(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Whether sizes, strides and a storage say all about where its elements are.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor.is_nested() &&
+         !tensor.is_quantized();
+}
+
+inline Range range_of(const c10::StorageImpl& storage) {
+  const auto begin = address_of(storage.data_ptr().get());
+  return {begin, begin == 0 ? 0 : begin + storage.nbytes()};
+}
+
+/// From the first element to the end of the last, gaps included.
+inline Range range_of(const at::Tensor& tensor) {
+  const Range storage = range_of(*tensor.storage().unsafeGetStorageImpl());
+  if (tensor.is_nested() || storage.empty()) return storage;
+  if (tensor.numel() == 0) return {0, 0};
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  std::int64_t last = 0;
+  for (std::size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+  const auto item = static_cast<std::uintptr_t>(tensor.element_size());
+  const auto begin = storage.begin + (static_cast<std::uintptr_t>(tensor.storage_offset()) * item);
+  return {begin, begin + (static_cast<std::uintptr_t>(last + 1) * item)};
+}
+
+inline std::uint64_t mix(std::uint64_t digest, std::uint64_t value) {
+  digest = (digest ^ value) * 0x9E3779B97F4A7C15ULL;
+  return digest ^ (digest >> 29U);
+}
+
+/// Changes with dtype, sizes, strides or storage offset.
+inline std::uint64_t layout_digest(const c10::TensorImpl& tensor) {
+  auto digest = static_cast<std::uint64_t>(tensor.dtype().toScalarType()) +
+                (static_cast<std::uint64_t>(tensor.storage_offset()) << 8U);
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    digest = (digest * 0x9E3779B97F4A7C15ULL) + static_cast<std::uint64_t>(sizes[i]) +
+             (static_cast<std::uint64_t>(strides[i]) << 32U);
+  }
+  return digest;
+}
+
+}  // namespace reprise::detail

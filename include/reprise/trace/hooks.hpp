@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <optional>
+
+#include "reprise/trace/operators.hpp"
+#include "reprise/trace/record.hpp"
+
+namespace reprise::detail {
+
+/// What a warm-up or a capture adds to recording. Operators that a hook calls are not recorded.
+class Hooks {
+ public:
+  Hooks() = default;
+  Hooks(const Hooks&) = delete;
+  Hooks& operator=(const Hooks&) = delete;
+  virtual ~Hooks() = default;
+
+  /// What `source` draws from instead of its own state.
+  virtual at::Generator stand_in_for(const at::Generator& source) = 0;
+  /// Outside memory is about to be used.
+  virtual void on_access(const at::Tensor& /*tensor*/, const Buffer& /*buffer*/, Access /*how*/) {}
+  virtual void begin_step(c10::Stream /*stream*/) {}
+  /// The step is about to use device memory, for the first time.
+  virtual std::optional<Obstacle> on_device_work(const Step& /*step*/) { return std::nullopt; }
+  /// The step is about to call cuBLAS.
+  virtual void on_product(const Step& /*step*/) {}
+  /// The step is over, and will be the next in the record.
+  virtual std::optional<Obstacle> end_step(Step& /*step*/) { return std::nullopt; }
+};
+
+}  // namespace reprise::detail

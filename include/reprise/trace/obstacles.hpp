@@ -1,0 +1,77 @@
+#pragma once
+
+// The rules that say what a graph cannot repeat.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reprise/trace/record.hpp"
+
+namespace reprise::detail {
+
+/// The most bytes of one CPU tensor that a graph remembers and compares on each call.
+inline constexpr std::size_t host_constant_limit = 4096;
+
+[[gnu::cold]] inline Obstacle sync_obstacle(std::string_view op) {
+  return {
+      Errc::host_sync, c10::str(op, " makes the host wait for a value from the device"),
+      "a graph cannot do that, so keep the value on the device (at::where, a mask, a fixed-size "
+      "result) or move the call out of the body"};
+}
+
+/// What stands against a copy between host and device, if anything. `host` is the host's side.
+inline std::optional<Obstacle> transfer_obstacle(std::string_view op, const Buffer& host,
+                                                 bool upload, bool asynchronous) {
+  if (asynchronous && host.origin == Origin::outside) return std::nullopt;
+  if (!upload && !asynchronous) return sync_obstacle(op);
+  return Obstacle{Errc::host_tensor,
+                  c10::str(op, upload ? " uploads" : " downloads into", " a CPU tensor of shape ",
+                           c10::IntArrayRef{host.sizes},
+                           asynchronous ? " that the body itself makes" : " with a blocking copy"),
+                  "a graph repeats no host work, so make the tensor on the device, pass it as an "
+                  "input, or keep "
+                  "a pinned buffer outside the body and copy with non_blocking"};
+}
+
+[[gnu::cold]] inline Obstacle host_random_obstacle(std::string_view op) {
+  return {Errc::host_value_changes, c10::str(op, " draws random numbers on the CPU"),
+          "a graph would freeze them, so draw on the device or pass them in as a reprise::Value"};
+}
+
+[[gnu::cold]] inline Obstacle other_device_obstacle(std::string_view op, c10::Device used,
+                                                    c10::Device captured) {
+  return {Errc::work_outside_capture,
+          c10::str(op, " uses a tensor on ", used, " but the graph is captured on ", captured),
+          "keep the body on one device"};
+}
+
+/// Obstacles that show only once a run on `device` is over, and it is known what outlived it.
+[[gnu::cold]] inline std::vector<Obstacle> obstacles_after(const Record& record,
+                                                           c10::Device device) {
+  std::vector<Obstacle> found;
+  for (const Buffer& buffer : record.buffers) {
+    if (buffer.origin != Origin::outside || !buffer.used || device.is_cpu()) continue;
+    const bool gone = buffer.storage.expired();
+    if (!buffer.device.is_cpu()) {
+      if (!gone || buffer.borrowed || buffer.range.empty()) continue;
+      found.push_back(
+          {Errc::host_value_changes, "the body drops an outside " + buffer.describe(),
+           "a graph would go on using its address, so update state in place "
+           "(h.copy_(f(h)), not h = f(h)) or pass it in as a reprise::Value or tensor"});
+    } else if (!gone && buffer.written_by_host) {
+      found.push_back({Errc::host_tensor,
+                       c10::str(buffer.writer, " writes to an outside ", buffer.describe()),
+                       "a graph repeats no host work, so keep that tensor on the device"});
+    } else if (!gone) {
+      std::size_t bytes = 0;
+      for (const Range& range : buffer.read_by_host) bytes += range.size();
+      if (bytes <= host_constant_limit) continue;
+      found.push_back({Errc::host_tensor, "the host reads an outside " + buffer.describe(),
+                       "a graph would freeze its values, so move it to the device"});
+    }
+  }
+  return found;
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,177 @@
+#pragma once
+
+// What is known about an operator beyond its schema.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <initializer_list>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+namespace reprise::detail {
+
+/// A copy of `text` that lasts as long as the process.
+inline std::string_view intern(std::string_view text) {
+  static auto* const mutex = new std::mutex;
+  static auto* const texts = new std::unordered_set<std::string>;
+  const std::scoped_lock lock{*mutex};
+  return *texts->emplace(text).first;
+}
+
+inline bool is_any_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+inline bool has_any_of(std::string_view name, std::initializer_list<std::string_view> parts) {
+  return std::any_of(parts.begin(), parts.end(),
+                     [&](auto part) { return name.find(part) != std::string_view::npos; });
+}
+
+/// What an operator does with the memory of one argument.
+enum class Access : std::uint8_t {
+  none,
+  read,
+  /// An operator outside `aten::` may write where its schema does not say so.
+  maybe_write,
+  write,
+  /// Written without being read.
+  overwrite,
+};
+
+struct OperatorFacts {
+  struct Parameter {
+    std::string_view name;
+    Access access;
+    /// Written, but only in training mode, and the schema does not say so.
+    bool written_in_training;
+  };
+
+  std::string_view name;       ///< "aten::add_"
+  std::string_view base_name;  ///< "add_"; empty outside `aten::`
+  std::vector<Parameter> parameters;
+  /// Touches no data by itself. If it has to copy, it calls another operator.
+  bool view = false;
+  /// Only leads to other operators, which count as top-level.
+  bool transparent = false;
+  bool seeded = false;
+  /// Waits for the device whenever its arguments are there.
+  bool syncs = false;
+  /// May take a cuBLAS workspace. Only speed depends on this list being complete.
+  bool product = false;
+  /// May use state that no argument shows, so nothing may run beside it.
+  bool barrier = false;
+
+  /// The argument called `wanted`, or null.
+  [[nodiscard]] const c10::IValue* find(c10::ArrayRef<c10::IValue> arguments,
+                                        std::string_view wanted) const {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (parameters[i].name == wanted) return &arguments[i];
+    }
+    return nullptr;
+  }
+
+  /// False if an argument says that this call is in evaluation mode.
+  [[nodiscard]] bool trains(c10::ArrayRef<c10::IValue> arguments) const {
+    for (const std::string_view flag : {"train", "training", "use_input_stats"}) {
+      const c10::IValue* value = find(arguments, flag);
+      if (value != nullptr && value->isBool() && !value->toBool()) return false;
+    }
+    return true;
+  }
+
+  [[nodiscard]] bool draws(c10::ArrayRef<c10::IValue> arguments) const {
+    if (!seeded || !trains(arguments)) return false;
+    for (const std::string_view rate : {"dropout", "dropout_p"}) {
+      const c10::IValue* value = find(arguments, rate);
+      if (value != nullptr && value->isDouble() && value->toDouble() == 0) return false;
+    }
+    return true;
+  }
+
+  /// Whether this top-level call, made with CPU tensors, would wait for the device on a GPU.
+  [[nodiscard]] bool would_sync(c10::ArrayRef<c10::IValue> arguments) const {
+    const auto is = [&](std::string_view wanted, auto&& test) {
+      const c10::IValue* value = find(arguments, wanted);
+      return value != nullptr && test(*value);
+    };
+    if (is_any_of(base_name, {"index", "index_put", "index_put_", "_index_put_impl_"})) {
+      const auto indices = arguments[1].toListRef();
+      const auto masks = std::count_if(indices.begin(), indices.end(), [](const c10::IValue& i) {
+        return i.isTensor() && i.toTensor().defined() &&
+               (i.toTensor().scalar_type() == at::kBool || i.toTensor().scalar_type() == at::kByte);
+      });
+      // Assigning one number through one mask becomes `masked_fill_`.
+      const bool fills = indices.size() == 1 &&
+                         is("values", [](auto& v) { return v.toTensor().numel() == 1; }) &&
+                         !is("accumulate", [](auto& v) { return v.toBool(); });
+      return masks > 0 && !fills;
+    }
+    if (base_name == "one_hot") return is("num_classes", [](auto& v) { return v.toInt() < 0; });
+    if (base_name == "where") return arguments.size() == 1;
+    if (base_name == "repeat_interleave") {
+      return is("repeats", [](auto& v) { return v.isTensor(); }) &&
+             is("output_size", [](auto& v) { return v.isNone(); });
+    }
+    return syncs ||
+           is_any_of(base_name, {"item", "is_nonzero", "allclose", "argwhere", "nonzero_numpy",
+                                 "linalg_inv", "inverse", "linalg_cholesky", "cholesky",
+                                 "linalg_solve", "linalg_eigh", "linalg_eigvalsh", "linalg_eig",
+                                 "linalg_svd", "svd", "linalg_pinv", "linalg_lu_factor"});
+  }
+};
+
+[[gnu::cold]] inline OperatorFacts study(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  OperatorFacts facts;
+  facts.name = intern(schema.name());
+  constexpr std::string_view aten = "aten::";
+  const bool builtin = facts.name.starts_with(aten);
+  if (builtin) facts.base_name = facts.name.substr(aten.size());
+  const std::string_view name = facts.base_name;
+
+  const auto aliases_input = [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  };
+  facts.view = builtin &&
+               (op.hasTag(at::Tag::inplace_view) ||
+                (!schema.returns().empty() && aliases_input(schema.returns().front())) ||
+                is_any_of(name, {"record_stream", "requires_grad_", "retain_grad", "set_data",
+                                 "detach_", "is_pinned", "is_set_to", "_unsafe_view", "result_type",
+                                 "size", "stride", "_has_compatible_shallow_copy_type"}));
+  facts.transparent = name == "_backward" || facts.name.starts_with("profiler::");
+  facts.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
+  facts.syncs = is_any_of(name, {"_local_scalar_dense", "nonzero", "equal", "masked_select",
+                                 "_unique", "_unique2", "unique_dim", "unique_consecutive",
+                                 "unique_dim_consecutive", "bincount", "_linalg_check_errors"});
+  facts.product = is_any_of(
+      name, {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv",
+             "addmv_", "dot", "vdot", "_addmm_activation", "_int_mm", "_scaled_mm"});
+  // cuFFT plans, cuSOLVER, MAGMA, cuSPARSE and cuDNN's recurrent networks keep device state.
+  facts.barrier =
+      !builtin || (has_any_of(name, {"fft", "linalg_", "cudnn_rnn", "cudnn_ctc", "sparse",
+                                     "cholesky", "solve", "geqrf", "ormqr"}) &&
+                   !has_any_of(name, {"_norm", "linalg_matmul", "resolve_"}));
+
+  const bool fills = is_any_of(
+      name, {"zero_", "fill_", "copy_", "normal_", "uniform_", "_foreach_zero_", "_foreach_copy_"});
+  for (const c10::Argument& argument : schema.arguments()) {
+    Access access = builtin ? Access::read : Access::maybe_write;
+    if (facts.view) {
+      access = Access::none;
+    } else if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
+      access = fills || (builtin && argument.is_out()) ? Access::overwrite : Access::write;
+    }
+    const bool hidden =
+        is_any_of(argument.name(), {"running_mean", "running_var", "dropout_state"});
+    facts.parameters.push_back(
+        {intern(argument.name()), access, hidden && !has_any_of(name, {"backward"})});
+  }
+  return facts;
+}
+
+}  // namespace reprise::detail

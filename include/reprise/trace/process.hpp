@@ -1,0 +1,129 @@
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/result.hpp"
+#include "reprise/trace/interceptor.hpp"
+
+namespace reprise::detail {
+
+/// What must exist once per process, however many shared libraries include these headers.
+/// Copies from different releases share it, so members are only ever appended.
+struct Process {
+  /// Held for a whole capture, warm-up included.
+  std::mutex capture;
+  /// Held while a generator's state is swapped for a stand-in, and to draw from the real one.
+  std::recursive_mutex random;
+  /// Clean-up that has to wait until no capture is under way.
+  std::mutex deferred_mutex;
+  std::vector<std::function<void()>> deferred;
+};
+
+inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      std::vector<c10::IValue>* stack) {
+  keys = keys & c10::DispatchKeySet{c10::DispatchKeySet::FULL_AFTER, recording_key};
+  if (Interceptor* interceptor = active_interceptor()) {
+    interceptor->on_operator(op, keys, *stack);
+  } else {
+    op.redispatchBoxed(keys, stack);
+  }
+}
+
+/// The first copy of the headers to get here registers the fallback, and leaves the address of its
+/// `Process` in an operator schema: unlike a symbol, that is found whatever the linker hides.
+[[gnu::cold]] inline Process* find_or_create_process() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const c10::OperatorName name{"reprise::process", ""};
+  // Any mutex that lives in libtorch would do.
+  at::Generator shared = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock{shared.mutex()};
+  if (const auto op = dispatcher.findOp(name); op && op->hasSchema()) {
+    const auto address = op->schema().arguments().at(0).default_value().value_or(0).toInt();
+    return reinterpret_cast<Process*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  struct Registered {
+    Process process;
+    std::vector<c10::RegistrationHandleRAII> handles;
+  };
+  static auto* const registered = new Registered;  // Graphs in static objects outlive `main`.
+  registered->handles.push_back(dispatcher.registerFallback(
+      recording_key, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), "reprise"));
+  const c10::Argument address{"address", c10::IntType::get(), std::nullopt,
+                              c10::IValue{reinterpret_cast<std::int64_t>(&registered->process)}};
+  registered->handles.push_back(
+      dispatcher.registerDef(c10::FunctionSchema{name.name, "", {address}, {}}, "reprise"));
+
+  // The fallback's code must stay mapped even if this library is closed.
+  if (Dl_info info{}; dladdr(reinterpret_cast<void*>(&intercept), &info) != 0) {
+    (void)dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
+  return &registered->process;
+}
+
+inline Process& process() {
+  static Process* const instance = find_or_create_process();
+  return *instance;
+}
+
+/// The right to capture. Whoever gives it up runs the clean-up that was put off meanwhile.
+class CaptureLock {
+ public:
+  [[nodiscard]] CaptureLock() {
+    process().capture.lock();
+    held_here() = true;
+  }
+  CaptureLock(const CaptureLock&) = delete;
+  CaptureLock& operator=(const CaptureLock&) = delete;
+  ~CaptureLock() {
+    held_here() = false;
+    process().capture.unlock();
+    run_deferred();
+  }
+
+  /// Runs `work` now if nothing is being captured and `possible` is true, or else after the next
+  /// capture: freeing a graph or a pool would break a capture that is under way.
+  static void when_idle(std::function<void()> work, bool possible = true) noexcept {
+    quietly([&] {
+      const std::scoped_lock lock{process().deferred_mutex};
+      process().deferred.push_back(std::move(work));
+    });
+    if (possible) run_deferred();
+  }
+
+ private:
+  static bool& held_here() {
+    static thread_local bool held = false;
+    return held;
+  }
+
+  static void run_deferred() noexcept {
+    quietly([] {
+      Process& shared = process();
+      const auto take = [&] {
+        const std::scoped_lock lock{shared.deferred_mutex};
+        return std::exchange(shared.deferred, {});
+      };
+      const auto pending = [&] {
+        const std::scoped_lock lock{shared.deferred_mutex};
+        return !shared.deferred.empty();
+      };
+      while (!held_here() && !recording() && pending() && shared.capture.try_lock()) {
+        held_here() = true;
+        for (auto& work : take()) quietly(std::exchange(work, {}));
+        held_here() = false;
+        shared.capture.unlock();
+      }
+    });
+  }
+};
+
+}  // namespace reprise::detail

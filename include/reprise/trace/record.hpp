@@ -1,0 +1,174 @@
+#pragma once
+
+// What one run of a body did.
+
+#include <ATen/core/ivalue.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "reprise/core/result.hpp"
+#include "reprise/trace/call_site.hpp"
+#include "reprise/trace/extent.hpp"
+#include "reprise/trace/interceptor.hpp"
+
+namespace reprise::detail {
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+enum class Origin : std::uint8_t {
+  local,     ///< Allocated during the run.
+  input,     ///< Holds a copied input.
+  in_place,  ///< An `InPlace` input.
+  outside,
+};
+
+/// One storage that the run saw. It is not kept alive.
+struct Buffer {
+  WeakStorage storage;
+  Range range;
+  c10::Device device;
+  Origin origin;
+  /// The same in every run of an unchanging body, unlike a local address.
+  std::uint64_t identity;
+  /// The tensor and operator through which it was first seen.
+  at::ScalarType dtype;
+  at::DimVector sizes;
+  std::string_view first_operator;
+
+  /// Outside tensors that point at it.
+  std::vector<WeakTensor> owners{};
+  /// The parts of a CPU buffer whose values the host read.
+  std::vector<Range> read_by_host{};
+  /// The first operator that wrote to it.
+  std::string_view writer{};
+  /// Wraps memory that libtorch does not own, as `from_blob` does.
+  bool borrowed = false;
+  bool used = false;
+  /// Its first use replaced all of it, so what it held before does not matter.
+  bool scratch = false;
+  bool written_by_host = false;
+  /// A 0-dim CPU tensor that would stay on the host if the body ran on a GPU.
+  bool constant = false;
+
+  [[nodiscard]] bool written() const { return !writer.empty(); }
+  [[nodiscard]] const c10::StorageImpl* id() const { return storage._unsafe_get_target(); }
+  [[nodiscard]] std::string describe() const {
+    return c10::str(dtype, " tensor of shape ", c10::IntArrayRef{sizes}, " on ", device,
+                    ", first used by ", first_operator);
+  }
+};
+
+/// The host's part in one argument: all that a graph would freeze.
+struct Argument {
+  std::string_view name;
+  std::uint64_t digest = 0;
+  /// Of the outside memory behind it, or 0.
+  std::uint64_t address = 0;
+  /// The value, where it is small enough to print.
+  c10::IValue shown{};
+};
+
+/// One top-level operator or announced launch, with everything it called.
+struct Step {
+  std::string_view name;
+  std::vector<Argument> arguments{};
+  std::vector<Range> reads{};
+  std::vector<Range> writes{};
+  /// Indices into `Record::buffers`.
+  std::vector<std::uint32_t> buffers{};
+  /// Why nothing may run beside it; empty if anything may.
+  std::string_view barrier{};
+  /// A fused TorchScript kernel: it writes what it allocates, and reads what its launch names.
+  bool fused = false;
+};
+
+struct Obstacle {
+  Errc code;
+  std::string subject;
+  std::string remedy;
+  CallSite site{};
+
+  [[nodiscard]] Error error() const {
+    const std::string place = site.describe();
+    return make_error(code, subject, place.empty() ? "" : " (at " + place + ")", "; ", remedy);
+  }
+};
+
+struct Record {
+  std::vector<Step> steps;
+  std::vector<Buffer> buffers;
+  std::vector<c10::Stream> streams;
+  std::vector<Obstacle> obstacles;
+  std::vector<Precondition> preconditions;
+  std::vector<std::shared_ptr<const void>> keep_alive;
+  bool backward = false;
+};
+
+inline bool was_written(const Record& record, const at::Tensor& tensor) {
+  return std::any_of(record.buffers.begin(), record.buffers.end(), [&](const Buffer& buffer) {
+    return buffer.id() == tensor.storage().unsafeGetStorageImpl() && buffer.written();
+  });
+}
+
+/// Makes `differences` overlook where in `range` an argument lies.
+inline void forget_addresses(Record& record, Range range) {
+  for (Step& step : record.steps) {
+    for (Argument& argument : step.arguments) {
+      if (range.overlaps({argument.address, argument.address + 1})) argument.address = 0;
+    }
+  }
+}
+
+/// Every way in which a graph of `first` would not do what `second` did.
+[[gnu::cold]] inline std::vector<Error> differences(const Record& first, const Record& second) {
+  std::vector<Error> errors;
+  const auto add = [&](Error error) {
+    if (errors.size() < 16 && std::find(errors.begin(), errors.end(), error) == errors.end()) {
+      errors.push_back(std::move(error));
+    }
+  };
+  const auto name_at = [](const Record& record, std::size_t i) -> std::string_view {
+    return i < record.steps.size() ? record.steps[i].name : "nothing";
+  };
+  for (std::size_t i = 0; i < std::max(first.steps.size(), second.steps.size()); ++i) {
+    if (name_at(first, i) != name_at(second, i) ||
+        first.steps[i].arguments.size() != second.steps[i].arguments.size()) {
+      add(make_error(
+          Errc::host_value_changes, "the body's operators change between runs: number ", i, " was ",
+          name_at(first, i), " and then ", name_at(second, i),
+          "; a graph would freeze one branch, so decide on the device with at::where and "
+          "a reprise::Value, or give each branch its own graph"));
+      break;
+    }
+    for (std::size_t j = 0; j < first.steps[i].arguments.size(); ++j) {
+      const Argument& a = first.steps[i].arguments[j];
+      const Argument& b = second.steps[i].arguments[j];
+      if (a.digest == b.digest && a.address == b.address) continue;
+      const std::string subject = c10::str("argument `", a.name, "` of ", first.steps[i].name);
+      if (!a.shown.isNone() || !b.shown.isNone()) {
+        add(make_error(Errc::host_value_changes, subject, " changes between runs of the body (",
+                       a.shown, ", then ", b.shown,
+                       "); a graph would freeze it, so pass it in as a reprise::Value (for an "
+                       "optimizer's step count, use reprise::Adam)"));
+      } else if (a.address != b.address) {
+        add(make_error(Errc::host_value_changes, subject,
+                       " lies at another address in each run of the body; a graph would freeze the "
+                       "address, so update state in place (h.copy_(f(h)), not h = f(h)) and index "
+                       "with a reprise::Value"));
+      } else if (errors.empty()) {  // Otherwise it merely follows from an earlier difference.
+        add(make_error(Errc::host_value_changes, subject,
+                       " changes between runs of the body; a graph would freeze it, so keep it the "
+                       "same or pass it in as a tensor or a reprise::Value"));
+      }
+    }
+  }
+  return errors;
+}
+
+}  // namespace reprise::detail

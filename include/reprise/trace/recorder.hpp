@@ -1,0 +1,529 @@
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "reprise/trace/autograd.hpp"
+#include "reprise/trace/digest.hpp"
+#include "reprise/trace/generators.hpp"
+#include "reprise/trace/hooks.hpp"
+#include "reprise/trace/ledger.hpp"
+#include "reprise/trace/obstacles.hpp"
+
+namespace reprise::detail {
+
+/// Sees each operator of one run, the memory it reads and writes, and its host arguments.
+/// With a CPU `device` it judges the run as if it were on a GPU.
+class Recorder final : public Interceptor {
+ public:
+  /// With `refuse`, an obstacle is thrown before its operator runs; otherwise it is only noted.
+  Recorder(c10::Device device, Hooks& hooks, bool refuse)
+      : device_(device), hooks_(&hooks), refuse_(refuse) {}
+
+  void add_input(const at::Tensor& tensor, Origin origin, std::size_t position) {
+    ledger_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
+  }
+
+  /// The outputs count as the arguments of a last step, so two runs must agree on them as well.
+  void add_outputs(c10::ArrayRef<at::Tensor> outputs) {
+    Frame frame{*this, "the body's return statement"};
+    for (const at::Tensor& output : outputs) {
+      if (output.defined()) note(frame, "result", output, Access::read);
+    }
+    frame.close();
+  }
+
+  /// For code that draws outside any operator: the caller swaps the default generator throughout.
+  void leave_default_generator() { swaps_default_ = false; }
+
+  [[nodiscard]] const LiveBlocks& blocks() const { return blocks_; }
+  void on_allocation(Range block) {
+    if (inside_hook() || active_interceptor() != this) return;
+    blocks_.add(block);
+    if (Frame* frame = current_frame()) frame->step.writes.push_back(block);
+  }
+  /// Tells whether the block had been allocated by this run.
+  bool on_free(std::uintptr_t address) { return blocks_.remove(address); }
+
+  [[nodiscard]] const Record& record() const { return record_; }
+
+  /// Ends the recording. Threads that still carry the recorder pass through it from now on.
+  Record finish() {
+    const std::scoped_lock lock{mutex_};
+    finished_ = true;
+    cleanup_ = {};
+    accumulators_.restore();
+    return std::move(record_);
+  }
+
+  /// Has `cleanup` run before each further operator, until it ends the recording.
+  void abandon(std::function<void()> cleanup) {
+    const std::scoped_lock lock{mutex_};
+    cleanup_ = std::move(cleanup);
+    finished_ = true;
+  }
+
+  /// Runs what `abandon` left, which may destroy this object.
+  void clean_up() {
+    std::unique_lock lock{mutex_};
+    const auto cleanup = cleanup_;
+    lock.unlock();
+    if (cleanup) cleanup();
+  }
+
+  void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   std::vector<c10::IValue>& stack) override {
+    if (finished_) {
+      clean_up();
+      op.redispatchBoxed(keys, &stack);
+      return;
+    }
+    const OperatorFacts& facts = facts_of(op);
+    if (facts.transparent) {
+      op.redispatchBoxed(keys, &stack);
+    } else if (Frame* outer = current_frame()) {
+      run(*outer, false, op, facts, keys, stack);
+    } else if (!split_convolution_backward(op, facts, keys, stack)) {
+      Frame frame{*this, facts.name};
+      run(frame, true, op, facts, keys, stack);
+      frame.close();
+    }
+  }
+
+  void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) override {
+    if (finished_) return enqueue();
+    std::optional<Frame> own;
+    Frame& frame =
+        current_frame() != nullptr ? *current_frame() : own.emplace(*this, intern(launch.name));
+    for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
+    for (const at::Tensor& tensor : launch.writes) note(frame, "output", tensor, Access::write);
+    frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
+    if (launch.opaque) frame.step.barrier = frame.step.name;
+    if (launch.keep_alive) {
+      const std::scoped_lock lock{mutex_};
+      record_.keep_alive.push_back(launch.keep_alive);
+    }
+    start_device_work(frame);
+    enqueue();
+    if (own) own->close();
+  }
+
+  void on_watch(Precondition precondition) override {
+    const std::scoped_lock lock{mutex_};
+    record_.preconditions.push_back(std::move(precondition));
+  }
+
+  /// The callback through which fused TorchScript kernels, which bypass the dispatcher, are seen.
+  static at::RecordFunctionCallback fused_kernel_callback() {
+    struct Context : at::ObserverContext {
+      std::optional<Frame> frame;
+    };
+    const auto start = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+      if (current_frame() != nullptr || !std::string_view{call.name()}.starts_with("fused_")) {
+        return nullptr;
+      }
+      auto* recorder = dynamic_cast<Recorder*>(active_interceptor());
+      if (recorder == nullptr || recorder->finished_) return nullptr;
+      auto context = std::make_unique<Context>();
+      context->frame.emplace(*recorder, intern(call.name())).step.fused = true;
+      return context;
+    };
+    const auto end = [](const at::RecordFunction&, at::ObserverContext* context) {
+      if (context != nullptr) static_cast<Context*>(context)->frame.reset();
+    };
+    return at::RecordFunctionCallback{start, end}.scopes({at::RecordScope::FUNCTION});
+  }
+
+ private:
+  /// The step that this thread is in. It enters the record even if its operator throws.
+  struct Frame {
+    Frame(Recorder& owner, std::string_view name)
+        : recorder(&owner),
+          step{name},
+          stream(c10::impl::VirtualGuardImpl{owner.device_.type()}.getStream(owner.device_)),
+          autocast_cache(at::autocast::is_autocast_cache_enabled()) {
+      // A cached cast of a weight would be made once and then go stale.
+      at::autocast::set_autocast_cache_enabled(false);
+      owner.hook([&] {
+        auto& streams = owner.record_.streams;
+        if (std::find(streams.begin(), streams.end(), stream) == streams.end()) {
+          streams.push_back(stream);
+        }
+        owner.record_.backward |= static_cast<bool>(torch::autograd::get_current_node());
+        owner.hooks_->begin_step(stream);
+      });
+      current_frame() = this;
+    }
+    Frame(const Frame&) = delete;
+    Frame& operator=(const Frame&) = delete;
+    ~Frame() {
+      quietly([&] { close(); });
+    }
+
+    void close() {
+      if (current_frame() != this) return;
+      current_frame() = nullptr;
+      at::autocast::set_autocast_cache_enabled(autocast_cache);
+      std::optional<Obstacle> obstacle;
+      recorder->hook([&] {
+        for (const auto& [index, range] : host_reads) {
+          auto& ranges = recorder->record_.buffers[index].read_by_host;
+          const bool copied = std::find(uploads.begin(), uploads.end(), index) != uploads.end();
+          if (!copied && std::find(ranges.begin(), ranges.end(), range) == ranges.end()) {
+            ranges.push_back(range);
+          }
+        }
+        // A mere view may be of any memory: `zero_grad` detaches a new gradient in each run.
+        if (step.reads.empty() && !writes_arguments) {
+          for (Argument& argument : step.arguments) argument.address = 0;
+        }
+        obstacle = recorder->hooks_->end_step(step);
+        recorder->record_.steps.push_back(std::move(step));
+      });
+      if (obstacle) recorder->report(*std::move(obstacle));
+    }
+
+    Recorder* recorder;
+    Step step;
+    c10::Stream stream;
+    bool autocast_cache;
+    bool works_on_device = false;
+    bool writes_arguments = false;
+    bool reads_data = false;  ///< As opposed to constants; for CPU runs only.
+    bool swapped = false;
+    bool reported = false;
+    std::vector<std::pair<std::uint32_t, Range>> host_reads;
+    /// Pinned buffers that the device, not the host, reads or writes.
+    std::vector<std::uint32_t> uploads;
+  };
+
+  static Frame*& current_frame() {
+    static thread_local Frame* frame = nullptr;
+    return frame;
+  }
+  static bool& inside_hook() {
+    static thread_local bool inside = false;
+    return inside;
+  }
+
+  /// Runs the recorder's own work: under its lock, and unrecorded.
+  void hook(c10::function_ref<void()> work) {
+    const std::scoped_lock lock{mutex_};
+    const Unrecorded unrecorded;
+    const bool outer = std::exchange(inside_hook(), true);
+    const auto leave = c10::make_scope_exit([&] { inside_hook() = outer; });
+    work();
+  }
+
+  const OperatorFacts& facts_of(const c10::OperatorHandle& op) {
+    const std::scoped_lock lock{mutex_};
+    auto known = facts_.find(&op.schema());
+    if (known == facts_.end()) known = facts_.emplace(&op.schema(), study(op)).first;
+    return known->second;
+  }
+
+  [[gnu::cold]] void report(Obstacle obstacle) {
+    if (Frame* frame = current_frame(); frame && std::exchange(frame->reported, true) && !refuse_) {
+      return;
+    }
+    if (const auto node = torch::autograd::get_current_node()) {
+      obstacle.subject += " in the backward pass, under " + node->name();
+    }
+    const std::scoped_lock lock{mutex_};
+    if (record_.obstacles.size() < 64) {
+      obstacle.site = CallSite::here();
+      record_.obstacles.push_back(obstacle);
+    }
+    if (refuse_) throw Exception{obstacle.error()};
+  }
+
+  void start_device_work(Frame& frame) {
+    if (std::exchange(frame.works_on_device, true)) return;
+    std::optional<Obstacle> obstacle;
+    hook([&] { obstacle = hooks_->on_device_work(frame.step); });
+    if (obstacle) report(*std::move(obstacle));
+  }
+
+  /// Notes that the step uses `tensor`, and gives its buffer's index.
+  std::uint32_t touch(Frame& frame, const at::Tensor& tensor, Access access, bool top_level) {
+    Step& step = frame.step;
+    std::uint32_t index = 0;
+    hook([&] {
+      const bool fresh = !ledger_.knows(tensor);
+      index = ledger_.enter(tensor, Origin::outside, step.name, record_.steps.size());
+      Buffer& buffer = record_.buffers[index];
+      if ((top_level || fresh) && buffer.origin != Origin::local && ledger_.meet(tensor)) {
+        buffer.owners.emplace_back(tensor.getIntrusivePtr());
+        if (tensor.is_cuda()) accumulators_.renew(tensor, frame.stream);
+      }
+      if (access == Access::none) return;
+
+      const Range range = range_of(tensor);
+      const bool writes = access >= Access::write;
+      if (!std::exchange(buffer.used, true)) {
+        buffer.scratch = access == Access::overwrite && range == buffer.range;
+      }
+      if (buffer.origin != Origin::local) hooks_->on_access(tensor, buffer, access);
+      if (writes && !buffer.written()) buffer.writer = step.name;
+      (writes ? step.writes : step.reads).push_back(range);
+      step.buffers.push_back(index);
+      frame.writes_arguments |= writes;
+      if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
+      if (top_level && writes && frame.reads_data) buffer.constant = false;
+      if (tensor.is_cpu() && !device_.is_cpu() && buffer.origin == Origin::outside && !writes) {
+        frame.host_reads.emplace_back(index, range);
+      }
+    });
+    if (access != Access::none && !tensor.is_cpu() && tensor.device() != device_) {
+      report(other_device_obstacle(step.name, tensor.device(), device_));
+    }
+    return index;
+  }
+
+  /// As `touch`, for a top-level argument, which two runs must agree on.
+  void note(Frame& frame, std::string_view name, const at::Tensor& whole, Access access,
+            bool feeds_device = false) {
+    Argument argument{name};
+    for_each_part(whole, [&](const at::Tensor& tensor) {
+      const bool literal = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      const std::uint32_t index = literal ? 0 : touch(frame, tensor, access, true);
+      // Attention's seeds are on the CPU in eager mode, and on the device in a capture.
+      if (name.starts_with("philox_") || tensor.is_nested()) return;
+      hook([&] {
+        argument.digest = mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl()));
+        if (literal || (feeds_device && tensor.is_cpu() && access < Access::write)) {
+          argument.digest = mix(argument.digest, digest_contents(tensor));
+          if (tensor.dim() == 0 && tensor.has_storage() && !tensor._is_zerotensor()) {
+            argument.shown = tensor.item();
+          }
+        } else if (const Buffer& buffer = record_.buffers[index];
+                   buffer.origin != Origin::outside) {
+          argument.digest = mix(argument.digest, buffer.identity);
+        } else if (tensor.device() == device_) {
+          argument.address = range_of(tensor).begin;
+        }
+      });
+    });
+    frame.step.arguments.push_back(std::move(argument));
+  }
+
+  void note_results(Frame& frame, c10::ArrayRef<c10::IValue> results, bool top_level) {
+    for (const c10::IValue& result : results) {
+      for_each_tensor(result, [&](const at::Tensor& whole) {
+        for_each_part(whole, [&](const at::Tensor& tensor) {
+          const std::scoped_lock lock{mutex_};
+          const std::uint32_t index =
+              ledger_.enter(tensor, Origin::local, frame.step.name, record_.steps.size());
+          Buffer& buffer = record_.buffers[index];
+          if (buffer.origin != Origin::local) {
+            ledger_.meet(tensor);  // A view made here owns nothing.
+          } else if (top_level && buffer.identity == record_.steps.size()) {
+            buffer.constant = tensor.dim() == 0 && !frame.reads_data;
+          }
+          if (top_level) frame.step.buffers.push_back(index);
+        });
+      });
+    }
+  }
+
+  /// Where the operator runs: on the device of its first argument that is not on the CPU.
+  c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) const {
+    c10::Device device = c10::kCPU;
+    for (const c10::IValue& argument : arguments) {
+      if (argument.isDevice() && device.is_cpu()) device = argument.toDevice();
+      for_each_tensor(argument, [&](const at::Tensor& tensor) {
+        if (device.is_cpu()) device = tensor.device();
+      });
+    }
+    return device.is_cuda() && !device.has_index() ? device_ : device;
+  }
+
+  void note_arguments(Frame& frame, bool top_level, const OperatorFacts& facts,
+                      c10::ArrayRef<c10::IValue> arguments, bool on_gpu) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      const auto& parameter = facts.parameters[i];
+      const bool trained = parameter.written_in_training && facts.trains(arguments);
+      const Access access = trained ? Access::write : parameter.access;
+      const std::size_t before = frame.step.arguments.size();
+      for_each_tensor(arguments[i], [&](const at::Tensor& whole) {
+        if (!is_plain(whole)) frame.step.barrier = facts.name;
+        if (top_level) {
+          const bool by_value = on_gpu && !facts.view && facts.base_name != "copy_";
+          return note(frame, parameter.name, whole, access, by_value);
+        }
+        for_each_part(whole, [&](const at::Tensor& tensor) {
+          // CPU kernels make temporaries unseen, which would pass for outside memory.
+          if (tensor.is_cpu() && frame.step.barrier.empty() && !known(tensor)) return;
+          touch(frame, tensor, access, false);
+        });
+      });
+      if (top_level && frame.step.arguments.size() == before) {
+        const bool shown = is_printable(arguments[i]);
+        frame.step.arguments.push_back(
+            {parameter.name, digest_of(arguments[i]), 0, shown ? arguments[i] : c10::IValue{}});
+      }
+    }
+  }
+
+  bool known(const at::Tensor& tensor) {
+    const std::scoped_lock lock{mutex_};
+    return ledger_.knows(tensor);
+  }
+
+  /// Judges a `copy_` between host and device. Tells whether it was done here, as a fill.
+  bool handle_transfer(Frame& frame, c10::ArrayRef<c10::IValue> arguments) {
+    const at::Tensor& to = arguments[0].toTensor();
+    const at::Tensor& from = arguments[1].toTensor();
+    if (to.is_cpu() == from.is_cpu() || to.numel() == 0 || !is_plain(to) || !is_plain(from)) {
+      return false;
+    }
+    const bool upload = from.is_cpu();
+    const at::Tensor& host = upload ? from : to;
+    const std::uint32_t index = touch(frame, host, Access::none, false);
+    std::optional<Obstacle> obstacle;
+    bool fill = false;
+    hook([&] {
+      const bool asynchronous = arguments[2].toBool() && host.is_pinned();
+      const Buffer& buffer = record_.buffers[index];
+      fill = upload && !asynchronous && from.dim() == 0 && !from.requires_grad();
+      if (fill) {
+        frame.step.arguments.push_back({"src", digest_contents(from), 0, from.item()});
+        to.fill_(from.to(to.scalar_type()).item());
+        return;
+      }
+      obstacle = transfer_obstacle(frame.step.name, buffer, upload, asynchronous);
+      frame.uploads.push_back(index);
+      // A body that fills its pinned buffer through a pointer shows by the changing contents.
+      const bool contents = upload && !buffer.written();
+      frame.step.arguments.push_back(
+          {"pinned buffer", contents ? digest_contents(host) : 0, range_of(host).begin});
+    });
+    if (obstacle) report(*std::move(obstacle));
+    return fill;
+  }
+
+  void judge(Frame& frame, bool top_level, const OperatorFacts& facts,
+             c10::ArrayRef<c10::IValue> arguments, c10::Device where) {
+    const std::string_view name = frame.step.name;
+    if (device_.is_cpu()) {
+      if (top_level && frame.reads_data && facts.would_sync(arguments)) {
+        report(sync_obstacle(name));
+      }
+    } else if (where.is_cpu()) {
+      if (facts.draws(arguments)) report(host_random_obstacle(name));
+      if (!top_level) return;
+      hook([&] {
+        for (const std::uint32_t index : frame.step.buffers) {
+          Buffer& buffer = record_.buffers[index];
+          const auto written = [&](Range range) { return range.overlaps(buffer.range); };
+          buffer.written_by_host |=
+              std::any_of(frame.step.writes.begin(), frame.step.writes.end(), written);
+        }
+      });
+    } else if (facts.syncs) {
+      report(sync_obstacle(top_level ? std::string{name}
+                                     : c10::str(name, " (through ", facts.name, ")")));
+    } else if (!facts.view && !facts.base_name.starts_with("empty") && where.is_cuda()) {
+      if (where != device_) report(other_device_obstacle(name, where, device_));
+      start_device_work(frame);
+    }
+  }
+
+  void run(Frame& frame, bool top_level, const c10::OperatorHandle& op, const OperatorFacts& facts,
+           c10::DispatchKeySet keys, std::vector<c10::IValue>& stack) {
+    const std::size_t base = stack.size() - facts.parameters.size();
+    const auto arguments = c10::ArrayRef<c10::IValue>(stack).slice(base);
+    const c10::Device where = device_of(arguments);
+    if (facts.barrier) frame.step.barrier = facts.name;
+    note_arguments(frame, top_level, facts, arguments, where.is_cuda());
+    judge(frame, top_level, facts, arguments, where);
+    if (facts.base_name == "copy_" && !device_.is_cpu() && handle_transfer(frame, arguments)) {
+      stack.resize(base + 1);
+      return;
+    }
+    if (facts.product && where.is_cuda()) hook([&] { hooks_->on_product(frame.step); });
+
+    std::unique_lock random_lock{process().random, std::defer_lock};
+    std::optional<GeneratorSwap> swap;
+    const c10::IValue* named = facts.find(arguments, "generator");
+    const bool custom = named != nullptr && named->isGenerator();
+    const bool may_draw = facts.draws(arguments) || (facts.base_name.empty() && where.is_cuda());
+    if (may_draw && (custom || !frame.swapped) && (where.is_cpu() || where == device_)) {
+      const at::Generator source = custom ? named->toGenerator() : default_generator(where);
+      at::Generator stand_in;
+      hook([&] { stand_in = hooks_->stand_in_for(source); });
+      if (source.device().is_cuda() && (swaps_default_ || source != default_generator(device_))) {
+        if (swaps_default_) random_lock.lock();
+        swap.emplace(source, stand_in);
+      }
+    }
+    const bool outer = std::exchange(frame.swapped, frame.swapped || (swap && !custom));
+    const auto unmark = c10::make_scope_exit([&] { frame.swapped = outer; });
+    op.redispatchBoxed(keys, &stack);
+    note_results(frame, c10::ArrayRef<c10::IValue>(stack).slice(base), top_level);
+  }
+
+  /// Makes two steps of one, so that weight gradients can run beside input gradients.
+  bool split_convolution_backward(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                                  c10::DispatchKeySet keys, std::vector<c10::IValue>& stack) {
+    if (facts.base_name != "convolution_backward" || facts.parameters.size() != 11 ||
+        device_.is_cpu()) {
+      return false;
+    }
+    const auto mask = stack.back().toBoolList();
+    if (!mask[0] || (!mask[1] && !mask[2])) return false;
+    std::vector<c10::IValue> rest(stack.end() - 11, stack.end());
+    rest.back() = c10::List<bool>{false, mask.get(1), mask.get(2)};
+    stack.back() = c10::List<bool>{true, false, false};
+    on_operator(op, keys, stack);
+    on_operator(op, keys, rest);
+    std::move(rest.begin() + 1, rest.end(), stack.end() - 2);
+    return true;
+  }
+
+  c10::Device device_;
+  Hooks* hooks_;
+  bool refuse_;
+  bool swaps_default_ = true;
+  std::atomic<bool> finished_ = false;
+  std::recursive_mutex mutex_;  // Backward runs on other threads.
+  Record record_;
+  LiveBlocks blocks_;
+  Ledger ledger_{record_.buffers, blocks_};
+  FreshAccumulators accumulators_;
+  std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
+  std::function<void()> cleanup_;
+};
+
+/// Sends this thread's operators to `recorder` while it lives.
+class RecordingScope {
+ public:
+  [[nodiscard]] explicit RecordingScope(std::shared_ptr<Recorder> recorder)
+      : info_((process(), interceptor_slot()), std::move(recorder)),
+        callback_(at::addThreadLocalCallback(Recorder::fused_kernel_callback())) {
+    c10::impl::tls_set_dispatch_key_included(recording_key, true);
+  }
+  RecordingScope(const RecordingScope&) = delete;
+  RecordingScope& operator=(const RecordingScope&) = delete;
+  ~RecordingScope() {
+    c10::impl::tls_set_dispatch_key_included(recording_key, false);
+    quietly([&] { at::removeCallback(callback_); });
+  }
+
+ private:
+  c10::DebugInfoGuard info_;
+  at::CallbackHandle callback_;
+};
+
+}  // namespace reprise::detail
