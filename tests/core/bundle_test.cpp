@@ -170,6 +170,7 @@ TEST_CASE("flatten points at each leaf in order and takes no reference") {
 TEST_CASE("unflatten rebuilds every kind of bundle around the tensors it is given") {
   CHECK(rebuilds(fresh()));
   CHECK(rebuilds(everything()));
+  CHECK(rebuilds(Everything{}));
   CHECK(rebuilds(Empty{}));
   CHECK(rebuilds(Widest{}));
   CHECK(rebuilds(std::array<Layer, 0>{}));

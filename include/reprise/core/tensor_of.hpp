@@ -59,6 +59,9 @@ class TensorOf {
   static constexpr at::ScalarType dtype = detail::dtype_for<T>;
   static constexpr std::array<std::int64_t, sizeof...(Extents)> extents{Extents...};
 
+  /// Holds an undefined tensor, as one that was moved from does. A graph refuses it.
+  TensorOf() = default;
+
   /// Gives `input_mismatch` unless `tensor` fits the type. Nothing is converted or copied.
   [[nodiscard]] static Result<TensorOf> from(at::Tensor tensor) {
     return detail::attempt(Errc::input_mismatch, "TensorOf::from", [&] {

@@ -1,0 +1,6 @@
+// expect: deleted
+#include <reprise/reprise.hpp>
+
+using Exec = reprise::GraphExec<at::Tensor, at::Tensor>;
+
+Exec misuse(const Exec& exec) { return exec; }

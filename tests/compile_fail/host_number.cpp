@@ -1,0 +1,11 @@
+// expect: a graph would freeze a host number in a bundle: wrap it in reprise::Value
+#include <reprise/reprise.hpp>
+
+struct In {
+  at::Tensor x;
+  float scale;
+};
+
+void misuse(const In& example) {
+  (void)reprise::capture([](const In& in) { return in.x * in.scale; }, example);
+}
