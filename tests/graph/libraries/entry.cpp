@@ -1,0 +1,3 @@
+#include "library.hpp"
+
+libraries::Library libraries::ENTRY() { return this_copy(); }

@@ -1,0 +1,16 @@
+unit_sources += files(
+  'capture_test.cpp',
+  'copy_table_test.cpp',
+  'graphed_test.cpp',
+  'nodes_test.cpp',
+  'overlap_test.cpp',
+  'padding_test.cpp',
+  'policy_test.cpp',
+  'recovery_test.cpp',
+  'silent_test.cpp',
+  'staging_large.cpp',
+  'staging_test.cpp',
+  'state_test.cpp',
+)
+
+subdir('libraries')

@@ -1,0 +1,181 @@
+// Graphed with buckets: padding in, cutting back out, and refusing when that changes the answer.
+
+#include <cstdint>
+#include <functional>
+#include <numeric>
+#include <tuple>
+#include <vector>
+
+#include "reprise/reprise.hpp"
+#include "support/bodies.hpp"
+#include "support/gpu.hpp"
+#include "support/test.hpp"
+
+namespace padding_test {
+
+using at::Tensor;
+using reprise::Buckets;
+using reprise::graphed;
+using reprise::or_throw;
+using test::affine;
+using test::close;
+using test::gpu;
+using test::same;
+
+struct Text {
+  Tensor tokens, mask, bias;
+  reprise::Value<std::int64_t> length{0};
+};
+
+TEST_CASE("buckets that make no sense are refused on any device") {
+  const auto call_with = [](const Buckets& buckets) {
+    auto net =
+        graphed<Text>([](const Text& in) { return in.tokens + in.mask; }, {.buckets = buckets});
+    return net({at::ones({3}), at::ones({3}), at::ones({3})});
+  };
+  CHECK(call_with({.sizes = {4, 8}, .fields = {"tokens", "mask"}}).has_value());
+  CHECK_ERROR(call_with({.sizes = {0, 4}}), invalid_argument, "sizes");
+  CHECK_ERROR(call_with({.sizes = {4}, .fields = {"token"}}), invalid_argument, "token");
+  CHECK_ERROR(call_with({.sizes = {4}, .true_size = "mask"}), invalid_argument, "mask");
+}
+
+#if REPRISE_HAS_CUDA
+Tensor batch(std::int64_t rows) { return at::randn({rows, 16}, gpu()); }
+Buckets powers_of_two() { return {.dim = 0, .sizes = {2, 4, 8, 16}}; }
+
+GPU_TEST("one graph serves every size of its bucket and larger sizes run eagerly") {
+  const test::Mlp model{at::kCUDA};
+  auto net = graphed<Tensor>(std::cref(model), {.buckets = powers_of_two()});
+  for (const std::int64_t rows : {16, 9, 1, 2, 3, 4, 8, 5, 7, 12, 17, 40}) {
+    INFO(rows, " rows");
+    const Tensor x = batch(rows);
+    CHECK(close(or_throw(net(x)), model(x)));
+  }
+  CHECK_EQ(net.stats().captures, 4);
+  CHECK_EQ(net.stats().eager_calls, 2);
+}
+
+GPU_TEST("only the output dimensions that follow the input's are cut back") {
+  const auto body = [](const Tensor& x) {
+    return std::vector{affine(x).t(), x.unsqueeze(1) - x.unsqueeze(0), x.abs().amax(0)};
+  };
+  auto net = graphed<Tensor>(body, {.buckets = powers_of_two()});
+  for (const std::int64_t rows : {16, 11, 9, 16}) {
+    const Tensor x = batch(rows);
+    const std::vector<Tensor> actual = or_throw(net(x));
+    const std::vector<Tensor> expected = body(x);
+    for (std::size_t i = 0; i < expected.size(); ++i) CHECK(same(actual.at(i), expected[i]));
+  }
+}
+
+GPU_TEST("rows from a longer earlier call never leak and the pad value takes their place") {
+  auto sum =
+      graphed<Tensor>([](const Tensor& x) { return x.sum(0); }, {.buckets = Buckets{.sizes = {8}}});
+  auto product = graphed<Tensor>([](const Tensor& x) { return x.prod(0); },
+                                 {.buckets = Buckets{.sizes = {8}, .pad = 1}});
+  for (const std::int64_t rows : {8, 5, 7, 1, 8, 2}) {
+    const Tensor x = at::randint(2, 5, {rows, 16}, gpu(at::kLong));
+    CHECK(same(or_throw(sum(x)), x.sum(0)));
+    CHECK(same(or_throw(product(x)), x.prod(0)));
+  }
+}
+
+GPU_TEST("batch and length are padded at once by field and the body gets the true length") {
+  const auto body = [](const Text& in) {
+    const Tensor weighted = in.tokens * in.mask;
+    return std::tuple{weighted, weighted.sum(1, true) * in.length.tensor() + in.bias};
+  };
+  const std::vector<Buckets> buckets{
+      {.dim = 0, .sizes = {2, 4}, .fields = {"tokens", "mask"}},
+      {.dim = 1, .sizes = {8, 32}, .fields = {"tokens", "mask"}, .true_size = "length"}};
+  auto net = graphed<Text>(body, {.buckets = buckets});
+  for (const std::int64_t rows : {3, 4, 1, 2}) {
+    for (const std::int64_t length : {32, 9, 8, 3, 20}) {
+      INFO(rows, " rows of ", length);
+      const Text in{at::randint(100, {rows, length}, gpu(at::kLong)),
+                    at::rand({rows, length}, gpu()) < 0.7, at::arange(3, gpu(at::kLong))};
+      const auto [weighted, pooled] = or_throw(net(in));
+      CHECK(same(weighted, in.tokens * in.mask));
+      CHECK(same(pooled, (in.tokens * in.mask).sum(1, true) * length + in.bias));
+    }
+  }
+  CHECK_EQ(net.stats().captures, 4);
+}
+
+GPU_TEST("a padded input that the body writes is cut back into the caller's tensor") {
+  auto net = graphed<Tensor>([](const Tensor& x) { x.add_(1); }, {.buckets = powers_of_two()});
+  const Tensor whole = at::zeros({8, 16}, gpu());
+  for (int call = 0; call < 2; ++call) or_throw(net(whole.narrow(0, 0, 5)));
+  CHECK(same(whole.narrow(0, 0, 5), at::full({5, 16}, 2, gpu())));
+  CHECK(same(whole.narrow(0, 5, 3), at::zeros({3, 16}, gpu())));
+}
+
+GPU_TEST("padding that changes the answer is an error though a full bucket works") {
+  const auto centred = [](const Tensor& x) { return x - x.mean(0); };
+  auto net = graphed<Tensor>(centred, {.buckets = powers_of_two()});
+  const Tensor full = batch(8) + 3;
+  CHECK(close(or_throw(net(full)), centred(full)));
+  for (const std::int64_t rows : {5, 6, 3}) {
+    CHECK_ERROR(net(batch(rows) + 3), replay_mismatch, "pad");
+  }
+}
+
+GPU_TEST("padding that changes only written state is an error and leaves the state alone") {
+  const Tensor running_mean = at::zeros({16}, gpu());
+  const auto body = [&](const Tensor& x) { return running_mean.add_(x.mean(0)), affine(x); };
+  auto net = graphed<Tensor>(body, {.buckets = powers_of_two()});
+  CHECK_ERROR(net(batch(5) + 3), replay_mismatch, "pad");
+  CHECK(same(running_mean, at::zeros({16}, gpu())));
+}
+
+GPU_TEST("the comparison of a padded call counts as one call") {
+  const Tensor total = at::zeros({16}, gpu());
+  auto net =
+      graphed<Tensor>([&](const Tensor& x) { total.add_(x.sum(0)); }, {.buckets = powers_of_two()});
+  for (const std::int64_t rows : {5, 3, 6}) or_throw(net(at::ones({rows, 16}, gpu())));
+  CHECK(same(total, at::full({16}, 14, gpu())));
+}
+
+GPU_TEST("padding a body that draws random numbers needs its option") {
+  const auto body = [](const Tensor& x) { return at::dropout(x, 0.5, true); };
+  const Tensor x = at::ones({5, 16}, gpu());
+  CHECK_ERROR(graphed<Tensor>(body, {.buckets = powers_of_two()})(x), invalid_argument,
+              "pad_random");
+  auto net = graphed<Tensor>(body, {.buckets = powers_of_two(), .pad_random = true});
+  const Tensor y = or_throw(net(x));
+  CHECK(same(y, (y != 0) * x * 2));
+  CHECK_FALSE(same(y, or_throw(net(x))));
+}
+
+GPU_TEST("fields that disagree about a bucketed dimension are not padded into agreeing") {
+  using In = std::tuple<Tensor, Tensor>;
+  auto net = graphed<In>([](const In& in) { return std::get<0>(in) + std::get<1>(in); },
+                         {.buckets = powers_of_two()});
+  (void)or_throw(net({batch(7), batch(7)}));
+  CHECK_ERROR(net({batch(5), batch(6)}), input_mismatch, "5", "6");
+}
+
+ISOLATED_GPU_TEST("32 buckets take little more memory than the largest in either order") {
+  const auto body = [](const Tensor& x) { return (x.sin() * x.cos()).tanh(); };
+  std::vector<std::int64_t> ascending(32);
+  std::iota(ascending.begin(), ascending.end(), 1);
+  const Tensor table = at::randn({32, test::mebibyte / 2}, gpu());
+  const auto bytes_for = [&](const std::vector<std::int64_t>& calls) {
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    const std::int64_t before = test::Memory::now().reserved;
+    auto net = graphed<Tensor>(body, {.buckets = Buckets{.sizes = ascending}});
+    for (const std::int64_t rows : calls) {
+      const Tensor x = table.narrow(0, 0, rows);
+      REQUIRE(same(or_throw(net(x)), body(x)));
+    }
+    CHECK_EQ(net.stats().graphs, calls.size());
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    return static_cast<double>(test::Memory::now().reserved - before);
+  };
+  const double largest = bytes_for({32});
+  CHECK_LE(bytes_for(ascending), 1.3 * largest);
+  CHECK_LE(bytes_for({ascending.rbegin(), ascending.rend()}), 1.3 * largest);
+}
+#endif
+
+}  // namespace padding_test

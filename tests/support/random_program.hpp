@@ -1,0 +1,91 @@
+#pragma once
+
+// Seeded programs over a few square tensors, dense in views, in-place writes and reused blocks.
+
+#include <ATen/ATen.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <vector>
+
+namespace test {
+
+class RandomProgram {
+ public:
+  static constexpr std::int64_t side = 32;
+
+  /// One statement. `to` and `from` never share memory; `row` is below `side / 2`.
+  using Statement =
+      std::function<void(const at::Tensor& to, const at::Tensor& from, std::int64_t row)>;
+
+  /// Deterministic operators that keep values finite and use no library workspace.
+  static std::vector<Statement> plain_statements() {
+    using T = const at::Tensor&;
+    using Row = std::int64_t;
+    constexpr Row half = side / 2;
+    return {
+        [](T to, T from, Row) { to.add_(from).mul_(0.5); },
+        [](T to, T from, Row) { to.copy_(from.t()); },
+        [](at::Tensor to, T from, Row) { at::cos_out(to, from); },
+        [](T to, T from, Row row) { to.narrow(0, row, half).copy_(from.narrow(0, 0, half)); },
+        [](T to, T from, Row row) { to.select(1, row).sub_(from.select(0, row)); },
+        [](T to, T, Row row) { to.select(0, row).zero_(); },
+        [](T to, T, Row row) { to.narrow(0, row, half).fill_(static_cast<double>(row) / 8); },
+        [](T to, T from, Row) { to.diagonal().copy_(from.mean(0)); },
+        [](T to, T from, Row) { to.lerp_((from * from).sin().softmax(1), 0.25); },
+        [](T to, T from, Row) { to.copy_(at::cat({from.chunk(2)[1], to.chunk(2)[0]})); },
+        [](T to, T from, Row) { at::_foreach_mul_({to, from}, 0.75); },
+    };
+  }
+
+  static Statement product() {
+    return [](const at::Tensor& to, const at::Tensor& from, std::int64_t) {
+      to.copy_(from.mm(to).tanh());
+    };
+  }
+
+  RandomProgram(unsigned seed, std::size_t length, const std::vector<Statement>& statements) {
+    std::mt19937 random{seed};
+    for (std::size_t i = 0; i < length; ++i) {
+      const std::size_t to = random() % variables;
+      steps_.push_back({.statement = statements[random() % statements.size()],
+                        .to = to,
+                        .from = (to + 1 + (random() % (variables - 1))) % variables,
+                        .row = static_cast<std::int64_t>(random() % (side / 2)),
+                        .rebinds = to != 0 && random() % 4 == 0});
+    }
+  }
+
+  /// Makes `statement` the `position`th of the program.
+  void plant(std::size_t position, const Statement& statement) {
+    steps_.at(position).statement = statement;
+  }
+
+  /// Reads `x`, updates `state` in place, and gives every variable's last value.
+  at::Tensor operator()(const at::Tensor& x, const at::Tensor& state) const {
+    std::vector<at::Tensor> values{state};
+    while (values.size() < variables)
+      values.push_back((x * static_cast<double>(values.size()) + state).sin());
+    for (const Step& step : steps_) {
+      // Frees the old block, for a later statement to reuse.
+      if (step.rebinds) values[step.to] = values[step.from].neg();
+      step.statement(values[step.to], values[step.from], step.row);
+    }
+    return at::stack(values);
+  }
+
+ private:
+  static constexpr std::size_t variables = 6;
+
+  struct Step {
+    Statement statement;
+    std::size_t to, from;
+    std::int64_t row;
+    bool rebinds;
+  };
+  std::vector<Step> steps_;
+};
+
+}  // namespace test

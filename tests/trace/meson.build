@@ -1,0 +1,1 @@
+unit_sources += files('check_test.cpp', 'dependencies_test.cpp')
