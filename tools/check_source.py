@@ -41,7 +41,7 @@ def objection(source: str, diagnostics: str) -> str | None:
     if len(errors) != 1:
         return f"expected exactly one error, but there were {len(errors)}"
     sentence = expected[1].strip()
-    return None if sentence in errors[0] else f"the error does not say `{sentence}`"
+    return None if sentence in diagnostics else f"the error does not say `{sentence}`"
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-// expect: deleted
+// expect: a GraphExec cannot be copied, so move it
 #include <reprise/reprise.hpp>
 
 using Exec = reprise::GraphExec<at::Tensor, at::Tensor>;

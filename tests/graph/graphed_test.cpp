@@ -224,7 +224,8 @@ GPU_TEST("the limit on graphs evicts the least recently used") {
   CHECK_EQ(net.stats().eager_calls, before.eager_calls);
 }
 
-GPU_TEST("the limit on bytes is kept") {
+// Not with expandable segments, where one pool grows to serve all of these sizes.
+ISOLATED_GPU_TEST("the limit on bytes is kept") {
   constexpr std::size_t limit = 256 * test::mebibyte;
   auto net = graphed<Tensor>(affine, {.max_bytes = limit});
   for (const std::int64_t millions : {2, 4, 6, 8, 10, 12}) {

@@ -38,7 +38,8 @@ at::Tensor noise(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat) {
 
 bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
   const auto bytes = [](const at::Tensor& tensor) {
-    const at::Tensor dense = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+    const at::Tensor dense =
+        at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.resolve_conj().resolve_neg());
     return dense.unsqueeze(-1).view(at::kByte);
   };
   return a.scalar_type() == b.scalar_type() && test::same(bytes(a), bytes(b));

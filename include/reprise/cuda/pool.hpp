@@ -6,8 +6,11 @@
 #include <ATen/cuda/CUDAGraph.h>
 
 #include <array>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "reprise/cuda/allocator.hpp"
@@ -25,19 +28,56 @@ struct WorkspaceLane {
   [[nodiscard]] std::size_t bytes() const { return ranges[0].size() + ranges[1].size(); }
 };
 
+/// A pool for libtorch's `CUDAGraph` objects to keep their books in. Each new id leaves some 40 KB
+/// behind in the pinned-memory allocator, so they are used again; and libtorch closes an id for
+/// good when its last graph dies, so the first graph is kept.
+struct BookPool {
+  PoolId id = at::cuda::graph_pool_handle();
+  std::shared_ptr<at::cuda::CUDAGraph> anchor;
+};
+
+/// What the graph that gave a pool its size took.
+struct Sizing {
+  std::size_t input_bytes = 0;
+  std::size_t held_bytes = 0;
+  std::size_t lanes = 0;
+  std::size_t pool_bytes = 0;
+};
+
 /// A private pool of the caching allocator, for graphs that never run at the same time.
-/// It is destroyed under the `CaptureLock`, after its tensors.
-struct Pool {
-  Pool() = default;
+/// It is made and destroyed under the `CaptureLock`, and outlives its tensors.
+class Pool {
+ public:
+  Pool() {
+    if (auto& spare = spare_books(); !spare.empty()) {
+      books = std::move(spare.back());
+      spare.pop_back();
+    }
+    begin_allocating([](cudaStream_t) { return false; });
+    allocator::endAllocateToPool(device_, id);
+  }
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() {
     quietly([&] {
       lanes.clear();
-      if (!anchor) return;
-      anchor.reset();
+      if (books.anchor) spare_books().push_back(std::move(books));
+      allocator::releasePool(device_, id);
       return_to_driver(id);
     });
+  }
+
+  /// Sends the allocations of the streams that `wanted` picks here, instead of to the books.
+  void divert(std::function<bool(cudaStream_t)> wanted) {
+    allocator::endAllocateToPool(device_, books.id);
+    begin_allocating(std::move(wanted));
+    allocator::releasePool(device_, id);
+  }
+
+  void end_diversion() {
+    allocator::endAllocateToPool(device_, id);
+    allocator::beginAllocateToPool(device_, books.id, [](cudaStream_t) { return false; });
+    allocator::releasePool(device_, books.id);
   }
 
   [[nodiscard]] std::size_t bytes() const {
@@ -47,10 +87,23 @@ struct Pool {
   }
 
   PoolId id = at::cuda::graph_pool_handle();
-  /// libtorch closes a pool for good when its last graph dies, so the first one is kept.
-  std::shared_ptr<at::cuda::CUDAGraph> anchor;
+  BookPool books;
+  std::optional<Sizing> sizing;
   std::vector<WorkspaceLane> lanes;
   LaunchOrder order;
+
+ private:
+  /// Takes a reference to the pool as well.
+  void begin_allocating(std::function<bool(cudaStream_t)> wanted) const {
+    allocator::beginAllocateToPool(device_, id, std::move(wanted));
+  }
+
+  [[nodiscard]] std::vector<BookPool>& spare_books() const {
+    static auto* const by_device = new std::map<c10::DeviceIndex, std::vector<BookPool>>;
+    return (*by_device)[device_];
+  }
+
+  c10::DeviceIndex device_ = c10::cuda::current_device();
 };
 
 }  // namespace reprise::detail

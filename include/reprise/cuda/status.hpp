@@ -26,11 +26,11 @@ inline void require_cuda(std::string_view who) {
 #if REPRISE_HAS_CUDA
 [[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t status, std::string_view action) {
   (void)cudaGetLastError();  // Otherwise libtorch's next kernel check reports this as its own.
-  throw Exception{Error{
-      status == cudaErrorMemoryAllocation ? Errc::out_of_memory : Errc::cuda_error,
-      c10::str("could not ", action, ": ", cudaGetErrorString(status), " (",
-               cudaGetErrorName(status), ")"),
-      status}};
+  throw Exception{
+      Error{status == cudaErrorMemoryAllocation ? Errc::out_of_memory : Errc::cuda_error,
+            c10::str("could not ", action, ": ", cudaGetErrorString(status), " (",
+                     cudaGetErrorName(status), ")"),
+            status}};
 }
 
 /// Throws unless `status` is success. `action` completes "could not ...".

@@ -62,7 +62,11 @@ class StreamCapture {
     shared.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(stream_.device_index()));
     const auto put_back = c10::make_scope_exit([&] { shared.graphsafe_set_state(real); });
 #endif
-    books_->capture_begin(pool.id, cudaStreamCaptureModeThreadLocal);
+    books_->capture_begin(pool.books.id, cudaStreamCaptureModeThreadLocal);
+    pool.divert([id = capture_info(stream_).id](cudaStream_t stream) {
+      const CaptureInfo info = capture_info(stream);
+      return info.status == cudaStreamCaptureStatusActive && info.id == id;
+    });
   }
   StreamCapture(const StreamCapture&) = delete;
   StreamCapture& operator=(const StreamCapture&) = delete;
@@ -115,6 +119,7 @@ class StreamCapture {
     open_ = false;
     const c10::cuda::CUDAStreamGuard on_stream{stream_};
     auto result = end_capture();
+    pool_->end_diversion();
     Mute mute;
     const c10::WarningUtils::WarningHandlerGuard quiet{&mute};
     // Another thread that synchronizes the device can break even an empty capture.
@@ -129,7 +134,7 @@ class StreamCapture {
         if (tries == 1000) throw;
       }
     }
-    if (!pool_->anchor) pool_->anchor = books_;
+    if (!pool_->books.anchor) pool_->books.anchor = books_;
     return result;
   }
 

@@ -40,6 +40,11 @@ class Workspace {
   /// cuBLAS and cuBLASLt have a cache each.
   static constexpr std::size_t kinds = 2;
 
+  /// What one of each kind takes.
+  static std::size_t full_bytes() {
+    return at::cuda::getChosenWorkspaceSize() + at::cuda::getCUDABlasLtWorkspaceSize();
+  }
+
   /// Takes out every workspace of `stream`.
   static std::vector<Workspace> take(cudaStream_t stream) {
     std::vector<Workspace> taken;

@@ -22,6 +22,8 @@ struct Attribution {
   std::size_t unattributed = 0;
   std::vector<std::string> blockers;
   bool any_fused = false;
+  /// Some node's arguments are unknown.
+  bool any_opaque = false;
 };
 
 /// A step owns the nodes that lead to its stream's end after it, but did not before it.
@@ -74,6 +76,7 @@ struct Attribution {
     result.unattributed -= task.nodes.size();
     result.tasks.push_back(std::move(task));
   }
+  result.any_opaque = result.unattributed > 0 || !barriers.empty();
   for (const auto& [name, count] : barriers) {
     result.blockers.push_back(c10::str(name, " may have hidden state (", count, " times)"));
   }

@@ -180,7 +180,10 @@ class Builder {
 
     auto replayer =
         std::make_unique<Replayer>(*signature_, std::move(captured), std::move(written));
-    for (const Buffer& buffer : leftovers) replayer->liveness.watch_leftover(buffer);
+    for (const Buffer& buffer : leftovers) {
+      if (is_leftover(buffer))
+        replayer->liveness.watch_leftover(buffer);  // Inputs' gradients are gone.
+    }
     // What fused kernels read may have been seen while TorchScript was still profiling.
     if (replayer->attribution().any_fused) replayer->liveness.watch(rehearsal_->first().record);
     return replayer;
@@ -219,7 +222,8 @@ class Builder {
   /// Whether a capture for the chain alone could take less than `pool` does.
   [[nodiscard]] static bool spent_on_overlap(const Pool& pool) {
     constexpr std::size_t smallest_segment = std::size_t{2} << 20U;
-    return pool.bytes() > smallest_segment + (pool.lanes.empty() ? 0 : pool.lanes.front().bytes());
+    return pool.lanes.size() > 1 ||
+           pool.bytes() > smallest_segment + (pool.lanes.empty() ? 0 : pool.lanes.front().bytes());
   }
 
   std::optional<std::string> verify(Replayer& replayer) {

@@ -50,6 +50,13 @@ class LruMap {
     const auto found = index_.extract(key);
     if (found) entries_.erase(found.mapped());
   }
+  template <class F>
+  void erase_if(const F& unwanted) {
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (unwanted(entry->second)) erase(entry->first);
+    }
+  }
   void erase_oldest() { erase(entries_.front().first); }
   void clear() {
     index_.clear();

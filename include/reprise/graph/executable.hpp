@@ -26,6 +26,8 @@ class Executable {
   /// Both fit their signatures.
   virtual void call_into(const Flat& in, const Flat& out) = 0;
   virtual void replay() = 0;
+  /// Whether a call would give `stale_tensor` or `host_tensor`.
+  [[nodiscard]] virtual bool is_stale() const = 0;
   /// The host waits for the calls made so far.
   virtual void drain() = 0;
   [[nodiscard]] virtual std::string dot() const = 0;

@@ -235,6 +235,8 @@ class GraphCache {
         if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
         const bool newborn = fresh && entry->replays == 0;
         graphs_.erase(request.key);
+        // The others would keep the old weights in memory until their own next call.
+        graphs_.erase_if([](const Entry& other) { return other.graph->is_stale(); });
         if (newborn) return std::nullopt;
       }
     }

@@ -54,7 +54,7 @@ class Replayer final : public Executable {
     for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
       input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
-      if (copied) report.staging_bytes += input_buffers[i].nbytes();
+
       if (written_[i] || (!copied && was_written(captured.record, input_buffers[i]))) {
         changed_inputs_.push_back(i);
       }
@@ -66,6 +66,7 @@ class Replayer final : public Executable {
     report.unattributed_nodes = attribution_.unattributed;
     report.blockers = std::move(attribution_.blockers);
     report.pool_bytes = pool_->bytes();
+    report.staging_bytes = input.copied_bytes();
   }
 
   ~Replayer() override {
@@ -161,6 +162,10 @@ class Replayer final : public Executable {
     in_.stage.clear();
     out_.stage.clear();
     launch(nullptr);
+  }
+
+  [[nodiscard]] bool is_stale() const override {
+    return !attempt(Errc::stale_tensor, "", [&] { liveness.check(); });
   }
 
   void drain() override {

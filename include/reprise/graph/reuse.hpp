@@ -18,6 +18,36 @@
 
 namespace reprise::detail {
 
+/// How much a capture may spend on each of the two.
+struct ReuseBudget {
+  std::size_t total = 0;
+  std::size_t held = 0;
+  std::size_t held_small = 0;
+  /// Lanes that are free of charge, and the most there may be.
+  std::size_t free_lanes = 1;
+  std::size_t max_lanes = 0;
+
+  /// `backward` tells that a graph captured by hand would have had a second workspace.
+  ReuseBudget(std::size_t memory, bool backward, const Pool& pool, std::size_t input_bytes)
+      // The rest is for the allocator's rounding to whole segments.
+      : total(memory / 8 * 7), held(total / 2), held_small(held), free_lanes(backward ? 2 : 1) {
+    if (memory == 0) return;
+    max_lanes = free_lanes + (total / Workspace::full_bytes());
+    if (!pool.sizing || input_bytes > pool.sizing->input_bytes) return;
+    // A pool never shrinks, so a smaller graph is to fit where the larger one did. Its blocks do,
+    // if it holds back no greater a share of them; small ones need segments of their own.
+    const Sizing& sizing = *pool.sizing;
+    const double share =
+        static_cast<double>(input_bytes + 1) / static_cast<double>(sizing.input_bytes + 1);
+    const auto in_proportion =
+        static_cast<std::size_t>(share * static_cast<double>(sizing.held_bytes));
+    held = std::min(held, std::max(in_proportion, sizing.pool_bytes / 32));
+    held_small = sizing.pool_bytes / 16;
+    max_lanes =
+        std::min(max_lanes, sizing.lanes + (sizing.pool_bytes / 8 / Workspace::full_bytes()));
+  }
+};
+
 /// Keeps freed blocks from being used again soon, by allocating them right back.
 class HeldBlocks {
  public:
@@ -101,12 +131,7 @@ class WorkspaceLanes {
 
   /// What lanes beyond the first `free_lanes` take.
   [[nodiscard]] std::size_t extra_bytes(std::size_t free_lanes) const {
-    std::size_t bytes = 0;
-    for (std::size_t i = free_lanes; i < lanes_->size(); ++i) bytes += (*lanes_)[i].bytes();
-    return bytes;
-  }
-  [[nodiscard]] std::size_t lane_bytes() const {
-    return lanes_->empty() ? 0 : lanes_->front().bytes();
+    return (lanes_->size() - std::min(lanes_->size(), free_lanes)) * Workspace::full_bytes();
   }
 
   /// Gives the lane for `step`, to be passed to `collect`.

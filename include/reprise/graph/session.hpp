@@ -55,12 +55,8 @@ class Session final : public Hooks {
           const SessionOptions& options)
       : pool_(std::move(pool)),
         signature_(&signature),
-        // The rest is for the allocator's rounding to whole segments.
-        budget_(options.overlap_memory / 8 * 7),
-        free_lanes_(options.backward ? 2 : 1),
+        budget_(options.overlap_memory, options.backward, *pool_, signature.copied_bytes()),
         recorder_(std::make_shared<Recorder>(signature.device, *this, true)) {
-    // Small blocks cannot use the large segments that a bigger graph has left in the pool.
-    if (pool_->anchor) small_limit_ = pool_->bytes() / 16;
     if (!options.shared)
       inputs_ = load_inputs(signature, example, allocate_inputs(signature, example));
     capture_.emplace(*pool_);
@@ -104,6 +100,10 @@ class Session final : public Hooks {
             "the body forks a stream and never waits for it; wait on its Event before returning");
     }
     if (!graph) throw Exception{broken(cudaGetErrorString(status))};
+    if (const std::size_t bytes = signature_->copied_bytes();
+        !pool_->sizing || bytes > pool_->sizing->input_bytes) {
+      pool_->sizing = {bytes, held_.peak(), pool_->lanes.size(), pool_->bytes()};
+    }
     for (at::Tensor& output : outputs.tensors) output = output.detach();
     return {pool_,
             capture_->keepsake(),
@@ -198,10 +198,11 @@ class Session final : public Hooks {
     std::unique_lock lock{freed_mutex_};
     const std::vector<BlockEvent> freed = std::exchange(freed_, {});
     lock.unlock();
-    const std::size_t rest = budget_ - std::min(budget_, lanes_->extra_bytes(free_lanes_));
+    const std::size_t rest =
+        budget_.total - std::min(budget_.total, lanes_->extra_bytes(budget_.free_lanes));
     for (const BlockEvent& event : freed) {
       if (event.stream != handle || recorder_->blocks().find(event.block.begin)) continue;
-      held_.hold(event.block, handle, std::min(rest, budget_ / 2), small_limit_);
+      held_.hold(event.block, handle, std::min(rest, budget_.held), budget_.held_small);
     }
   }
 
@@ -217,9 +218,11 @@ class Session final : public Hooks {
   void on_product(const Step& step) override {
     Open& open = open_[std::this_thread::get_id()];
     if (open.lane || !is_ours(open.info)) return;
-    const std::size_t used = lanes_->extra_bytes(free_lanes_) + held_.peak();
-    const bool may_add = budget_ > 0 && (pool_->lanes.size() < free_lanes_ ||
-                                         used + lanes_->lane_bytes() <= budget_);
+    const std::size_t used = lanes_->extra_bytes(budget_.free_lanes) + held_.peak();
+    const std::size_t lanes = pool_->lanes.size();
+    const bool may_add =
+        lanes < budget_.max_lanes &&
+        (lanes < budget_.free_lanes || used + Workspace::full_bytes() <= budget_.total);
     open.lane = lanes_->lend(step, open.stream, may_add);
   }
 
@@ -266,9 +269,7 @@ class Session final : public Hooks {
 
   std::shared_ptr<Pool> pool_;
   const Signature* signature_;
-  std::size_t budget_;
-  std::size_t free_lanes_;
-  std::size_t small_limit_ = budget_;
+  ReuseBudget budget_;
   std::shared_ptr<Recorder> recorder_;
   std::optional<StreamCapture> capture_;
   unsigned long long id_ = 0;

@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
+#include <c10/util/accumulate.h>
 
 #include <optional>
 #include <string>
@@ -71,6 +72,16 @@ struct Signature {
 
   [[nodiscard]] std::string name(std::size_t slot) const {
     return field_name(role, paths.leaves[slot]);
+  }
+
+  [[nodiscard]] std::size_t copied_bytes() const {
+    std::size_t bytes = 0;
+    for (const Slot& slot : slots) {
+      if (slot.kind == LeafKind::in_place) continue;
+      bytes += static_cast<std::size_t>(c10::multiply_integers(slot.sizes)) *
+               c10::elementSize(slot.dtype);
+    }
+    return bytes;
   }
 
   /// Throws `input_mismatch` unless `flat` fits.

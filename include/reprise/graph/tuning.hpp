@@ -74,18 +74,17 @@ class Trials {
         if (segment.contains(range)) fill(range, 0);
       }
     }
-    const auto undo = c10::make_scope_exit([&] { quietly([&] { rehearsal_->restore(); }); });
-    load_inputs(replayer_->input, *example_, inputs_);
-    Run run;
-    run.outputs.extents = replayer_->output.extents;
-    replayer_->call(flat_, run.outputs.tensors, nullptr);
-    run.state = rehearsal_->state();
-    for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
-    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
-      // Part of the state, which the reference sees only as it was restored.
-      if (replayer_->output.slots[i].kind == LeafKind::in_place) run.outputs.tensors[i].reset();
-    }
-    return rehearsal_->reference().mismatch(rehearsal_->results_of(run, replayer_->input));
+    const Reference& eager = rehearsal_->reference();
+    const std::vector<Observed> replayed = results();
+    if (auto found = eager.mismatch(replayed)) return found;
+    if (!eager.noisy() || !replayer_->attribution().any_opaque) return std::nullopt;
+
+    // Eager runs also differ where a raw launch gets a new argument each time. Replays then agree
+    // with each other, which they would not if a kernel were the cause.
+    Reference replays;
+    replays.update(replayed, false);
+    for (int i = 0; i < 4 && !replays.noisy(); ++i) replays.update(results(), true);
+    return replays.noisy() ? std::nullopt : replays.mismatch(eager.results(), 0);
   }
 
   /// The median latency of a call in each form, in microseconds. The forms take turns.
@@ -120,6 +119,21 @@ class Trials {
   }
 
  private:
+  std::vector<Observed> results() {
+    const auto undo = c10::make_scope_exit([&] { quietly([&] { rehearsal_->restore(); }); });
+    load_inputs(replayer_->input, *example_, inputs_);
+    Run run;
+    run.outputs.extents = replayer_->output.extents;
+    replayer_->call(flat_, run.outputs.tensors, nullptr);
+    run.state = rehearsal_->state();
+    for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
+    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
+      // Part of the state, which the reference sees only as it was restored.
+      if (replayer_->output.slots[i].kind == LeafKind::in_place) run.outputs.tensors[i].reset();
+    }
+    return rehearsal_->results_of(run, replayer_->input);
+  }
+
   at::NoGradGuard no_grad_;
   Rehearsal* rehearsal_;
   Replayer* replayer_;

@@ -71,6 +71,10 @@ class Reference {
  public:
   [[nodiscard]] const std::vector<Observed>& results() const { return results_; }
 
+  [[nodiscard]] bool noisy() const {
+    return std::any_of(noise_.begin(), noise_.end(), [](double noise) { return noise > 0; });
+  }
+
   /// Takes `results` as the reference. With `repeat`, they come from the same work as the last.
   void update(std::vector<Observed> results, bool repeat) {
     if (!repeat) noise_.clear();
@@ -87,7 +91,6 @@ class Reference {
   /// rounding at that relative precision does too.
   [[nodiscard]] std::optional<std::string> mismatch(const std::vector<Observed>& results,
                                                     std::optional<double> precision = {}) const {
-    const bool noisy = std::any_of(noise_.begin(), noise_.end(), [](double n) { return n > 0; });
     for (std::size_t i = 0; i < std::min(results.size(), results_.size()); ++i) {
       const at::Tensor& expected = results_[i].value;
       const at::Tensor& actual = results[i].value;
@@ -98,7 +101,7 @@ class Reference {
       }
       double tolerance = rounding_tolerance(expected.scalar_type());
       if (tolerance > 0 && precision) tolerance = std::max(tolerance, *precision);
-      if (!precision && !noisy) tolerance /= 8;  // Two runs may have agreed by chance.
+      if (!precision && !noisy()) tolerance /= 8;  // Two runs may have agreed by chance.
       const Distance found = distance(expected, actual);
       if (found.error > std::max(8 * noise_[i], tolerance * found.scale)) {
         return c10::str(results_[i].label, " is off by ", found.error, " where values reach ",

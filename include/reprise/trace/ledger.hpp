@@ -52,7 +52,13 @@ class Ledger {
     const Range range = range_of(*storage);
     const auto [entry, added] = index_.try_emplace(storage, buffers_->size());
     if (!added) {
-      (*buffers_)[entry->second].range = range;  // `resize_` moves it.
+      Buffer& known = (*buffers_)[entry->second];
+      // `resize_` moves a storage, and gives one that kernels made empty its first memory.
+      if (known.origin == Origin::outside && known.range.empty() && blocks_->find(range.begin)) {
+        known.origin = Origin::local;
+        known.identity = identity;
+      }
+      known.range = range;
       return entry->second;
     }
     if (tensor.is_cuda() && !range.empty() && origin != Origin::input &&

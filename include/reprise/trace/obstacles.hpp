@@ -20,18 +20,20 @@ inline constexpr std::size_t host_constant_limit = 4096;
       "result) or move the call out of the body"};
 }
 
-/// What stands against a copy between host and device, if anything. `host` is the host's side.
-inline std::optional<Obstacle> transfer_obstacle(std::string_view op, const Buffer& host,
-                                                 bool upload, bool asynchronous) {
-  if (asynchronous && host.origin == Origin::outside) return std::nullopt;
+/// What stands against a copy between host and device, if anything. `origin` is that of the host's
+/// side.
+inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin origin,
+                                                 c10::IntArrayRef sizes, bool upload,
+                                                 bool asynchronous) {
+  if (asynchronous && origin == Origin::outside) return std::nullopt;
   if (!upload && !asynchronous) return sync_obstacle(op);
-  return Obstacle{Errc::host_tensor,
-                  c10::str(op, upload ? " uploads" : " downloads into", " a CPU tensor of shape ",
-                           c10::IntArrayRef{host.sizes},
-                           asynchronous ? " that the body itself makes" : " with a blocking copy"),
-                  "a graph repeats no host work, so make the tensor on the device, pass it as an "
-                  "input, or keep "
-                  "a pinned buffer outside the body and copy with non_blocking"};
+  return Obstacle{
+      Errc::host_tensor,
+      c10::str(op, upload ? " uploads" : " downloads into", " a CPU tensor of shape ", sizes,
+               asynchronous ? " that the body itself makes" : " with a blocking copy"),
+      "a graph repeats no host work, so make the tensor on the device, pass it as an "
+      "input, or keep "
+      "a pinned buffer outside the body and copy with non_blocking"};
 }
 
 [[gnu::cold]] inline Obstacle host_random_obstacle(std::string_view op) {

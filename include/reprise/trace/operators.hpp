@@ -112,6 +112,11 @@ struct OperatorFacts {
       return masks > 0 && !fills;
     }
     if (base_name == "one_hot") return is("num_classes", [](auto& v) { return v.toInt() < 0; });
+    if (base_name == "equal") {  // `torch::nn`'s attention compares a tensor with itself.
+      const at::Tensor& a = arguments[0].toTensor();
+      const at::Tensor& b = arguments[1].toTensor();
+      return !a.is_same(b) && a.sizes() == b.sizes();
+    }
     if (base_name == "where") return arguments.size() == 1;
     if (base_name == "repeat_interleave") {
       return is("repeats", [](auto& v) { return v.isTensor(); }) &&
@@ -145,9 +150,9 @@ struct OperatorFacts {
                                  "size", "stride", "_has_compatible_shallow_copy_type"}));
   facts.transparent = name == "_backward" || facts.name.starts_with("profiler::");
   facts.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
-  facts.syncs = is_any_of(name, {"_local_scalar_dense", "nonzero", "equal", "masked_select",
-                                 "_unique", "_unique2", "unique_dim", "unique_consecutive",
-                                 "unique_dim_consecutive", "bincount", "_linalg_check_errors"});
+  facts.syncs = is_any_of(
+      name, {"_local_scalar_dense", "nonzero", "masked_select", "_unique", "_unique2", "unique_dim",
+             "unique_consecutive", "unique_dim_consecutive", "bincount", "_linalg_check_errors"});
   facts.product = is_any_of(
       name, {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv",
              "addmv_", "dot", "vdot", "_addmm_activation", "_int_mm", "_scaled_mm"});

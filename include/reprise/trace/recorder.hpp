@@ -267,6 +267,7 @@ class Recorder final : public Interceptor {
         buffer.owners.emplace_back(tensor.getIntrusivePtr());
         if (tensor.is_cuda()) accumulators_.renew(tensor, frame.stream);
       }
+      if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
       if (access == Access::none) return;
 
       const Range range = range_of(tensor);
@@ -279,7 +280,6 @@ class Recorder final : public Interceptor {
       (writes ? step.writes : step.reads).push_back(range);
       step.buffers.push_back(index);
       frame.writes_arguments |= writes;
-      if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
       if (top_level && writes && frame.reads_data) buffer.constant = false;
       if (tensor.is_cpu() && !device_.is_cpu() && buffer.origin == Origin::outside && !writes) {
         frame.host_reads.emplace_back(index, range);
@@ -402,8 +402,10 @@ class Recorder final : public Interceptor {
         to.fill_(from.to(to.scalar_type()).item());
         return;
       }
-      obstacle = transfer_obstacle(frame.step.name, buffer, upload, asynchronous);
+      obstacle =
+          transfer_obstacle(frame.step.name, buffer.origin, host.sizes(), upload, asynchronous);
       frame.uploads.push_back(index);
+      if (obstacle) return;
       // A body that fills its pinned buffer through a pointer shows by the changing contents.
       const bool contents = upload && !buffer.written();
       frame.step.arguments.push_back(

@@ -22,6 +22,8 @@ struct Edge {
   NodeId to = 0;
 
   friend constexpr auto operator<=>(const Edge&, const Edge&) = default;
+  /// nvcc does not emit the one that the line above implies.
+  friend constexpr bool operator==(const Edge&, const Edge&) = default;
 };
 
 /// An acyclic graph. Its nodes are numbered from 0, in any order.
