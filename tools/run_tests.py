@@ -317,7 +317,10 @@ class Batch:
 
 
 def selected(name: str, options: argparse.Namespace) -> bool:
-    return not options.filter or any(fnmatch.fnmatch(name, f"*{f}*") for f in options.filter)
+    def matches(patterns: Sequence[str]) -> bool:
+        return any(fnmatch.fnmatch(name, f"*{pattern}*") for pattern in patterns)
+
+    return matches(options.filter or [""]) and not matches(options.exclude or [])
 
 
 def sanitizer() -> str:
@@ -414,6 +417,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help='run tests whose "area/file.cpp: name" contains this; * is a wildcard; repeatable',
     )
+    parser.add_argument("--exclude", action="append", help="leave out tests that match this")
     parser.add_argument("--timeout", type=float, default=120, help="seconds allowed for one test")
     parser.add_argument("-j", "--jobs", type=int, default=CORES, help="processes at once")
 

@@ -54,6 +54,9 @@ class DoctestCases(unittest.TestCase):
     def test_a_missing_gpu_fails_when_one_is_required(self):
         self.assertEqual(statuses(outcomes("--gpu", "--filter=shares")), {"shares a gpu": "failed"})
 
+    def test_exclude_narrows_a_filter(self):
+        self.assertEqual(list(outcomes("--filter=isolated", "--exclude=with*var")), ["is isolated"])
+
     def test_isolated_cases_get_their_own_process_and_variable(self):
         results = outcomes("--filter=isolated", "--filter=shares", has_gpu=True)
         self.assertEqual(list(statuses(results).values()), ["passed"] * 3)

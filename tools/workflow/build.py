@@ -17,6 +17,7 @@ import run_tests
 from . import setup
 from .shell import BUILD, ROOT, StepError, run, say, succeeds
 
+LONGEST_TEST = 900  # seconds, for a test to which Meson gives no limit
 UNOPTIMIZED = {"debug": "false", "optimization": "0"}
 OPTIMIZED = {"debug": "false", "optimization": "2", "b_ndebug": "true", "tests": "disabled"}
 
@@ -84,9 +85,17 @@ class Build:
         targets = (t for t in self.introspect("targets") if t["type"] == "executable")
         return {path for t in targets if not is_current(path := Path(t["filename"][0]))}
 
-    def test(
-        self, options: argparse.Namespace, programs: Sequence[str] = (), use_gpu: bool = True
-    ) -> int:
+    def has_gpu(self) -> bool:
+        return self.has_cuda and bool(probe.gpu_architectures())
+
+    def unit_test(self, options: argparse.Namespace, use_gpu: bool = True) -> int:
+        """Builds and runs only the doctest program."""
+        self.compile(["tests/unit_tests"], options.jobs)
+        has_gpu = use_gpu and self.has_gpu()
+        jobs = run_tests.doctest_jobs(str(self.directory / "tests/unit_tests"), options, has_gpu)
+        return run_tests.summarize(run_tests.run_jobs(jobs, options, has_gpu))
+
+    def test(self, options: argparse.Namespace, programs: Sequence[str] = ()) -> int:
         """Builds and runs the tests. What fails to build is a failure, and the rest still runs."""
         outcomes = []
         stale: set[Path] = set()
@@ -96,7 +105,7 @@ class Build:
             outcomes.append(run_tests.Outcome("failed", "the build", details=str(error)))
             stale = self.unbuilt_programs()
 
-        has_gpu = use_gpu and self.has_cuda and bool(probe.gpu_architectures())
+        has_gpu = self.has_gpu()
         os.environ.update(self.env)
         together: list[run_tests.Job] = []
         alone: list[run_tests.Job] = []
@@ -112,7 +121,7 @@ class Build:
                 job = run_tests.Command(
                     test["name"],
                     test["cmd"],
-                    max(test["timeout"], options.timeout),
+                    max(test["timeout"] or LONGEST_TEST, options.timeout),
                     needs_gpu="gpu" in suites,
                     env=test["env"],
                     cwd=test["workdir"] or str(self.directory),

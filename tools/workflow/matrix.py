@@ -11,7 +11,7 @@ import probe
 import run_tests
 
 from . import build, checks, setup
-from .shell import CACHE, ROOT, StepError, say
+from .shell import CACHE, StepError, say
 
 NEWEST = "2.16"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -38,12 +38,6 @@ ROWS = {
 }
 
 
-def library_areas() -> list[str]:
-    """The folders of tests/ that mirror a folder of the library."""
-    folders = (path.name for path in sorted((ROOT / "include/reprise").iterdir()))
-    return [name for name in folders if (ROOT / "tests" / name / "meson.build").exists()]
-
-
 def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     if row.torch:
         # Outside the checkout, as each takes gigabytes and never changes.
@@ -51,11 +45,11 @@ def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     else:
         libtorch = setup.libtorch()
     cxx = [row.compiler] if row.compiler else setup.compiler()
-    settings = build.test_options(options.jobs, library_areas())
+    settings = build.test_options(options.jobs)
     settings |= {"cpp_std": row.standard, "cuda": row.cuda}
     if row.cuda == "disabled":
         settings["cpp_args"] = repr(checks.without_cuda_headers(cxx))
-    return build.Build(name, libtorch, settings, cxx).test(options)
+    return build.Build(name, libtorch, settings, cxx).unit_test(options)
 
 
 def newest(options: argparse.Namespace) -> int:
@@ -71,7 +65,7 @@ def sanitizers(options: argparse.Namespace) -> int:
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }
-    return build.Build("sanitizers", setup.libtorch(), settings).test(options, use_gpu=False)
+    return build.Build("sanitizers", setup.libtorch(), settings).unit_test(options, use_gpu=False)
 
 
 def check(options: argparse.Namespace) -> int:
@@ -90,7 +84,7 @@ def check(options: argparse.Namespace) -> int:
                 details = "See its tests above."
             except (StepError, probe.ProbeError) as error:
                 print(error)
-                status, details = "failed", "It could not be set up; see above."
+                status, details = "failed", "It could not be built; see above."
         outcomes.append(run_tests.Outcome(status, name, details=details))
     say("Rows of the matrix")
     return run_tests.summarize(outcomes)

@@ -7,6 +7,7 @@ import fcntl
 import os
 import shlex
 import subprocess
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -41,7 +42,8 @@ def run(*command: Word, cwd: Path = ROOT, env: Mapping[str, str] = {}, quiet: bo
         raise StepError(f"{words[0]} could not be started: {error.strerror}") from error
     if result.returncode != 0:
         output = result.stdout + result.stderr if quiet else ""
-        raise StepError(f"{output}`{shlex.join(words)}` exited with status {result.returncode}")
+        shown = textwrap.shorten(shlex.join(words), 1500)
+        raise StepError(f"{output}`{shown}` exited with status {result.returncode}")
     return result.stdout or ""
 
 
