@@ -57,7 +57,7 @@ summary(
     'C++11 ABI': findings['cxx11_abi'] == 'true',
     'CUDA graphs': has_cuda ? true : [false, findings['no_cuda_reason']],
     'NCCL': findings['nccl'] == 'true',
-    'Gloo': findings['gloo'] == 'true',
+    'Gloo headers (optional)': findings['gloo'] == 'true',
     'Architectures': findings['architectures'],
   },
   section: 'libtorch',

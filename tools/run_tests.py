@@ -78,7 +78,8 @@ def started(
         raise KeyboardInterrupt
     with subprocess.Popen(
         command,
-        env={**os.environ, **env},
+        # Tests run side by side, and idle OpenMP threads spin.
+        env={"OMP_NUM_THREADS": "1", **os.environ, **env},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=log,

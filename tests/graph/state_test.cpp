@@ -191,7 +191,7 @@ GPU_TEST("stock Adam and AdamW are refused for their step count") {
   refuse(Trainer<torch::optim::AdamW>{torch::optim::AdamWOptions{1e-2}});
 }
 
-ISOLATED_GPU_TEST("a loss left alive from a default-stream step costs at most the capture") {
+ISOLATED_GPU_TEST("a loss left alive from a default-stream step does not break the capture") {
   const test::Mlp model{at::kCUDA, /*trainable=*/true};
   const auto gradient = [&](const Tensor& x) {
     model.first.mutable_grad().reset();
@@ -203,7 +203,7 @@ ISOLATED_GPU_TEST("a loss left alive from a default-stream step costs at most th
   const Tensor expected = gradient(x);
   Tensor loss = model(x).sum();
   loss.backward();
-  if (auto exec = reprise::capture(gradient, batch())) CHECK(close(or_throw((*exec)(x)), expected));
+  CHECK(close(or_throw(captured(gradient, batch())(x)), expected));
   test::check_process_is_whole();
   loss.reset();
   CHECK(close(or_throw(captured(gradient, batch())(x)), expected));
@@ -331,6 +331,18 @@ GPU_TEST("backward through a replayed output throws instead of giving no gradien
   check_throws(or_throw(captured(std::cref(model), batch())(batch())), model.first);
   const Tensor x = batch().requires_grad_();
   check_throws(or_throw(captured(test::affine, batch())(x)), x);
+}
+
+GPU_TEST("a gradient accumulated in a copied input is refused and one in an InPlace arrives") {
+  const Tensor x = batch().requires_grad_();
+  const auto copied = [](const Tensor& in) { in.square().sum().backward(); };
+  CHECK_ERROR(reprise::capture(copied, x), invalid_argument, "gradient", "InPlace");
+
+  x.mutable_grad() = at::zeros_like(x);
+  auto exec =
+      captured([&](const reprise::InPlace& in) { copied(in.tensor()); }, reprise::InPlace{x});
+  or_throw(exec(reprise::InPlace{x}));
+  CHECK(same(x.grad(), 2 * x.detach()));
 }
 
 GPU_TEST("a gradient by the input may be computed in the body") {

@@ -94,8 +94,7 @@ class [[gnu::abi_tag("reprise_expected")]] expected : public expected_base<T, E>
 };
 
 template <class E>
-class expected<void, E>
-    : public expected_base<std::monostate, E> {
+class expected<void, E> : public expected_base<std::monostate, E> {
   using Base = expected_base<std::monostate, E>;
 
  public:

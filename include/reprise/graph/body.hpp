@@ -132,13 +132,4 @@ inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
   return at::scalar_tensor(number, at::device(device).dtype(leaf.dtype));
 }
 
-/// Runs the body as the user would, with each `Value` on `device`.
-inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
-  Tensors tensors;
-  for (const Leaf& leaf : in.leaves) {
-    tensors.push_back(leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, device));
-  }
-  return body.run(std::move(tensors), in.extents);
-}
-
 }  // namespace reprise::detail

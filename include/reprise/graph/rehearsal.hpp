@@ -121,7 +121,7 @@ class Rehearsal final : private Hooks {
       if (repeat && !unseen.empty()) missed_write_ = unseen.front();
     }
     if (failure) throw Exception{*std::move(failure)};
-    require_same_layout(signature, inputs);
+    require_inputs_intact(signature, inputs);
     observe(*result, signature, example, inputs);
     review(result->record, reseeded);
     if (options_->verify) reference_.update(results_of(*result, signature), repeat);

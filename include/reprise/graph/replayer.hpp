@@ -10,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -46,7 +47,6 @@ class Replayer final : public Executable {
         keep_alive_(std::move(captured.record.keep_alive)),
         preconditions_(std::move(captured.record.preconditions)),
         draws_(std::move(captured.draws)),
-        written_(std::move(written)),
         attribution_(attribute(captured)) {
     keep_alive_.push_back(std::move(captured.keepsake));
     std::erase_if(draws_, [](const Draw& draw) { return draw.distance == 0; });
@@ -54,13 +54,10 @@ class Replayer final : public Executable {
     for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
       input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
-
-      if (written_[i] || (!copied && was_written(captured.record, input_buffers[i]))) {
-        changed_inputs_.push_back(i);
-      }
     }
     liveness.watch(captured.record);
-    map_memory(captured.record);
+    hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
+    aliases_.emplace(*this, captured.record, std::move(written));
     add_copy_nodes(captured.graph);
     chain = std::make_shared<const Graph>(std::move(captured.graph));
     report.unattributed_nodes = attribution_.unattributed;
@@ -113,7 +110,7 @@ class Replayer final : public Executable {
     shares_pool = true;
     std::for_each(input_buffers.begin(), input_buffers.end(), release);
     for (std::size_t i = 0; i < output_buffers.size(); ++i) {
-      if (output.slots[i].kind != LeafKind::in_place || passed_through_[i] >= 0) {
+      if (output.slots[i].kind != LeafKind::in_place || aliases_->passed_through(i)) {
         release(output_buffers[i]);
       }
     }
@@ -126,8 +123,8 @@ class Replayer final : public Executable {
     for (std::size_t i = 0; i < out.size(); ++i) {
       const Slot& slot = output.slots[i];
       if (slot.kind == LeafKind::in_place) {
-        out[i] =
-            passed_through_[i] >= 0 ? *in.leaves[passed_through_[i]].tensor : output_buffers[i];
+        const auto source = aliases_->passed_through(i);
+        out[i] = source ? *in.leaves[*source].tensor : output_buffers[i];
         continue;
       }
       out[i] = cuts == nullptr
@@ -145,7 +142,7 @@ class Replayer final : public Executable {
     for (std::size_t i = 0; i < output.slots.size(); ++i) {
       const at::Tensor& to = *out.leaves[i].tensor;
       if (output.slots[i].kind == LeafKind::in_place || is_view_of(to, output_buffers[i])) continue;
-      check_destination(in, out, i);
+      aliases_->check_destination(in, out, i);
       out_.stage.add({&to, &output_buffers[i]});
     }
     launch(&in);
@@ -199,11 +196,6 @@ class Replayer final : public Executable {
     std::vector<cudaGraphNode_t> nodes;
   };
 
-  static bool is_view_of(const at::Tensor& tensor, const at::Tensor& buffer) {
-    return tensor.const_data_ptr() == buffer.const_data_ptr() &&
-           tensor.strides() == buffer.strides();
-  }
-
   static void bump_version(const at::Tensor& tensor) {
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     if (impl->version_counter().enabled()) impl->bump_version();
@@ -214,51 +206,6 @@ class Replayer final : public Executable {
                              at::ScalarType dtype) {
     return at::detail::empty_strided_generic(sizes, strides, allocator::get(),
                                              c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype);
-  }
-
-  [[gnu::cold]] void map_memory(const Record& record) {
-    std::vector<Range> read;
-    std::vector<Range> written;
-    for (const Step& step : record.steps) {
-      read.insert(read.end(), step.reads.begin(), step.reads.end());
-      written.insert(written.end(), step.writes.begin(), step.writes.end());
-    }
-    std::vector<Range> outside;
-    for (const Buffer& buffer : record.buffers) {
-      if (buffer.origin >= Origin::in_place) outside.push_back(buffer.range);
-    }
-    const RangeSet lasting{std::move(outside)};
-    const auto temporary = [&](Range range) { return !lasting.overlaps(range); };
-    std::erase_if(read, temporary);
-    std::erase_if(written, temporary);
-    read.insert(read.end(), written.begin(), written.end());
-    outside_used_ = RangeSet{std::move(read)};
-    outside_written_ = RangeSet{std::move(written)};
-
-    std::vector<Range> buffers;
-    for (std::size_t i = 0; i < input_buffers.size(); ++i) {
-      if (input.slots[i].kind != LeafKind::in_place) buffers.push_back(range_of(input_buffers[i]));
-    }
-    own_inputs_ = RangeSet{buffers};
-    for (std::size_t i = 0; i < output_buffers.size(); ++i) {
-      const at::Tensor& result = output_buffers[i];
-      passed_through_.push_back(-1);
-      if (output.slots[i].kind != LeafKind::in_place) {
-        buffers.push_back(range_of(result));
-        continue;
-      }
-      if (result.numel() > 0 && temporary(range_of(result))) {
-        raise(Errc::invalid_argument, output.name(i),
-              " is InPlace but lies in the graph's own memory; return it as a plain tensor");
-      }
-      for (std::size_t j = 0; j < input_buffers.size(); ++j) {
-        if (is_view_of(result, input_buffers[j]) && result.sizes() == input_buffers[j].sizes()) {
-          passed_through_[i] = static_cast<std::ptrdiff_t>(j);
-        }
-      }
-    }
-    own_buffers_ = RangeSet{std::move(buffers)};
-    hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
   }
 
   [[gnu::cold]] void add_copy_nodes(Graph& graph) {
@@ -278,7 +225,7 @@ class Replayer final : public Executable {
       if (slot.kind == LeafKind::in_place) continue;
       in_ranks.insert(in_ranks.end(), std::max<std::size_t>(slot.pads.size(), 1),
                       std::ssize(slot.sizes));
-      if (written_[i]) out_ranks.push_back(std::ssize(slot.sizes));
+      if (aliases_->copies_back(i)) out_ranks.push_back(std::ssize(slot.sizes));
     }
     in_ranks.insert(in_ranks.end(), 2 * draws_.size(), 0);
     for (const Slot& slot : output.slots) {
@@ -309,12 +256,10 @@ class Replayer final : public Executable {
         continue;
       }
       const at::Tensor* from = leaf.tensor;
-      const Range range = range_of(*from);
-      const bool own = own_inputs_.overlaps(range);
+      const bool own = aliases_->check_source(in, i);
       if (own && is_view_of(*from, buffer) && !from->is_conj() && !from->is_neg()) continue;
-      if (outside_written_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
-      if (written_[i]) {
-        check_written_input(in, i, own);
+      if (aliases_->copies_back(i)) {
+        aliases_->check_written_input(in, i);
         out_.stage.add({from, &buffer});
       } else if (own || from->is_conj() || from->is_neg() || from->_is_zerotensor()) {
         from = &temporaries_.emplace_back(from->detach().clone());
@@ -348,47 +293,6 @@ class Replayer final : public Executable {
     in_.stage.add({rest, &from, &pads.back().value});
   }
 
-  void check_written_input(const Flat& in, std::size_t i, bool own) const {
-    const at::Tensor& tensor = *in.leaves[i].tensor;
-    require_distinct_elements(tensor, input, i);
-    if (own || own_buffers_.overlaps(range_of(tensor))) {
-      refuse_overlap(input.name(i), "the graph's own buffers");
-    }
-    if (outside_used_.overlaps(range_of(tensor)))
-      refuse_overlap(input.name(i), "state of the body");
-    for (std::size_t j = 0; j < in.leaves.size(); ++j) {
-      if (j != i && in.leaves[j].tensor != nullptr && may_share(tensor, *in.leaves[j].tensor)) {
-        refuse_overlap(input.name(i), input.name(j));
-      }
-    }
-  }
-
-  void check_destination(const Flat& in, const Flat& out, std::size_t i) const {
-    const at::Tensor& to = *out.leaves[i].tensor;
-    require_distinct_elements(to, output, i);
-    if (at::GradMode::is_enabled() && to.requires_grad() && to.is_leaf()) {
-      raise(Errc::invalid_argument, output.name(i),
-            " is a leaf that requires grad; write to it under a NoGradGuard");
-    }
-    // Feeding a result back into `inputs()` is fine, unless the last copy also reads from there.
-    if (own_buffers_.overlaps(range_of(to))) {
-      for (const at::Tensor& source : output_buffers) {
-        if (may_share(to, source)) refuse_overlap(output.name(i), "the graph's own buffers");
-      }
-      for (const std::size_t j : changed_inputs_) {
-        if (may_share(to, input_buffers[j])) refuse_overlap(output.name(i), input.name(j));
-      }
-    }
-    for (std::size_t j = 0; j < i; ++j) {
-      if (may_share(to, *out.leaves[j].tensor)) refuse_overlap(output.name(i), output.name(j));
-    }
-    for (const std::size_t j : changed_inputs_) {
-      if (written_[j] && may_share(to, *in.leaves[j].tensor)) {
-        refuse_overlap(output.name(i), input.name(j));
-      }
-    }
-  }
-
   void launch(const Flat* in) {
     RECORD_USER_SCOPE("reprise::replay");
     liveness.check();
@@ -411,7 +315,7 @@ class Replayer final : public Executable {
       if (!report.staging_kernels) out_.stage.run_plainly(device);
     });
     temporaries_.clear();
-    for (const std::size_t i : changed_inputs_) {
+    for (const std::size_t i : aliases_->changed_inputs()) {
       bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
     }
   }
@@ -432,15 +336,10 @@ class Replayer final : public Executable {
   std::vector<std::shared_ptr<const void>> keep_alive_;
   std::vector<Precondition> preconditions_;
   std::vector<Draw> draws_;
-  std::vector<bool> written_;
-  std::vector<std::size_t> changed_inputs_;  ///< Written inputs, `InPlace` ones included.
-  /// For each `InPlace` output, the input that it is, or -1.
-  std::vector<std::ptrdiff_t> passed_through_;
   Attribution attribution_;
-  RangeSet outside_used_;
-  RangeSet outside_written_;
-  RangeSet own_inputs_;
-  RangeSet own_buffers_;
+  std::optional<AliasRules> aliases_;
+  /// It was captured without grad mode, so its outputs do not tell whether they would have
+  /// gradients.
   bool hid_gradients_ = false;
   Side in_;
   Side out_;
@@ -453,15 +352,19 @@ inline std::shared_ptr<Executable> publish(std::unique_ptr<Replayer> replayer) {
   replayer->finish_tuning();
   replayer->pool()->order.drain();
   return {replayer.release(), [](Replayer* dropped) {
+            // Another thread may be capturing in CUDA's global mode, unknown to reprise.
+            using Relaxed = c10::cuda::CUDAStreamCaptureModeGuard;
             bool possible = true;
             quietly([&] {
+              // Even if freeing has to wait: the caller may now free memory that the graph uses.
+              const Relaxed relaxed{cudaStreamCaptureModeRelaxed};
+              if (dropped->pool()->order.can_drain()) dropped->drain();
               possible =
                   !inside_capture(dropped->input.device) && dropped->pool()->order.can_drain();
             });
             CaptureLock::when_idle(
                 [dropped] {
-                  // Another thread may be capturing in CUDA's global mode, unknown to reprise.
-                  const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
+                  const Relaxed relaxed{cudaStreamCaptureModeRelaxed};
                   delete dropped;
                 },
                 possible);

@@ -114,7 +114,10 @@ class WorkspaceLanes {
   ~WorkspaceLanes() {
     quietly([&] {
       for (cudaStream_t stream : streams_) (void)Workspace::take(stream);
-      for (Workspace& workspace : set_aside_) std::move(workspace).give(workspace.handle());
+      for (Workspace& workspace : set_aside_) {
+        void* const owner = workspace.handle();
+        std::move(workspace).give(owner);
+      }
     });
   }
 

@@ -87,7 +87,7 @@ class Session final : public Hooks {
     Signature output_signature = accept_outputs(outputs, output_paths, signature_->device);
     recorder_->add_outputs(outputs.tensors);
     Record record = stop_recording();
-    require_same_layout(*signature_, inputs_);
+    require_inputs_intact(*signature_, inputs_);
     for (const Obstacle& obstacle : obstacles_after(record, signature_->device)) {
       throw Exception{obstacle.error()};
     }

@@ -235,10 +235,15 @@ inline Flat view_of(const Tensors& tensors, const Extents& extents,
   return signature_of("output", view_of(out.tensors, out.extents, kind), paths_of, device);
 }
 
-/// Throws if the body reshaped an input or gave it other memory, which a replay could not repeat.
-[[gnu::cold]] inline void require_same_layout(const Signature& signature, const Tensors& inputs) {
+/// Throws if the body did to an input what a replay could not do to the caller's tensor.
+[[gnu::cold]] inline void require_inputs_intact(const Signature& signature, const Tensors& inputs) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Slot& slot = signature.slots[i];
+    if (slot.kind == LeafKind::tensor && slot.requires_grad && inputs[i].grad().defined()) {
+      raise(Errc::invalid_argument, "the body accumulates a gradient in ", signature.name(i),
+            ", of which a graph has only a copy; return torch::autograd::grad instead, or make the "
+            "input InPlace");
+    }
     if (inputs[i].sizes() == c10::IntArrayRef{slot.sizes} &&
         inputs[i].strides() == c10::IntArrayRef{slot.strides}) {
       continue;

@@ -10,6 +10,7 @@
 #include "reprise/core/stream_scope.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream_capture.hpp"
+#include "reprise/graph/body.hpp"
 #include "reprise/trace/process.hpp"
 #include "reprise/trace/recorder.hpp"
 
@@ -22,6 +23,20 @@ inline bool inside_capture([[maybe_unused]] c10::Device device) {
     return true;
 #endif
   return recording();
+}
+
+/// Runs the body as the user would, with each `Value` on `device`.
+inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
+  Tensors tensors;
+  for (const Leaf& leaf : in.leaves) {
+    if (leaf.tensor == nullptr && !recording() && inside_capture(device)) {
+      raise(Errc::host_value_changes,
+            "a Value was passed inside a capture that reprise does not record, which would freeze "
+            "it; pass a tensor, or make the outer graph with reprise::capture");
+    }
+    tensors.push_back(leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, device));
+  }
+  return body.run(std::move(tensors), in.extents);
 }
 
 /// Throws `no_cuda` unless a graph can be made on `device`.

@@ -66,7 +66,7 @@ struct ParameterType {
   }
 
   [[nodiscard]] std::string spelling() const {
-    const std::string element = [&]() -> std::string {
+    std::string element = [&]() -> std::string {
       switch (kind) {
         case TypeKind::untyped:
           return "void";

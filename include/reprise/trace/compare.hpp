@@ -16,11 +16,13 @@ namespace reprise::detail {
 struct Distance {
   double error =
       0;  ///< The largest difference. NaN equals NaN and is infinitely far from the rest.
-  double scale = 0;  ///< The largest finite magnitude in the reference.
+  double scale = 0;           ///< The largest finite magnitude in the reference.
+  std::int64_t outliers = 0;  ///< Elements that differ by more than the given limit.
 };
 
 /// For tensors of one shape and dtype. The host waits.
-[[gnu::cold]] inline Distance distance(const at::Tensor& reference, const at::Tensor& other) {
+[[gnu::cold]] inline Distance distance(const at::Tensor& reference, const at::Tensor& other,
+                                       std::optional<double> limit = {}) {
   Distance result;
   const at::Tensor a = reference.contiguous().view(-1).as_strided({reference.numel()}, {1});
   const at::Tensor b = other.contiguous().view(-1).as_strided({other.numel()}, {1});
@@ -36,6 +38,7 @@ struct Distance {
     const at::Tensor y = widen(b.slice(0, start, start + chunk));
     const at::Tensor gap = (x - y).abs().masked_fill((x == y) | (x.isnan() & y.isnan()), 0);
     result.error = std::max(result.error, gap.nan_to_num(infinity, infinity).max().item<double>());
+    if (limit) result.outliers += (gap > *limit).sum().item<std::int64_t>();
     result.scale = std::max(result.scale, x.abs().nan_to_num(0, 0).max().item<double>());
   }
   // Large integers may differ by less than a double can show.
@@ -103,10 +106,14 @@ class Reference {
       if (tolerance > 0 && precision) tolerance = std::max(tolerance, *precision);
       if (!precision && !noisy()) tolerance /= 8;  // Two runs may have agreed by chance.
       const Distance found = distance(expected, actual);
-      if (found.error > std::max(8 * noise_[i], tolerance * found.scale)) {
-        return c10::str(results_[i].label, " is off by ", found.error, " where values reach ",
-                        found.scale);
-      }
+      const double limit = std::max(8 * noise_[i], tolerance * found.scale);
+      if (found.error <= limit) continue;
+      // Noise can tip a few elements over a threshold, as in Adam's first step or an argmax.
+      if (noisy() && std::isfinite(found.error) &&
+          distance(expected, actual, limit).outliers * 100 <= expected.numel())
+        continue;
+      return c10::str(results_[i].label, " is off by ", found.error, " where values reach ",
+                      found.scale);
     }
     return std::nullopt;
   }

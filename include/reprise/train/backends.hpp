@@ -28,7 +28,17 @@
 #include "reprise/cuda/status.hpp"
 
 #if REPRISE_HAS_CUDA && defined(USE_C10D_NCCL)
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+namespace reprise::detail {
+using NcclBackend = c10d::ProcessGroupNCCL;
+}
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+namespace reprise::detail {
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+}
+#endif
 #endif
 
 namespace reprise {
@@ -121,9 +131,9 @@ inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& store, int r
                                                 std::chrono::milliseconds timeout) {
   // Registering a graph's buffers involves every rank, and one rank may capture alone.
   setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
-  auto options = c10d::ProcessGroupNCCL::Options::create();
+  auto options = NcclBackend::Options::create();
   options->timeout = timeout;
-  const auto owner = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  const auto owner = c10::make_intrusive<NcclBackend>(store, rank, size, options);
   return {owner.get(), [owner](c10d::Backend* backend) { quietly([&] { backend->shutdown(); }); }};
 }
 #else
