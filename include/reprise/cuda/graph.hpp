@@ -194,6 +194,14 @@ class Graph {
     return UniqueExec{exec};
   }
 
+  /// As `instantiate`, for a clone that lacks the given first and last nodes.
+  [[nodiscard]] UniqueExec instantiate_without(const std::vector<NodeId>& ends,
+                                               bool use_priorities) const {
+    const Graph clone = rewired(topology_);
+    for (const NodeId id : ends) check_cuda(cudaGraphDestroyNode(clone.node(id)), "remove a node");
+    return clone.instantiate(use_priorities);
+  }
+
  private:
   Graph() = default;
 

@@ -158,6 +158,12 @@ class Replayer final : public Executable {
     const c10::cuda::CUDAGuard on_device{input.device};
     in_.stage.clear();
     out_.stage.clear();
+    // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
+    if (!bare_ && draws_.empty() && form_->graph->editable()) {
+      std::vector<NodeId> copies = in_.ids;
+      copies.insert(copies.end(), out_.ids.begin(), out_.ids.end());
+      bare_ = form_->graph->instantiate_without(copies, form_->prioritized);
+    }
     launch(nullptr);
   }
 
@@ -306,9 +312,12 @@ class Replayer final : public Executable {
     }
     const c10::DeviceIndex device = input.device.index();
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    cudaGraphExec_t exec = form_->exec.get();
-    in_.stage.update(exec, in_.nodes);
-    out_.stage.update(exec, out_.nodes);
+    const bool bare = in == nullptr && bare_;
+    cudaGraphExec_t exec = bare ? bare_.get() : form_->exec.get();
+    if (!bare) {
+      in_.stage.update(exec, in_.nodes);
+      out_.stage.update(exec, out_.nodes);
+    }
     pool_->order.submit(stream, [&] {
       if (!report.staging_kernels) in_.stage.run_plainly(device);
       check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
@@ -345,6 +354,7 @@ class Replayer final : public Executable {
   Side out_;
   std::deque<at::Tensor> temporaries_;
   std::shared_ptr<const Form> form_;
+  UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
 };
 
 /// Gives `replayer` to an owner who may drop it at any time, on any thread.
