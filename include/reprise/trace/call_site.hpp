@@ -2,21 +2,80 @@
 
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <fcntl.h>
 #include <link.h>
+#include <spawn.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstdint>
 #include <cstdio>
 #include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "reprise/trace/operators.hpp"
 
 namespace reprise::detail {
+
+/// An `addr2line` for one binary. It takes seconds to index a large one, so it is left running, and
+/// ends with this process.
+class LineReader {
+ public:
+  explicit LineReader(std::string file) {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+    std::string program = "addr2line";
+    std::string flags = "-aie";
+    const std::array<char*, 4> words{program.data(), flags.data(), file.data(), nullptr};
+    pid_t child = 0;
+    const bool started =
+        posix_spawnp(&child, words[0], &actions, nullptr, words.data(), environ) == 0;
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    if (started) {
+      socket_ = ends[0];
+    } else {
+      close(ends[0]);
+    }
+  }
+
+  /// "file:line" for each of `addresses`, given one to a line, and for all that they are inlined
+  /// in.
+  [[nodiscard]] std::vector<std::string> lines(std::string addresses) const {
+    addresses += "0\n";  // Its echo and one more line end the answer.
+    if (send(socket_, addresses.data(), addresses.size(), MSG_NOSIGNAL) < 0) return {};
+    std::vector<std::string> found;
+    for (std::string line = next_line(); !line.empty(); line = next_line()) {
+      if (!line.starts_with("0x")) {
+        found.push_back(std::move(line));
+      } else if (line.find_first_not_of("0x") == std::string::npos) {
+        (void)next_line();
+        break;
+      }
+    }
+    return found;
+  }
+
+ private:
+  [[nodiscard]] std::string next_line() const {
+    std::string line;
+    for (char c = 0; TEMP_FAILURE_RETRY(read(socket_, &c, 1)) == 1 && c != '\n';) line += c;
+    return line;
+  }
+
+  int socket_ = -1;
+};
 
 /// A backtrace. It is cheap to take; only `describe` reads debug information.
 class CallSite {
@@ -61,29 +120,24 @@ class CallSite {
       std::array<char, 24> text{};
       // One less than the return address lies in the call itself.
       const auto address = reinterpret_cast<std::uintptr_t>(frame) - module->l_addr - 1;
-      (void)std::snprintf(text.data(), text.size(), " %#zx", static_cast<std::size_t>(address));
+      (void)std::snprintf(text.data(), text.size(), "%#zx\n", static_cast<std::size_t>(address));
       addresses += text.data();
     }
     return first_user_line(file, addresses);
   }
 
   static std::string first_user_line(const std::string& file, const std::string& addresses) {
-    if (addresses.empty() || file.find('\'') != std::string::npos) return {};
-    const std::string command = "addr2line -i -e '" + file + "'" + addresses + " 2>/dev/null";
-    FILE* output = popen(command.c_str(), "re");  // NOLINT(cert-env33-c)
-    if (output == nullptr) return {};
-    std::string found;
-    for (std::array<char, 4096> text{}; std::fgets(text.data(), text.size(), output) != nullptr;) {
-      std::string_view line = text.data();
-      line = line.substr(0, std::min(line.find('\n'), line.find(" (discriminator")));
+    if (addresses.empty()) return {};
+    static auto* const readers = new std::map<std::string, LineReader>;
+    for (std::string& line : readers->try_emplace(file, file).first->second.lines(addresses)) {
+      line = line.substr(0, line.find(" (discriminator"));
       const bool library =
           has_any_of(line, {"??", ":?", "/ATen/", "/c10/", "/torch/csrc/", "/c++/", "reprise/core/",
                             "reprise/trace/", "reprise/cuda/", "reprise/kernel/", "reprise/graph/",
                             "reprise/train/"});
-      if (found.empty() && !library && !line.ends_with(":0")) found = line;
+      if (!library && !line.ends_with(":0")) return line;
     }
-    (void)pclose(output);
-    return found;
+    return {};
   }
 
   std::vector<void*> frames_;
