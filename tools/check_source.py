@@ -41,7 +41,9 @@ def objection(source: str, diagnostics: str) -> str | None:
     if len(errors) != 1:
         return f"expected exactly one error, but there were {len(errors)}"
     sentence = expected[1].strip()
-    return None if sentence in diagnostics else f"the error does not say `{sentence}`"
+    # Before C++26 a deleted function can give its reason only in the line that compilers quote.
+    text = diagnostics if "deleted" in errors[0] else errors[0]
+    return None if sentence in text else f"the error does not say `{sentence}`"
 
 
 def main() -> None:

@@ -1,13 +1,7 @@
 # Defines program_dep, which every test, example and benchmark is built with.
 
 cpp = meson.get_compiler('cpp')
-
-# Line tables let an error name the user's file and line; full debug information for libtorch's
-# templates would double the build.
-program_dep = declare_dependency(
-  compile_args: get_option('debug') ? [] : ['-g1'],
-  dependencies: reprise_dep,
-)
+program_dep = reprise_dep
 
 pch_targets = []
 if not get_option('b_pch')

@@ -98,13 +98,6 @@ TEST_CASE("check passes operators that sync only in their CPU kernels or not at 
   for (const Body& body : bodies) CHECK_EQ(listed(obstacles(body)), "");
 }
 
-TEST_CASE("an obstacle names the caller's file and line where the program has line tables") {
-  int line = 0;
-  const auto body = [&](const Tensor& x) { return line = __LINE__, x.nonzero().sum(); };
-  const Error error = only(obstacles(body));
-  CHECK_ERROR(error, host_sync, c10::str("check_test.cpp:", line));
-}
-
 TEST_CASE("check sees into backward") {
   const Tensor weight = ramp().requires_grad_();
   const auto body = [&](const Tensor& x) {

@@ -1,1 +1,12 @@
 unit_sources += files('check_test.cpp', 'dependencies_test.cpp')
+
+# Without the precompiled header, which has no line tables.
+call_site = executable(
+  'call_site',
+  'call_site.cpp',
+  cpp_args: '-g1',
+  include_directories: '..',
+  dependencies: [reprise_dep, doctest_dep],
+)
+test('call sites', call_site, args: '--test-suite-exclude=gpu', timeout: 120)
+test('call sites on a GPU', call_site, args: '--test-suite=gpu', suite: 'gpu', timeout: 120)

@@ -169,15 +169,16 @@ class Graph {
     return clone;
   }
 
-  /// Gives the chosen kernel nodes the device's highest priority.
+  /// Gives the chosen kernel nodes the device's highest priority. CUDA refuses that for some of
+  /// cuDNN's kernels, which keep theirs.
   void prioritize(const std::vector<bool>& chosen) {
     int lowest = 0;
     cudaLaunchAttributeValue highest{};
     check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest.priority), "query priorities");
     for (NodeId id = 0; id < std::min(size(), chosen.size()); ++id) {
       if (!chosen[id] || types_[id] != cudaGraphNodeTypeKernel) continue;
-      check_cuda(cudaGraphKernelNodeSetAttribute(nodes_[id], cudaLaunchAttributePriority, &highest),
-                 "set a node's priority");
+      (void)succeeded(
+          cudaGraphKernelNodeSetAttribute(nodes_[id], cudaLaunchAttributePriority, &highest));
     }
   }
 

@@ -209,10 +209,14 @@ class Builder {
 
     std::vector<std::shared_ptr<const Form>> forms{std::make_shared<Form>(replayer.chain, false),
                                                    std::make_shared<Form>(branched, false)};
-    branched->prioritize(critical_nodes(branched->topology()));
-    forms.push_back(std::make_shared<Form>(branched, true));
+    // Priorities are only a candidate, so a graph that does not take them is no error.
+    quietly([&] {
+      const auto urgent = std::make_shared<Graph>(branched->rewired(branched->topology()));
+      urgent->prioritize(critical_nodes(urgent->topology()));
+      forms.push_back(std::make_shared<Form>(urgent, true));
+    });
     const std::vector<double> times = Trials{*rehearsal_, replayer, *example_}.time(forms);
-    const std::size_t best = times[2] < 0.99 * times[1] ? 2 : 1;
+    const std::size_t best = times.back() < 0.99 * times[1] ? 2 : 1;
     chain_us_ = times[0];
     overlapped_us_ = times[best];
     // Branches cost memory and host time, so a tie goes to the chain.

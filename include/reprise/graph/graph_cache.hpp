@@ -222,9 +222,8 @@ class GraphCache {
       if (!request.run) return Bundled{};
       try {
         Bundled result;
-        std::optional<Cuts> cuts;
-        if (rule != nullptr) cuts = rule->cuts(request.fit);
-        entry->graph->call(request.in, result.tensors, cuts ? &*cuts : nullptr);
+        const Cuts cuts = rule != nullptr ? rule->cuts(request.fit) : Cuts{};
+        entry->graph->call(request.in, result.tensors, rule != nullptr ? &cuts : nullptr);
         result.extents = entry->graph->output.extents;
         ++stats_.replays;
         admission_.on_replay(++entry->replays);

@@ -61,15 +61,17 @@ class HeldBlocks {
 
   /// The oldest blocks are let go to stay within `limit`, and `small_limit` for small ones.
   void hold(Range freed, cudaStream_t stream, std::size_t limit, std::size_t small_limit) {
-    const std::size_t size = freed.size();
+    constexpr std::size_t granule = 512;
+    const std::size_t size = (freed.size() + granule - 1) / granule * granule;
     if (size > limit) return;
     Queue& queue = size <= small_block ? small_ : large_;
-    // A free block elsewhere may fit better, and then has to be taken first.
-    for (int tries = 0; tries < 4; ++tries) {
-      const auto address = address_of(allocator::raw_alloc_with_stream(size, stream));
-      queue.blocks.push_back({address, address + size});
-      queue.bytes += size;
-      if (queue.blocks.back().overlaps(freed)) break;
+    // A free block elsewhere may fit better and has to be taken first, or may cover only a part.
+    for (int tries = 0; tries < 6; ++tries) {
+      const std::size_t gap = queue.first_gap({freed.begin, freed.begin + size}).size();
+      if (gap == 0 || (gap <= small_block) != (size <= small_block)) break;
+      const auto address = address_of(allocator::raw_alloc_with_stream(gap, stream));
+      queue.blocks.push_back({address, address + gap});
+      queue.bytes += gap;
     }
     small_.shrink_to(std::min(small_limit, limit));
     large_.shrink_to(limit - small_.bytes);
@@ -89,6 +91,19 @@ class HeldBlocks {
   struct Queue {
     std::deque<Range> blocks;
     std::size_t bytes = 0;
+
+    /// The first part of `wanted` that the latest blocks leave free.
+    [[nodiscard]] Range first_gap(Range wanted) const {
+      std::vector<Range> recent(blocks.end() - std::min<std::ptrdiff_t>(std::ssize(blocks), 32),
+                                blocks.end());
+      std::sort(recent.begin(), recent.end(), [](Range a, Range b) { return a.begin < b.begin; });
+      for (const Range& block : recent) {
+        if (!block.overlaps(wanted)) continue;
+        if (block.begin > wanted.begin) return {wanted.begin, block.begin};
+        wanted.begin = block.end;
+      }
+      return wanted;
+    }
 
     void shrink_to(std::size_t limit) {
       for (; bytes > limit; blocks.pop_front()) {

@@ -196,8 +196,11 @@ class Session final : public Hooks {
     lanes_->enter(handle);
 
     std::unique_lock lock{freed_mutex_};
-    const std::vector<BlockEvent> freed = std::exchange(freed_, {});
+    std::vector<BlockEvent> freed = std::exchange(freed_, {});
     lock.unlock();
+    // Largest first, or a small one would take a piece of a large one's place.
+    std::sort(freed.begin(), freed.end(),
+              [](auto& a, auto& b) { return a.block.size() > b.block.size(); });
     const std::size_t rest =
         budget_.total - std::min(budget_.total, lanes_->extra_bytes(budget_.free_lanes));
     for (const BlockEvent& event : freed) {

@@ -45,26 +45,30 @@ class LineReader {
     close(ends[1]);
     if (started) {
       socket_ = ends[0];
+      const timeval patience{.tv_sec = 30, .tv_usec = 0};
+      setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     } else {
       close(ends[0]);
     }
   }
 
-  /// "file:line" for each of `addresses`, given one to a line, and for all that they are inlined
-  /// in.
-  [[nodiscard]] std::vector<std::string> lines(std::string addresses) const {
-    addresses += "0\n";  // Its echo and one more line end the answer.
-    if (send(socket_, addresses.data(), addresses.size(), MSG_NOSIGNAL) < 0) return {};
+  /// "file:line" for `address`, and for each call that it is inlined in.
+  [[nodiscard]] std::vector<std::string> lines(std::uintptr_t address) {
+    std::array<char, 32> query{};  // The echo of the 0 and one more line end the answer.
+    const int length =
+        std::snprintf(query.data(), query.size(), "%#zx\n0\n", static_cast<std::size_t>(address));
+    if (send(socket_, query.data(), static_cast<std::size_t>(length), MSG_NOSIGNAL) < 0) return {};
     std::vector<std::string> found;
     for (std::string line = next_line(); !line.empty(); line = next_line()) {
       if (!line.starts_with("0x")) {
         found.push_back(std::move(line));
       } else if (line.find_first_not_of("0x") == std::string::npos) {
         (void)next_line();
-        break;
+        return found;
       }
     }
-    return found;
+    close(std::exchange(socket_, -1));  // It has died or is too slow.
+    return {};
   }
 
  private:
@@ -99,45 +103,35 @@ class CallSite {
   }
 
  private:
+  /// Frame by frame: an address without line tables makes `addr2line` read all that there are.
   [[nodiscard]] std::string look_up() const {
-    std::string file;
-    std::string addresses;
+    static auto* const readers = new std::map<std::string, LineReader>;
     for (void* frame : frames_) {
       Dl_info info{};
       void* extra = nullptr;
       if (dladdr1(frame, &info, &extra, RTLD_DL_LINKMAP) == 0) continue;
-      const auto* module = static_cast<const link_map*>(extra);
-      std::string path = module->l_name;
-      if (has_any_of(path, {"/libtorch.", "/libtorch_", "/libc10", "/libc.so", "/libstdc++"})) {
+      const auto* binary = static_cast<const link_map*>(extra);
+      std::string path = binary->l_name;
+      if (has_any_of(path,
+                     {"/libtorch.", "/libtorch_", "/libc10", "/libc.so", "/libstdc++", "san.so"})) {
         continue;
       }
       if (path.empty()) path = "/proc/" + std::to_string(getpid()) + "/exe";
-      if (path != file) {
-        if (auto found = first_user_line(file, addresses); !found.empty()) return found;
-        file = path;
-        addresses.clear();
-      }
-      std::array<char, 24> text{};
       // One less than the return address lies in the call itself.
-      const auto address = reinterpret_cast<std::uintptr_t>(frame) - module->l_addr - 1;
-      (void)std::snprintf(text.data(), text.size(), "%#zx\n", static_cast<std::size_t>(address));
-      addresses += text.data();
-    }
-    return first_user_line(file, addresses);
-  }
-
-  static std::string first_user_line(const std::string& file, const std::string& addresses) {
-    if (addresses.empty()) return {};
-    static auto* const readers = new std::map<std::string, LineReader>;
-    for (std::string& line : readers->try_emplace(file, file).first->second.lines(addresses)) {
-      line = line.substr(0, line.find(" (discriminator"));
-      const bool library =
-          has_any_of(line, {"??", ":?", "/ATen/", "/c10/", "/torch/csrc/", "/c++/", "reprise/core/",
-                            "reprise/trace/", "reprise/cuda/", "reprise/kernel/", "reprise/graph/",
-                            "reprise/train/"});
-      if (!library && !line.ends_with(":0")) return line;
+      const auto address = reinterpret_cast<std::uintptr_t>(frame) - binary->l_addr - 1;
+      for (const std::string& line :
+           readers->try_emplace(path, path).first->second.lines(address)) {
+        if (is_users(line)) return line.substr(0, line.find(" (discriminator"));
+      }
     }
     return {};
+  }
+
+  static bool is_users(std::string_view line) {
+    return !line.ends_with(":0") &&
+           !has_any_of(line, {"??", ":?", "/ATen/", "/c10/", "/torch/csrc/", "/c++/",
+                              "reprise/core/", "reprise/trace/", "reprise/cuda/", "reprise/kernel/",
+                              "reprise/graph/", "reprise/train/", "sanitizer_common"});
   }
 
   std::vector<void*> frames_;
