@@ -27,7 +27,7 @@ def flags(findings: probe.Findings, standard: str = "c++20") -> list[str]:
     return [f"-std={standard}", *WARNINGS, *folders, *findings.compile_args]
 
 
-def units(name: str) -> dict[str, list[Word]]:
+def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     """Two translation units that hold all the project's code, so that libtorch is parsed twice
     and not fifty times. Gives the compiler arguments for each."""
     directory = BUILD / name
@@ -38,7 +38,8 @@ def units(name: str) -> dict[str, list[Word]]:
 
     # Each program goes into a namespace. Its includes come first, so inside they do nothing.
     lines = [f'#include "{header}"' for header in sources(["include"], "*.hpp")]
-    files = [*(ROOT / "examples").glob("*.cpp"), *(ROOT / "benchmarks").glob("*.cpp")]
+    folders = ["examples", "benchmarks"] if benchmarks else ["examples"]
+    files = [file for folder in folders for file in (ROOT / folder).glob("*.cpp")]
     for file in sorted(files):
         lines += INCLUDES_AND_CONDITIONS.findall(file.read_text())
     for file in sorted(files):
@@ -55,9 +56,10 @@ def units(name: str) -> dict[str, list[Word]]:
     }
 
 
-def parse_everything(name: str, arguments: Sequence[str]) -> None:
+def parse_everything(name: str, arguments: Sequence[str], benchmarks: bool = True) -> None:
     command = functools.partial(run, *setup.compiler(), "-fsyntax-only", *arguments, quiet=True)
-    run_all({title: functools.partial(command, *unit) for title, unit in units(name).items()})
+    parts = units(name, benchmarks)
+    run_all({title: functools.partial(command, *unit) for title, unit in parts.items()})
 
 
 def cxx23(_: argparse.Namespace) -> None:
@@ -80,13 +82,15 @@ def without_cuda_headers(cxx: Sequence[str]) -> list[str]:
 def no_cuda(_: argparse.Namespace) -> None:
     """Compile everything with no CUDA header in reach."""
     findings = probe.probe(setup.libtorch().findings.root, "disabled")
-    parse_everything("no-cuda", [*flags(findings), *without_cuda_headers(setup.compiler())])
+    arguments = [*flags(findings), *without_cuda_headers(setup.compiler())]
+    parse_everything("no-cuda", arguments, benchmarks=False)  # They time a hand-written graph.
 
 
 def tidy(_: argparse.Namespace) -> None:
     """Run clang-tidy, with Clang's own warnings, on headers, tests, examples and benchmarks."""
     tool = [setup.tool("clang-tidy"), "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-    arguments = flags(setup.libtorch().findings)
+    # doctest's macros use __COUNTER__, which Clang counts as an extension.
+    arguments = [*flags(setup.libtorch().findings), "-Wno-c2y-extensions"]
     steps = {
         title: functools.partial(run, *tool, file, "--", *arguments, *extra, quiet=True)
         for title, (file, *extra) in units("tidy").items()

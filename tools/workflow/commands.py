@@ -36,13 +36,16 @@ def test(options: argparse.Namespace) -> int:
     settings["cuda"] = "enabled" if options.gpu else "auto"
     target = build.Build("test", setup.libtorch(), settings)
     examples = [] if options.area or options.filter else build.programs("examples")
-    return target.test(options, examples + build.programs("benchmarks") * options.benchmarks)
+    benchmarks = build.programs("benchmarks") if options.benchmarks and target.has_cuda else []
+    return target.test(options, examples + benchmarks)
 
 
 def bench(options: argparse.Namespace) -> int:
     """Build the benchmarks with optimization, and hand the other arguments to tools/bench.py."""
     libtorch = setup.libtorch()
     target = build.Build("bench", libtorch, build.OPTIMIZED)
+    if not target.has_cuda:
+        raise StepError("The benchmarks need a CUDA libtorch and CUDA's headers.")
     target.compile(build.programs("benchmarks"))
     script = [str(libtorch.python), str(ROOT / "tools/bench.py")]
     return subprocess.call([*script, "--build-dir", str(target.directory), *options.rest])

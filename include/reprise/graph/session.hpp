@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/event.hpp"
 #include "reprise/cuda/kernel_arguments.hpp"
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/graph/reuse.hpp"
