@@ -14,7 +14,7 @@ from . import build, checks, setup
 from .shell import CACHE, StepError, say
 
 NEWEST = "2.16"
-CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+CPU_INDEX = os.environ.get("CPU_TORCH_INDEX", "")  # a pip index with CPU-only wheels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +78,8 @@ def check(options: argparse.Namespace) -> int:
         say(name)
         if row.compiler and not shutil.which(row.compiler):
             status, details = "skipped", f"{row.compiler} is not installed"
+        elif "--index-url" in row.pip_args and not CPU_INDEX:
+            status, details = "skipped", "CPU_TORCH_INDEX is not set"
         else:
             try:
                 status = "failed" if run_row(name, row, options) else "passed"
