@@ -263,7 +263,10 @@ def find_cuda_runtime(root: Path, backend: Path, prefixes: Sequence[Path]) -> tu
 def link_args(libraries: Sequence[Path], loaded_later: Sequence[Path]) -> list[str]:
     # No symbol of libtorch_cuda is named by a typical program, so --as-needed would drop it and
     # the program would see no GPU. One argument keeps build systems from reordering the list.
-    kept = ",".join(map(str, libraries))
+    # Conda's libtorch needs the newer C++ runtime beside it, which the run path loads anyway.
+    folder = libraries[0].resolve().parent
+    runtime = [*folder.glob("libstdc++.so.6")] if (folder.parent / "conda-meta").is_dir() else []
+    kept = ",".join(map(str, [*libraries, *runtime]))
     run_paths = unique(library.parent for library in [*libraries, *loaded_later])
     return [
         f"-Wl,--push-state,--no-as-needed,{kept},--pop-state",

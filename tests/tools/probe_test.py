@@ -88,6 +88,13 @@ class Probe(unittest.TestCase):
         libtorch(self.top / "usr", backend="")
         self.refusal("the libtorch option: no libtorch headers", str(self.torch))
 
+    def test_a_conda_prefix_brings_its_own_cpp_runtime(self):
+        libtorch(self.torch, backend="")
+        write(self.torch / "lib/libstdc++.so.6", "")
+        self.assertNotIn("libstdc++", self.find().link_args[0])
+        (self.torch / "conda-meta").mkdir()
+        self.assertIn("libstdc++.so.6", self.find().link_args[0])
+
     def test_an_old_libtorch_is_refused(self):
         libtorch(self.torch, version=(2, 9, 1))
         self.refusal("2.9.1", "too old", "2.10 or later")
