@@ -222,6 +222,21 @@ GPU_TEST("forward and backward of an ensemble are bit-identical in every mode") 
   at::globalContext().setDeterministicCuDNN(was_deterministic);
 }
 
+ISOLATED_GPU_TEST("the first backward pass of a process overlaps as well as a later one") {
+  const std::vector<Tensor> members = at::randn({8, 64, 64}, gpu()).unbind();
+  const auto forces = [&](const Tensor& positions) {
+    const Tensor x = positions.detach().requires_grad_();
+    std::vector<Tensor> energies;
+    for (const Tensor& weight : members) energies.push_back(x.mm(weight).tanh().mm(weight).tanh());
+    return torch::autograd::grad({at::stack(energies).sum()}, {x})[0];
+  };
+  const Tensor x = at::randn({64, 64}, gpu());
+  const reprise::Report first = captured(forces, x, {.overlap = Overlap::on}).report();
+  const reprise::Report later = captured(forces, x, {.overlap = Overlap::on}).report();
+  CHECK_EQ(first.longest_path, later.longest_path);
+  CHECK_LT(first.pool_bytes, later.pool_bytes + (16 * test::mebibyte));
+}
+
 GPU_TEST("operators outside aten are barriers and the report names them") {
   (void)hidden_state();
   const auto stash = find_operator<void(const Tensor&)>("reprise_overlap_test::stash");

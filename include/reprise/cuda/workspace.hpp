@@ -34,6 +34,13 @@ template <class Cache>
   requires requires(Cache cache) { cache.mutex; }
 struct WorkspaceMap<Cache> : std::type_identity<decltype(Cache::map)> {};
 
+/// This thread's cuBLAS handle, once it has been seen. Asking libtorch allocates a workspace, so
+/// that is left to warm-up runs.
+inline void*& known_blas_handle() {
+  static thread_local void* known = nullptr;
+  return known;
+}
+
 /// One entry of libtorch's caches, taken out. Destroying it frees the memory.
 class Workspace {
  public:

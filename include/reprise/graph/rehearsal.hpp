@@ -221,6 +221,13 @@ class Rehearsal final : private Hooks {
     rollback_.save(tensor, how >= Access::write, [&] { return "an outside " + buffer.describe(); });
   }
 
+#if REPRISE_HAS_CUDA
+  /// Otherwise the capture could lend this thread no workspace, and would pay for one more.
+  void on_product(const Step& /*step*/) override {
+    if (on_gpu()) known_blas_handle() = at::cuda::getCurrentCUDABlasHandle();
+  }
+#endif
+
   [[nodiscard]] bool on_gpu() const { return bench_.device().is_cuda(); }
 
   void keep(const at::Tensor& whole, const std::string& label) {

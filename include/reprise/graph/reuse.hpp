@@ -163,11 +163,12 @@ class WorkspaceLanes {
       if (seen[i % width] == last && (!free || last > last_user_[*free % width])) free = i;
       if (!oldest || last < last_user_[*oldest % width]) oldest = i;
     }
-    const bool add = !oldest || handle() == nullptr || (!free && may_add && lanes_->size() < width);
+    void* const handle = known_blas_handle();
+    const bool add = !oldest || handle == nullptr || (!free && may_add && lanes_->size() < width);
     if (add) lanes_->push_back({stream});
     const std::size_t lane = add ? lanes_->size() - 1 : free.value_or(*oldest);
     for (auto& workspace : (*lanes_)[lane].workspaces) {
-      if (workspace) std::move(*workspace).give(handle());
+      if (workspace) std::move(*workspace).give(handle);
       workspace.reset();
     }
     return lane;
@@ -194,7 +195,7 @@ class WorkspaceLanes {
       }
       WorkspaceLane& owner = (*lanes_)[*lane];
       if (const auto block = blocks.find(address)) owner.ranges[kind] = *block;
-      handle() = workspace.handle();
+      known_blas_handle() = workspace.handle();
       step.writes.push_back(owner.ranges[kind]);
       owner.workspaces[kind] = std::move(workspace);
     }
@@ -205,12 +206,6 @@ class WorkspaceLanes {
   static constexpr std::size_t width = 16;
   /// For each lane, the latest product on it that some data depends on.
   using Clock = std::array<std::uint32_t, width>;
-
-  /// This thread's cuBLAS handle, once known. Asking libtorch would allocate a workspace.
-  static void*& handle() {
-    static thread_local void* known = nullptr;
-    return known;
-  }
 
   [[nodiscard]] Clock clock_of(const Step& step) const {
     Clock clock{};
