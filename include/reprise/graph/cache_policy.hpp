@@ -32,6 +32,7 @@ class LruMap {
  public:
   /// Counts as a use.
   T* find(const CacheKey& key) {
+    if (!entries_.empty() && entries_.back().first == key) return &entries_.back().second;
     const auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
     entries_.splice(entries_.end(), entries_, found->second);

@@ -133,11 +133,13 @@ class CopyTable {
             "clone()");
     }
     if (to.numel() == 0) return;
-    if (to.is_contiguous() && from.is_contiguous() && to.sizes() == from.sizes()) {
-      add_bytes(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
-    } else {
-      add_general(to, from, pad);
-    }
+    if (!share_rows(to, from)) return add_general(to, from, pad);
+    const Word bytes = to.nbytes();
+    const Word present = from.nbytes();
+    if (present >= bytes) return add_bytes(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
+    Dimensions dimensions{{bytes, present, 1, 1}};
+    add_layout(address(to.mutable_data_ptr()), address(from.const_data_ptr()), dimensions,
+               pad != nullptr ? Pattern{*pad, to.scalar_type()} : Pattern{});
   }
 
  private:
@@ -148,6 +150,12 @@ class CopyTable {
   static constexpr Word max_blocks = 16384;
 
   static Word address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+  /// Whether one tensor's bytes are the start of the other's, as when only the batch size differs.
+  static bool share_rows(const at::TensorBase& a, const at::TensorBase& b) {
+    return a.is_contiguous() && b.is_contiguous() && b.numel() > 0 &&
+           (a.dim() == 0 || a.sizes().slice(1) == b.sizes().slice(1));
+  }
 
   static std::size_t class_for(std::size_t words) noexcept {
     const auto& all = copy_kernel::capacities;
