@@ -1,5 +1,6 @@
 // Failed captures, lifetimes, threads and memory: the process stays whole.
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <functional>
@@ -183,6 +184,36 @@ GPU_TEST("graphs with products of several shapes run at once on their own stream
   for (const Job& job : jobs) {
     for (const Tensor& result : job.results) REQUIRE(same(result, job.expected));
   }
+}
+
+/// Each input is made late and each result is used at once, so any missing wait shows.
+void check_queued_calls() {
+  const Tensor total = at::zeros({8}, gpu());
+  auto exec = captured([&](const Tensor& x) { return total.mul_(2).add_(x).clone(); },
+                       at::ones({8}, gpu()));
+  const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool(),
+                           c10::cuda::getStreamFromPool(/*isHighPriority=*/true),
+                           c10::cuda::getDefaultCUDAStream()};
+  c10::cuda::device_synchronize();
+  std::vector<Tensor> results;
+  for (const std::size_t turn : {0, 1, 0, 0, 3, 2, 1, 3, 1, 1, 2, 0, 1, 3, 0, 1}) {
+    const CUDAStreamGuard on_stream{streams.at(turn)};
+    test::stall(results.size() % 3 == 0 ? 5'000 : 100);
+    const Tensor x = at::full({8}, static_cast<double>(results.size()), gpu());
+    results.push_back(or_throw(exec(x)) + 1);
+  }
+  c10::cuda::device_synchronize();
+  double expected = 0;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    expected = (2 * expected) + static_cast<double>(i);
+    CHECK(same(results[i], at::full({8}, expected + 1, gpu())));
+  }
+}
+
+GPU_TEST("calls that queue up from several streams keep their order") { check_queued_calls(); }
+
+GPU_TEST_WITH_ENV("queued calls keep their order with plain copies", "REPRISE_NVRTC=/nonexistent") {
+  check_queued_calls();
 }
 
 GPU_TEST("one GraphExec serves many threads and streams") {
