@@ -6,6 +6,7 @@ unit_sources += files(
   'overlap_test.cpp',
   'padding_test.cpp',
   'policy_test.cpp',
+  'random_test.cpp',
   'recovery_test.cpp',
   'silent_test.cpp',
   'staging_large.cpp',

@@ -2,18 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cctype>
 #include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "reprise/graph/builder.hpp"
+#include "reprise/graph/cache_key.hpp"
+#include "reprise/graph/fallback.hpp"
 #include "reprise/graph/graphed_options.hpp"
 #include "reprise/graph/padding.hpp"
 
@@ -45,12 +45,15 @@ class GraphCache {
     if (graphable) options_.key.append_to(key);
     // Inside a capture the body may be this very object's, whose lock is held.
     std::unique_lock lock{nested ? plan_mutex_ : mutex_};
-    const BucketPlan* plan = plan_for(in, nested);
+    const BucketPlan* plan = (nested ? nested_plans_ : plans_).find(options_.buckets, in, *body_);
     const std::optional<Fit> fit = plan != nullptr ? plan->fit(in) : Fit{};
     if (graphable && fit && is_graphable(in)) {
-      Request request{in, device, plan, *fit, instance_for(device), std::move(key), run};
-      complete_key(request);
-      if (auto result = serve(request)) return *std::move(result);
+      const std::size_t instance = instances_.of_current_stream(device, pools_.size());
+      append_call(key, in, plan, *fit);
+      key.append({device.index(), static_cast<std::int64_t>(instance)});
+      if (auto result = serve({in, device, plan, *fit, instance, key, run})) {
+        return *std::move(result);
+      }
     }
     if (!run) return {};
 
@@ -92,7 +95,7 @@ class GraphCache {
     const BucketPlan* plan;
     const Fit& fit;
     std::size_t instance;
-    CacheKey key;
+    const CacheKey& key;
     bool run;
   };
 
@@ -142,69 +145,6 @@ class GraphCache {
         (void)signature_of("input", in, body_->input_paths, device);  // Throws, with the reason.
       }
     }
-  }
-
-  /// With nothing to compute there is nothing to capture.
-  static bool is_graphable(const Flat& in) {
-    bool any = false;
-    for (const Leaf& leaf : in.leaves) {
-      if (leaf.tensor == nullptr) continue;
-      if (leaf.tensor->is_nested() || leaf.tensor->numel() > 0) return true;
-      any = true;
-    }
-    return !any;
-  }
-
-  const BucketPlan* plan_for(const Flat& in, bool nested) {
-    if (options_.buckets.empty()) return nullptr;
-    auto& plans = nested ? nested_plans_ : plans_;
-    for (const auto& [extents, plan] : plans) {
-      if (extents == in.extents) return &plan;
-    }
-    if (plans.size() == 64) plans.clear();
-    BucketPlan plan{options_.buckets, in, body_->input_paths(in.extents)};
-    return &plans.emplace_back(in.extents, std::move(plan)).second;
-  }
-
-  /// Streams take the instances in turn, and keep theirs.
-  std::size_t instance_for(c10::Device device) {
-    if (pools_.size() == 1) return 0;
-    const c10::Stream stream = c10::impl::VirtualGuardImpl{device.type()}.getStream(device);
-    auto found = std::find(streams_.begin(), streams_.end(), stream);
-    if (found == streams_.end()) {
-      if (streams_.size() == 256) streams_.clear();
-      found = streams_.insert(streams_.end(), stream);
-    }
-    return static_cast<std::size_t>(found - streams_.begin()) % pools_.size();
-  }
-
-  static void complete_key(Request& request) {
-    CacheKey& key = request.key;
-    const Flat& in = request.in;
-    const auto autocast = autocast_mode();
-    key.push_back(std::ssize(key));
-    key.push_back((at::GradMode::is_enabled() ? 1 : 0) +
-                  (c10::InferenceMode::is_enabled() ? 2 : 0) +
-                  (autocast ? 4 * (1 + static_cast<int>(*autocast)) : 0));
-    key.append(in.extents.begin(), in.extents.end());
-    for (std::size_t i = 0; i < in.leaves.size(); ++i) {
-      if (in.leaves[i].kind == LeafKind::value) continue;
-      const at::Tensor& tensor = *in.leaves[i].tensor;
-      const bool plain = is_plain(tensor);
-      key.push_back(static_cast<std::int64_t>(tensor.scalar_type()) + (tensor.dim() << 8U) +
-                    ((tensor.get_device() + 1) << 16U) + (tensor.requires_grad() ? 1 << 30U : 0) +
-                    (plain ? 0 : 1 << 29U));
-      if (!plain) continue;
-      key.append(tensor.sizes().begin(), tensor.sizes().end());
-      if (in.leaves[i].kind == LeafKind::in_place) {
-        key.append(tensor.strides().begin(), tensor.strides().end());
-        key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
-      } else if (request.plan != nullptr) {
-        request.plan->pad(i, request.fit.buckets, key.end() - tensor.dim(), tensor.dim());
-      }
-    }
-    key.push_back(request.device.index());
-    key.push_back(static_cast<std::int64_t>(request.instance));
   }
 
   /// Nothing if the call is to run eagerly.
@@ -389,18 +329,7 @@ class GraphCache {
   bool give_up(const Error& error, const Request& request) {
     if (!options_.fallback) throw Exception{error};
     if (request.run) ++stats_.fallbacks;
-    // Messages differ in shapes and values where the reason is the same.
-    std::string reason = error.message();
-    std::erase_if(reason, [](char c) { return std::isalpha(static_cast<unsigned char>(c)) == 0; });
-    if (told_.size() == 64 || std::find(told_.begin(), told_.end(), reason) != told_.end()) {
-      return false;
-    }
-    told_.push_back(std::move(reason));
-    if (options_.on_fallback) {
-      options_.on_fallback(error);
-    } else {
-      TORCH_WARN("reprise runs a body eagerly, as it cannot be captured: ", error);
-    }
+    notices_.tell(error, options_.on_fallback);
     return false;
   }
 
@@ -413,10 +342,10 @@ class GraphCache {
   Admission admission_;
   GraphedStats stats_;
   std::atomic<std::size_t> eager_calls_ = 0;
-  std::vector<std::pair<Extents, BucketPlan>> plans_;
-  std::vector<std::pair<Extents, BucketPlan>> nested_plans_;
-  std::vector<c10::Stream> streams_;
-  std::vector<std::string> told_;
+  BucketPlans plans_;
+  BucketPlans nested_plans_;
+  Instances instances_;
+  FallbackNotices notices_;
   /// For each instance and device.
   std::vector<std::map<c10::DeviceIndex, SharedPool>> pools_;
   LruMap<std::shared_ptr<History>> histories_;

@@ -18,14 +18,42 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <string>
+#include <unordered_set>
 #include <utility>
 #include <vector>
+
+#include "reprise/core/result.hpp"
 
 namespace reprise::detail {
 
 inline at::Tensor dense_gradient(const at::Tensor& param) {
   const at::Tensor& grad = param.grad();
   return grad.defined() && grad.layout() != at::kStrided ? grad.to_dense() : grad;
+}
+
+inline void require_loss(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
+    raise(Errc::invalid_argument, "the loss, the body's first output, is ",
+          loss.defined() ? c10::str("a ", loss.scalar_type(), " tensor of shape ", loss.sizes())
+                         : std::string{"missing"},
+          " but must be one floating-point number; reduce it with mean() or sum()");
+  }
+  if (!loss.requires_grad()) {
+    raise(Errc::invalid_argument,
+          "the loss depends on nothing that requires a gradient; look for a detach(), a "
+          "NoGradGuard or InferenceMode");
+  }
+}
+
+/// The update divides gradients in place, and autograd may give two parameters the same memory.
+inline void unshare(std::vector<at::Tensor>& grads) {
+  std::unordered_set<const void*> seen;
+  for (at::Tensor& grad : grads) {
+    if (grad.defined() && !seen.insert(grad.storage().unsafeGetStorageImpl()).second) {
+      grad = grad.clone();
+    }
+  }
 }
 
 /// Runs backward and gives each parameter's gradient, undefined where the loss does not depend on

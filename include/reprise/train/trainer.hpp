@@ -8,7 +8,6 @@
 
 #include <ATen/ops/_foreach_div.h>
 #include <c10/core/GradMode.h>
-#include <torch/optim/lbfgs.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
@@ -24,15 +23,11 @@
 #include "reprise/graph/graphed.hpp"
 #include "reprise/train/fused.hpp"
 #include "reprise/train/gradients.hpp"
+#include "reprise/train/handover.hpp"
 #include "reprise/train/options.hpp"
 #include "reprise/train/scaling.hpp"
 
 namespace reprise::detail {
-
-/// Each parameter's `Gradient`, for an optimizer that is stepped outside the graph.
-struct Handover {
-  std::vector<std::optional<at::Tensor>> grads, skips;
-};
 
 class Trainer {
  public:
@@ -107,10 +102,10 @@ class Trainer {
     std::optional result = run();
     const bool updates = completes();
     accumulated_ = updates ? 0 : accumulated_ + 1;
-    if (fused_ != nullptr || !updates || !hand_over(result->second)) return;
+    if (fused_ != nullptr || !updates || !hand_over(result->second, *optimizer_, params_)) return;
     optimizer_->step([&] {  // L-BFGS asks again and again; other optimizers once, or never.
       const c10::NoGradGuard inside_closure;
-      if (!result) hand_over(result.emplace(run()).second);
+      if (!result) hand_over(result.emplace(run()).second, *optimizer_, params_);
       return std::exchange(result, std::nullopt)->first;
     });
   }
@@ -201,28 +196,6 @@ class Trainer {
     for (const auto& child : module.children()) describe_modes(*child, key);
   }
 
-  void validate() const {
-    const auto require = [](bool holds, const auto&... complaint) {
-      if (!holds) raise(Errc::invalid_argument, complaint...);
-    };
-    scaler_.validate();
-    require(options_.accumulate >= 1, "accumulate is ", options_.accumulate,
-            " but counts calls; make it at least 1");
-    const at::ScalarType dtype = options_.autocast.value_or(at::kHalf);
-    require(dtype == at::kHalf || dtype == at::kBFloat16, "autocast is ", dtype,
-            "; choose at::kBFloat16 or at::kHalf, or leave it unset");
-    require(options_.graphed.buckets.empty(),
-            "buckets would pad the batch and so change its gradients; leave graphed.buckets empty, "
-            "and each batch size gets a graph of its own");
-    for (const ModuleRef& module : options_.modules) {
-      require(module.get() != nullptr, "one of the modules is null; make it before the step");
-    }
-    require(dynamic_cast<const torch::optim::LBFGS*>(optimizer_) == nullptr ||
-                (options_.accumulate == 1 && options_.autocast != at::kHalf),
-            "L-BFGS evaluates one batch many times, so it cannot accumulate or skip steps; leave "
-            "accumulate at 1 and do not autocast to float16");
-  }
-
   /// Follows the optimizer's trainable parameters, which the user may change between any two calls.
   void lay_out() {
     std::vector<std::int64_t> layout;
@@ -235,7 +208,8 @@ class Trainer {
       }
     }
     if (layout == layout_ && !params_.empty()) return;
-    validate();
+    scaler_.validate();
+    require_valid(options_, *optimizer_);
 
     const OutsideTheBody outside;
     std::vector<at::Tensor> params;
@@ -295,30 +269,6 @@ class Trainer {
       for (const auto& bucket : sums_->buckets()) options_.group->average(bucket.flat)();
     }
     introduced_ = true;
-  }
-
-  void require_loss(const at::Tensor& loss) const {
-    if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
-      raise(Errc::invalid_argument, "the loss, the body's first output, is ",
-            loss.defined() ? c10::str("a ", loss.scalar_type(), " tensor of shape ", loss.sizes())
-                           : std::string{"missing"},
-            " but must be one floating-point number; reduce it with mean() or sum()");
-    }
-    if (!loss.requires_grad()) {
-      raise(Errc::invalid_argument,
-            "the loss depends on nothing that requires a gradient; look for a detach(), a "
-            "NoGradGuard or InferenceMode");
-    }
-  }
-
-  /// The update divides gradients in place, and autograd may give two parameters the same memory.
-  static void unshare(std::vector<at::Tensor>& grads) {
-    std::unordered_set<const void*> seen;
-    for (at::Tensor& grad : grads) {
-      if (grad.defined() && !seen.insert(grad.storage().unsafeGetStorageImpl()).second) {
-        grad = grad.clone();
-      }
-    }
   }
 
   /// Runs backward into the sums. With NCCL, each bucket is averaged while backward goes on.
@@ -426,26 +376,6 @@ class Trainer {
       handover.skips.push_back(skip.defined() ? std::optional{skip} : std::nullopt);
     }
     return handover;
-  }
-
-  /// Sets each `grad()`, and tells whether any is defined. The host waits if there are skips.
-  bool hand_over(const Handover& handover) const {
-    for (const auto& group : optimizer_->param_groups()) {
-      for (const at::Tensor& param : group.params()) param.mutable_grad().reset();
-    }
-    std::vector<at::Tensor> skips;
-    for (const auto& skip : handover.skips) {
-      if (skip) skips.push_back(*skip);
-    }
-    const at::Tensor skipped = skips.empty() ? at::Tensor{} : at::stack(skips).cpu();
-    const float* next = skips.empty() ? nullptr : skipped.const_data_ptr<float>();
-    bool any = false;
-    for (std::size_t i = 0; i < params_.size(); ++i) {
-      if ((handover.skips[i] && *next++ != 0) || !handover.grads[i]) continue;
-      params_[i].mutable_grad() = *handover.grads[i];
-      any = true;
-    }
-    return any;
   }
 
   /// The tensors that carry over from one call to the next.

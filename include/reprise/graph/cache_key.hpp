@@ -1,0 +1,91 @@
+#pragma once
+
+// What selects the graph for a call of a `Graphed`.
+
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "reprise/graph/buckets.hpp"
+#include "reprise/graph/cache_policy.hpp"
+
+namespace reprise::detail {
+
+/// With nothing to compute there is nothing to capture.
+inline bool is_graphable(const Flat& in) {
+  bool any = false;
+  for (const Leaf& leaf : in.leaves) {
+    if (leaf.tensor == nullptr) continue;
+    if (leaf.tensor->is_nested() || leaf.tensor->numel() > 0) return true;
+    any = true;
+  }
+  return !any;
+}
+
+/// Adds this thread's modes and the padded signature of `in` to the user's part of the key.
+inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit) {
+  const auto autocast = autocast_mode();
+  key.push_back(std::ssize(key));
+  key.push_back((at::GradMode::is_enabled() ? 1 : 0) + (c10::InferenceMode::is_enabled() ? 2 : 0) +
+                (autocast ? 4 * (1 + static_cast<int>(*autocast)) : 0));
+  key.append(in.extents.begin(), in.extents.end());
+  for (std::size_t i = 0; i < in.leaves.size(); ++i) {
+    if (in.leaves[i].kind == LeafKind::value) continue;
+    const at::Tensor& tensor = *in.leaves[i].tensor;
+    const bool plain = is_plain(tensor);
+    key.push_back(static_cast<std::int64_t>(tensor.scalar_type()) + (tensor.dim() << 8U) +
+                  ((tensor.get_device() + 1) << 16U) + (tensor.requires_grad() ? 1 << 30U : 0) +
+                  (plain ? 0 : 1 << 29U));
+    if (!plain) continue;
+    for (const std::int64_t size : tensor.sizes()) key.push_back(size);
+    if (in.leaves[i].kind == LeafKind::in_place) {
+      key.append(tensor.strides().begin(), tensor.strides().end());
+      key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
+    } else if (plan != nullptr) {
+      plan->pad(i, fit.buckets, key.end() - tensor.dim(), tensor.dim());
+    }
+  }
+}
+
+/// The `BucketPlan` for each structure of bundle that has come lately.
+class BucketPlans {
+ public:
+  /// Null without buckets. Valid until the next call.
+  const BucketPlan* find(const BucketList& buckets, const Flat& in, const Body& body) {
+    if (buckets.empty()) return nullptr;
+    for (const auto& [extents, plan] : plans_) {
+      if (extents == in.extents) return &plan;
+    }
+    if (plans_.size() == 64) plans_.clear();
+    BucketPlan plan{buckets, in, body.input_paths(in.extents)};
+    return &plans_.emplace_back(in.extents, std::move(plan)).second;
+  }
+
+ private:
+  std::vector<std::pair<Extents, BucketPlan>> plans_;
+};
+
+/// Streams take the instances of a graph in turn, and keep theirs.
+class Instances {
+ public:
+  std::size_t of_current_stream(c10::Device device, std::size_t count) {
+    if (count == 1) return 0;
+    const c10::Stream stream = c10::impl::VirtualGuardImpl{device.type()}.getStream(device);
+    auto found = std::find(streams_.begin(), streams_.end(), stream);
+    if (found == streams_.end()) {
+      if (streams_.size() == 256) streams_.clear();
+      found = streams_.insert(streams_.end(), stream);
+    }
+    return static_cast<std::size_t>(found - streams_.begin()) % count;
+  }
+
+ private:
+  std::vector<c10::Stream> streams_;
+};
+
+}  // namespace reprise::detail
