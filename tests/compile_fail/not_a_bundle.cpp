@@ -1,6 +1,8 @@
 // expect: a bundle is an at::Tensor, TensorOf, Value or InPlace, or a tuple
 #include <reprise/reprise.hpp>
 
+namespace not_a_bundle {
+
 struct In {
   const at::Tensor& x;
 };
@@ -8,3 +10,5 @@ struct In {
 void misuse(const In& example) {
   (void)reprise::capture([](const In& in) { return in.x + 1; }, example);
 }
+
+}  // namespace not_a_bundle

@@ -1,6 +1,8 @@
 // expect: this graph was made for another bundle type
 #include <reprise/reprise.hpp>
 
+namespace wrong_bundle {
+
 struct In {
   at::Tensor x;
 };
@@ -9,3 +11,5 @@ struct Other {
 };
 
 void misuse(reprise::GraphExec<In, at::Tensor>& exec, const Other& other) { (void)exec(other); }
+
+}  // namespace wrong_bundle

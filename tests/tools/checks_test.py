@@ -12,18 +12,25 @@ class CompileFail(unittest.TestCase):
     ERROR = "a.hpp:1:2: error: static assertion failed: wrap it in Value\n"
 
     def test_one_error_with_the_sentence_passes(self):
-        self.assertIsNone(objection(self.SOURCE, self.ERROR + '  1 | f("x: error: y");\n'))
+        self.assertIsNone(objection([self.SOURCE], self.ERROR + '  1 | f("x: error: y");\n'))
 
     def test_success_and_a_cascade_are_both_refused(self):
-        self.assertIn("there were 0", objection(self.SOURCE, ""))
-        self.assertIn("there were 2", objection(self.SOURCE, self.ERROR * 2))
+        self.assertIn("there were 0", objection([self.SOURCE], ""))
+        self.assertIn("there were 2", objection([self.SOURCE], self.ERROR * 2))
 
     def test_the_sentence_must_be_in_the_error_and_not_merely_in_quoted_source(self):
         typo = 'a.hpp:1:2: error: expected ;\n  1 | "wrap it in Value"\n'
-        self.assertIn("does not say", objection(self.SOURCE, typo))
+        self.assertIn("no error says", objection([self.SOURCE], typo))
+
+    def test_each_file_needs_an_error_of_its_own(self):
+        sources = [self.SOURCE, "// expect: move it\n"]
+        other = "b.hpp:1:2: error: static assertion failed: move it\n"
+        self.assertIsNone(objection(sources, other + self.ERROR))
+        self.assertIn("no error says `move it`", objection(sources, self.ERROR * 2))
+        self.assertIn("no error says", objection([self.SOURCE] * 2, self.ERROR + other))
 
     def test_a_file_must_say_what_it_expects(self):
-        self.assertIn("first line", objection("int x;", self.ERROR))
+        self.assertIn("first line", objection(["int x;"], self.ERROR))
 
 
 class InFolder(unittest.TestCase):

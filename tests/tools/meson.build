@@ -20,15 +20,16 @@ test('C++ blocks in the docs are excerpts of compiled files', python, args: file
 check_source = files('../../tools/check_source.py')
 foreach folder, arguments : {'tests/compile_fail': ['--fails'], 'docs/snippets': []}
   found = run_command(glob, meson.project_source_root(), folder / '*.cpp', check: true)
+  sources = []
   foreach name : found.stdout().split()
-    source = files('../..' / name)
-    static_library(name.underscorify(), source, dependencies: program_dep, pic: false, build_by_default: false)
-    test(
-      name,
-      python,
-      args: [check_source, meson.project_build_root(), source, arguments],
-      depends: pch_targets,
-      timeout: 300,
-    )
+    sources += files('../..' / name)
   endforeach
+  static_library(folder.underscorify(), sources, dependencies: program_dep, pic: false, build_by_default: false)
+  test(
+    folder,
+    python,
+    args: [check_source, meson.project_build_root(), sources, arguments],
+    depends: pch_targets,
+    timeout: 300,
+  )
 endforeach

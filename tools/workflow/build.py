@@ -145,7 +145,7 @@ def test_options(jobs: int, areas: Sequence[str] = (), werror: bool = True) -> d
         **UNOPTIMIZED,
         "tests": "enabled",
         "test_areas": repr(list(areas)),
-        "test_groups": str(max(jobs, 2)),
+        "test_groups": str(jobs),
         "doctest_path": setup.doctest_path(),
         "werror": str(werror).lower(),
     }

@@ -53,10 +53,10 @@ def bench(options: argparse.Namespace) -> int:
 
 # The longest stages come first, so that the last ones to finish are short.
 CI_STAGES = {
-    "test": ["--werror", "--benchmarks"],
-    "newest": [],
+    "test": ["--werror"],
+    "newest": ["--jobs=1"],
     "tidy": [],
-    "sanitizers": [],
+    "sanitizers": ["--jobs=1"],
     "headers": [],
     "packaging": [],
     "cxx23": [],

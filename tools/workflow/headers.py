@@ -3,6 +3,9 @@
 A header that includes B sees nothing new when B comes first. So a few headers that many others
 include, ours or libtorch's, are precompiled, and each other header starts from the largest of those
 that it really includes, as the preprocessor reports it.
+
+Most of the remaining time would go into the templates that libtorch leaves to be instantiated at
+the end of a file. Only the public headers get that far; the compiler is stopped after the others.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import argparse
 import functools
 import os
 import re
+import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,11 +24,12 @@ from pathlib import Path
 from run_tests import CORES
 
 from . import checks, setup
-from .shell import ROOT, run, run_all, sources
+from .shell import ROOT, StepError, run, run_all, sources
 
 # Precompiling costs about this many plain parses, and loading the result this part of one.
 PRECOMPILE_COST = 1.5
 LOAD_COST = 0.15
+END = "the header has been parsed"
 
 
 def included_files(command: Sequence[str], name: str) -> set[Path]:
@@ -53,6 +58,15 @@ def choose_bases(headers: Sequence[str], closures: Mapping[str, set[Path]]) -> d
     return bases
 
 
+def parse_only(command: Sequence[str], file: Path) -> None:
+    """Ends the file with an error, which has to be the first."""
+    file.write_text(f'{file.read_text()}static_assert(false, "{END}");\n')
+    result = subprocess.run([*command, "-Wfatal-errors", file], capture_output=True, text=True)
+    errors = re.findall(r"(?m)^\S.*?error: (.*)", result.stderr)
+    if not errors or END not in errors[0]:
+        raise StepError(result.stderr)
+
+
 def check(_: argparse.Namespace) -> None:
     """Compile every header alone."""
     command = [*setup.compiler(), *checks.flags(setup.libtorch().findings)]
@@ -78,7 +92,10 @@ def check(_: argparse.Namespace) -> None:
             else:
                 first = ["-include", str(includer(bases[name]))] if name in bases else []
                 how = ["-fsyntax-only", "-Winvalid-pch", *first, "-xc++"]
-            run(*command, *how, includer(name), quiet=True)
+            if name in precompiled or name.count("/") == 1:
+                run(*command, *how, includer(name), quiet=True)
+            else:
+                parse_only([*command, *how], includer(name))
 
         for group in (precompiled, [name for name in texts if name not in precompiled]):
             run_all({name: functools.partial(compile_alone, name) for name in group})

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import os
 import shutil
+from collections.abc import Sequence
 
 import probe
 import run_tests
@@ -38,6 +39,11 @@ ROWS = {
 }
 
 
+def unit_options(options: argparse.Namespace, areas: Sequence[str] = ()) -> dict[str, str]:
+    """With one job the tests are one translation unit, which a precompiled header only delays."""
+    return {**build.test_options(options.jobs, areas), "b_pch": str(options.jobs > 1).lower()}
+
+
 def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     if row.torch:
         # Outside the checkout, as each takes gigabytes and never changes.
@@ -45,7 +51,7 @@ def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     else:
         libtorch = setup.libtorch()
     cxx = [row.compiler] if row.compiler else setup.compiler()
-    settings = build.test_options(options.jobs)
+    settings = unit_options(options)
     settings |= {"cpp_std": row.standard, "cuda": row.cuda}
     if row.cuda == "disabled":
         settings["cpp_args"] = repr(checks.without_cuda_headers(cxx))
@@ -61,7 +67,7 @@ def sanitizers(options: argparse.Namespace) -> int:
     """Run the non-GPU tests of core/ and trace/ under ASan and UBSan."""
     os.environ.setdefault("UBSAN_OPTIONS", "halt_on_error=1:print_stacktrace=1")
     settings = {
-        **build.test_options(options.jobs, ["core", "trace"]),
+        **unit_options(options, ["core", "trace"]),
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }
