@@ -2,6 +2,10 @@ doctest_args = get_option('doctest_path') == '' ? [] : ['-isystem' + get_option(
 if not cpp.has_header('doctest/doctest.h', args: doctest_args, required: get_option('tests'))
   subdir_done()
 endif
+if cpp.get_id() == 'clang'
+  # Debian's doctest includes <ciso646>, to which a recent libstdc++ answers with a #warning.
+  doctest_args += '-Wno-error=#warnings'
+endif
 
 doctest_dep = declare_dependency(
   compile_args: doctest_args,

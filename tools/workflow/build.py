@@ -52,6 +52,8 @@ class Build:
             "toolkits": repr(libtorch.cuda_paths),
             **options,
         }
+        if options.get("tests") == "enabled":
+            options["doctest_path"] = setup.doctest_path(cxx)
 
         # Meson reads the compiler from the environment only once.
         record = self.directory / "toolchain.json"
@@ -146,6 +148,5 @@ def test_options(jobs: int, areas: Sequence[str] = (), werror: bool = True) -> d
         "tests": "enabled",
         "test_areas": repr(list(areas)),
         "test_groups": str(jobs),
-        "doctest_path": setup.doctest_path(),
         "werror": str(werror).lower(),
     }

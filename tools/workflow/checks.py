@@ -47,7 +47,7 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     programs = directory / "programs.cpp"
     programs.write_text("\n".join(lines) + "\n")
 
-    doctest = [f"-isystem{path}" for path in [setup.doctest_path()] if path]
+    doctest = [f"-isystem{path}" for path in [setup.doctest_path(setup.compiler())] if path]
     local = [f"-iquote{ROOT / folder}" for folder in ("examples", "benchmarks")]
     return {
         "tests": [tests, *doctest],

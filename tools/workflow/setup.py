@@ -143,11 +143,11 @@ def stray_doctest() -> Path | None:
     return None
 
 
-def doctest_path() -> str:
+def doctest_path(cxx: Sequence[str]) -> str:
     """The folder to add for <doctest/doctest.h>; empty if the compiler finds it anyway."""
     named = os.environ.get("DOCTEST")
     include = ["-E", "-xc++", "-include", "doctest/doctest.h", os.devnull]
-    if not named and succeeds(*compiler(), *include):
+    if not named and succeeds(*cxx, *include):
         return ""
     if named and not os.path.isfile(named):
         raise StepError(f"DOCTEST is {named}, which is not a file; name doctest.h itself.")
