@@ -9,6 +9,7 @@ from conan import ConanFile
 from conan.errors import ConanException
 from conan.tools.build import check_min_cppstd
 from conan.tools.files import copy, load
+from conan.tools.scm import Version
 
 
 class Reprise(ConanFile):
@@ -55,5 +56,8 @@ class Reprise(ConanFile):
         self.cpp_info.libdirs = []
         self.cpp_info.includedirs += findings["include_dirs"]
         self.cpp_info.defines = findings["defines"]
+        compiler = self.settings.compiler
+        if compiler == "clang" and Version(compiler.version) >= 18:
+            self.cpp_info.cxxflags = findings["clang_args"]
         self.cpp_info.exelinkflags = findings["link_args"]
         self.cpp_info.sharedlinkflags = findings["link_args"]

@@ -31,8 +31,10 @@ foreach line : probe.stdout().splitlines()
   findings += {key: ' '.join(values)}
 endforeach
 
+cpp = meson.get_compiler('cpp')
+is_recent_clang = cpp.get_id() == 'clang' and cpp.version().version_compare('>=18')
 libtorch_dep = declare_dependency(
-  compile_args: found['compile_args'],
+  compile_args: found['compile_args'] + (is_recent_clang ? found['clang_args'] : []),
   link_args: found['link_args'],
   version: findings['version'],
   variables: findings,
@@ -88,6 +90,7 @@ import('pkgconfig').generate(
   description: 'CUDA graphs for libtorch',
   extra_cflags: pc_cflags,
   libraries: pc_libs,
+  variables: findings['clang_args'] == '' ? {} : {'clang_args': findings['clang_args']},
 )
 subdir('cmake')
 

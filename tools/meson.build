@@ -1,6 +1,5 @@
 # Defines program_dep, which every test, example and benchmark is built with.
 
-cpp = meson.get_compiler('cpp')
 program_dep = reprise_dep
 
 pch_targets = []

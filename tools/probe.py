@@ -11,6 +11,7 @@ import argparse
 import ctypes
 import dataclasses
 import json
+import mmap
 import os
 import re
 import shlex
@@ -58,6 +59,7 @@ class Findings:
     architectures: list[str]
     include_dirs: list[str]
     defines: list[str]
+    clang_args: list[str]  # to add when compiling with Clang 18 or later
     link_args: list[str]
 
     @property
@@ -260,6 +262,15 @@ def find_cuda_runtime(root: Path, backend: Path, prefixes: Sequence[Path]) -> tu
     )
 
 
+def clang_args(library: Path) -> list[str]:
+    """Clang 18 renamed templates with an enable_if parameter, and libtorch may export some."""
+    old_name = b"_ZNK2at10TensorBase14const_data_ptrIfLi0EEEPKT_v"
+    if library.stat().st_size == 0:
+        return []
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return ["-fclang-abi-compat=17"] if content.find(old_name) >= 0 else []
+
+
 def link_args(libraries: Sequence[Path], loaded_later: Sequence[Path]) -> list[str]:
     # No symbol of libtorch_cuda is named by a typical program, so --as-needed would drop it and
     # the program would see no GPU. One argument keeps build systems from reordering the list.
@@ -348,6 +359,7 @@ def probe(
             f"_GLIBCXX_USE_CXX11_ABI={int(cxx11_abi)}",
             *defines,
         ],
+        clang_args=clang_args(parts.get("torch_cpu", parts["torch"])),
         link_args=link_args(libraries, loaded_later),
     )
 
@@ -355,6 +367,8 @@ def probe(
 def render(findings: Findings, form: str) -> str:
     if form == "cflags":
         return shlex.join(findings.compile_args)
+    if form == "clang-flags":
+        return shlex.join(findings.clang_args)
     if form == "libs":
         return shlex.join(findings.link_args)
     fields = {**dataclasses.asdict(findings), "compile_args": findings.compile_args}
@@ -379,9 +393,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--format",
-        choices=["json", "table", "cflags", "libs"],
+        choices=["json", "table", "cflags", "clang-flags", "libs"],
         default="json",
-        help="table: a key and its values on each line, tab-separated; cflags, libs: shell words",
+        help="table: a key and its values per line, tab-separated; the last three: shell words",
     )
     options = parser.parse_args()
     try:

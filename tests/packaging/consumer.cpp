@@ -28,6 +28,9 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string_view{argv[1]} == "--gpu" && !on_gpu) return fail("no GPU in sight");
 
   const at::Tensor ones = at::ones({4}, at::device(on_gpu ? at::kCUDA : at::kCPU));
+  // A recent Clang links this template only with the probe's `clang_args`.
+  if (*ones.cpu().const_data_ptr<float>() != 1) return fail("libtorch gave a wrong tensor");
+
   auto exec = reprise::capture([](const at::Tensor& x) { return x.mul(2); }, ones);
   if (!on_gpu) {
     if (exec) return fail("captured without a GPU");

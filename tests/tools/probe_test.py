@@ -95,6 +95,12 @@ class Probe(unittest.TestCase):
         (self.torch / "conda-meta").mkdir()
         self.assertIn("libstdc++.so.6", self.find().link_args[0])
 
+    def test_clang_is_told_to_use_old_names_only_where_libtorch_has_them(self):
+        library = libtorch(self.torch, backend="") / "lib/libtorch_cpu.so"
+        for arguments, flags in (("fLi0E", "-fclang-abi-compat=17"), ("f", "")):
+            write(library, f"\0_ZNK2at10TensorBase14const_data_ptrI{arguments}EEPKT_v\0")
+            self.assertEqual(probe.render(self.find(), "clang-flags"), flags)
+
     def test_an_old_libtorch_is_refused(self):
         libtorch(self.torch, version=(2, 9, 1))
         self.refusal("2.9.1", "too old", "2.10 or later")

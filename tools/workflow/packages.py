@@ -6,6 +6,8 @@ import argparse
 import functools
 import hashlib
 import json
+import os
+import re
 import shlex
 import shutil
 import sys
@@ -82,8 +84,11 @@ class Trial:
         self.run(self.meson, "compile", "-C", directory)
         self.run_program(directory / "consumer")
 
-    def build_by_hand(self, *words: str) -> None:
+    def build_by_hand(self, flags: str, clang_flags: str) -> None:
         program = self.directory / "program"
+        macros = self.run(*self.cxx, "-dM", "-E", "-xc++", os.devnull)
+        clang = re.search(r"__clang_major__ (\d+)", macros)
+        words = shlex.split(f"{flags} {clang_flags}" if clang and int(clang[1]) >= 18 else flags)
         self.run(*self.cxx, "-std=c++20", self.consumer / "consumer.cpp", "-o", program, *words)
         self.run_program(program)
 
@@ -107,7 +112,8 @@ def wrap_file(trial: Trial) -> None:
 
 def pkg_config(trial: Trial) -> None:
     trial.env["PKG_CONFIG_PATH"] = str(trial.install() / "lib/pkgconfig")
-    trial.build_by_hand(*shlex.split(trial.run("pkg-config", "--cflags", "--libs", "reprise")))
+    ask = functools.partial(trial.run, "pkg-config", "reprise")
+    trial.build_by_hand(ask("--cflags", "--libs"), ask("--variable=clang_args"))
 
 
 def cmake(trial: Trial) -> None:
@@ -134,9 +140,9 @@ def conan(trial: Trial) -> None:
 
 
 def plain(trial: Trial) -> None:
-    script = trial.source / "tools/probe.py"
-    words = " ".join(trial.run(sys.executable, script, f"--format={f}") for f in ("cflags", "libs"))
-    trial.build_by_hand(f"-I{trial.source / 'include'}", *shlex.split(words))
+    ask = functools.partial(trial.run, sys.executable, trial.source / "tools/probe.py", "--format")
+    headers = shlex.quote(f"-I{trial.source / 'include'}")
+    trial.build_by_hand(f"{headers} {ask('cflags')} {ask('libs')}", ask("clang-flags"))
 
 
 ROUTES = {
