@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import probe
@@ -56,15 +56,16 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     }
 
 
-def parse_everything(name: str, arguments: Sequence[str], benchmarks: bool = True) -> None:
+def parse(parts: Mapping[str, Sequence[Word]], arguments: Sequence[str]) -> None:
     command = functools.partial(run, *setup.compiler(), "-fsyntax-only", *arguments, quiet=True)
-    parts = units(name, benchmarks)
     run_all({title: functools.partial(command, *unit) for title, unit in parts.items()})
 
 
 def cxx23(_: argparse.Namespace) -> None:
-    """Compile everything as C++23, with warnings as errors."""
-    parse_everything("cxx23", flags(setup.libtorch().findings, "c++23"))
+    """Compile headers, examples and benchmarks as C++23, with warnings as errors."""
+    parts = units("cxx23")
+    del parts["tests"]  # The `newest` stage builds and runs them as C++23.
+    parse(parts, flags(setup.libtorch().findings, "c++23"))
 
 
 def without_cuda_headers(cxx: Sequence[str]) -> list[str]:
@@ -83,7 +84,7 @@ def no_cuda(_: argparse.Namespace) -> None:
     """Compile everything with no CUDA header in reach."""
     findings = probe.probe(setup.libtorch().findings.root, "disabled")
     arguments = [*flags(findings), *without_cuda_headers(setup.compiler())]
-    parse_everything("no-cuda", arguments, benchmarks=False)  # They time a hand-written graph.
+    parse(units("no-cuda", benchmarks=False), arguments)  # They time a hand-written graph.
 
 
 def tidy(_: argparse.Namespace) -> None:

@@ -70,7 +70,12 @@ def ci(options: argparse.Namespace) -> None:
     if unknown := set(options.stages) - set(CI_STAGES):
         raise StepError(f"No stage {', '.join(unknown)}; the stages are {', '.join(CI_STAGES)}.")
     begin = time.monotonic()
-    setup.libtorch()
+    installs: dict[str, Callable[[], object]] = {"libtorch": setup.libtorch}
+    if "newest" in (options.stages or CI_STAGES):
+        # pip uses one core, so the other installs the second libtorch meanwhile.
+        row = f"torch-{matrix.NEWEST}"
+        installs[row] = functools.partial(matrix.libtorch_of, row)
+    run_all(installs, 2)
     outputs = {}
 
     def stage(name: str) -> None:

@@ -44,12 +44,16 @@ def unit_options(options: argparse.Namespace, areas: Sequence[str] = ()) -> dict
     return {**build.test_options(options.jobs, areas), "b_pch": str(options.jobs > 1).lower()}
 
 
+def libtorch_of(name: str) -> setup.Libtorch:
+    row = ROWS[name]
+    if not row.torch:
+        return setup.libtorch()
+    # Outside the checkout, as each takes gigabytes and never changes.
+    return setup.libtorch_in(CACHE / name, [f"torch=={row.torch}.*", *row.pip_args])
+
+
 def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
-    if row.torch:
-        # Outside the checkout, as each takes gigabytes and never changes.
-        libtorch = setup.libtorch_in(CACHE / name, [f"torch=={row.torch}.*", *row.pip_args])
-    else:
-        libtorch = setup.libtorch()
+    libtorch = libtorch_of(name)
     cxx = [row.compiler] if row.compiler else setup.compiler()
     settings = unit_options(options)
     settings |= {"cpp_std": row.standard, "cuda": row.cuda}
