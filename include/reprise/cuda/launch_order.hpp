@@ -3,13 +3,10 @@
 #include "reprise/cuda/status.hpp"
 
 #if REPRISE_HAS_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <mutex>
 #include <optional>
-
-#include "reprise/cuda/stream.hpp"
 
 namespace reprise::detail {
 
@@ -22,9 +19,6 @@ inline bool is_capturing(cudaStream_t stream) noexcept {
 /// Keeps launches that use the same memory in order, on whichever streams they are made.
 /// While they all come on one of libtorch's own streams, which last for ever, that costs nothing:
 /// the event is recorded only when somebody needs it.
-///
-/// The GPU idles while work passes from one stream to the next. So a launch that finds another
-/// stream's still unfinished goes to a relay stream, where those that queue up run back to back.
 class LaunchOrder {
  public:
   LaunchOrder() = default;
@@ -34,27 +28,24 @@ class LaunchOrder {
     if (event_ != nullptr) (void)succeeded(cudaEventDestroy(event_));
   }
 
-  /// Has `enqueue` put work on the stream that it is given. That work comes after all earlier work
-  /// of this object and of `caller`, and before their later work.
+  /// Runs `enqueue`, whose work on `stream` comes after all earlier work given to this object.
   template <class F>
-  void submit(c10::cuda::CUDAStream caller, const F& enqueue) {
+  void submit(c10::cuda::CUDAStream stream, const F& enqueue) {
     const std::scoped_lock lock{mutex_};
-    const bool switches = last_ && *last_ != caller;
-    // A stream with a priority would lose it on the relay.
-    const bool relayed = switches && record() && !finished() && caller.priority() == 0;
-    const c10::cuda::CUDAStream stream = relayed ? relay(caller.device()) : caller;
-    if (switches) follow(stream);
-    several_streams_ |= switches;
+    if (last_ && *last_ != stream) {
+      if (!record()) {
+        raise(Errc::invalid_state,
+              "the stream of this graph's previous call is being captured, so the two calls cannot "
+              "be ordered; call again when that capture has ended");
+      }
+      check_cuda(cudaStreamWaitEvent(stream, event_), "wait for the previous call");
+      several_streams_ = true;
+    }
     last_ = stream;
     recorded_ = false;
-    if (relayed) {
-      check_cuda(cudaEventRecord(event_, caller), "record an event");
-      check_cuda(cudaStreamWaitEvent(stream, event_), "wait for the caller's stream");
-    }
-    enqueue(stream);
-    if (relayed) follow(caller);
+    enqueue();
     // libtorch gives a foreign stream, which may be destroyed at any time, its address as id.
-    const bool foreign = caller.id() != 0 && caller.id() % 2 == 0;
+    const bool foreign = stream.id() != 0 && stream.id() % 2 == 0;
     if (several_streams_ || foreign) record();
   }
 
@@ -83,31 +74,7 @@ class LaunchOrder {
     return true;
   }
 
-  /// Whether the work before the recorded event is done.
-  [[nodiscard]] bool finished() const {
-    // Asking would break a capture that another thread makes in CUDA's global mode.
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
-    return succeeded(cudaEventQuery(event_));
-  }
-
-  /// Makes `next` wait for the last stream's work, and take its place.
-  void follow(c10::cuda::CUDAStream next) {
-    if (!record()) {
-      raise(Errc::invalid_state,
-            "the stream of this graph's previous call is being captured, so the two calls cannot "
-            "be ordered; call again when that capture has ended");
-    }
-    check_cuda(cudaStreamWaitEvent(next, event_), "wait for the previous call");
-    last_ = next;
-  }
-
-  c10::cuda::CUDAStream relay(c10::Device device) {
-    if (!relay_) relay_ = or_throw(Stream::create(device));
-    return c10::cuda::CUDAStream{*relay_};
-  }
-
   std::mutex mutex_;
-  std::optional<Stream> relay_;
   std::optional<c10::cuda::CUDAStream> last_;
   cudaEvent_t event_ = nullptr;
   bool recorded_ = false;

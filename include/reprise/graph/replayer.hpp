@@ -311,16 +311,17 @@ class Replayer final : public Executable {
       in_.stage.add_number(draw.offset, start.offset, sizeof start.offset);
     }
     const c10::DeviceIndex device = input.device.index();
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     const bool bare = in == nullptr && bare_;
     cudaGraphExec_t exec = bare ? bare_.get() : form_->exec.get();
     if (!bare) {
       in_.stage.update(exec, in_.nodes);
       out_.stage.update(exec, out_.nodes);
     }
-    pool_->order.submit(c10::cuda::getCurrentCUDAStream(device), [&](c10::cuda::CUDAStream stream) {
-      if (!report.staging_kernels) in_.stage.run_plainly(stream);
+    pool_->order.submit(stream, [&] {
+      if (!report.staging_kernels) in_.stage.run_plainly(device);
       check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
-      if (!report.staging_kernels) out_.stage.run_plainly(stream);
+      if (!report.staging_kernels) out_.stage.run_plainly(device);
     });
     temporaries_.clear();
     for (const std::size_t i : aliases_->changed_inputs()) {

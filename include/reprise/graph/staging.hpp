@@ -197,11 +197,10 @@ class Stage {
     }
   }
 
-  /// Without kernels, enqueues the items; what they point to must still live.
-  void run_plainly(c10::cuda::CUDAStream stream) const {
-    const c10::cuda::CUDAStreamGuard on_stream{stream};
+  /// Without kernels, enqueues the items on the current stream; what they point to must still live.
+  void run_plainly(c10::DeviceIndex device) const {
     for (const Copy& copy : copies_) copy_plainly(copy);
-    for (const Number& number : numbers_) number.write(stream.device());
+    for (const Number& number : numbers_) number.write({c10::kCUDA, device});
   }
 
  private:
