@@ -7,6 +7,7 @@
 
 #if REPRISE_HAS_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
+#include <torch/version.h>
 
 #include <cstddef>
 #include <mutex>
@@ -49,7 +50,12 @@ class Workspace {
 
   /// What one of each kind takes.
   static std::size_t full_bytes() {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 12
+    // This release does not export cuBLAS's size, so its largest default stands in.
+    return (std::size_t{32} << 20U) + at::cuda::getCUDABlasLtWorkspaceSize();
+#else
     return at::cuda::getChosenWorkspaceSize() + at::cuda::getCUDABlasLtWorkspaceSize();
+#endif
   }
 
   /// Takes out every workspace of `stream`.

@@ -28,7 +28,7 @@ inline bool hand_over(const Handover& handover, const torch::optim::Optimizer& o
     if (skip) skips.push_back(*skip);
   }
   const at::Tensor skipped = skips.empty() ? at::Tensor{} : at::stack(skips).cpu();
-  const float* next = skips.empty() ? nullptr : skipped.const_data_ptr<float>();
+  const float* next = skips.empty() ? nullptr : skipped.data_ptr<float>();
   bool any = false;
   for (std::size_t i = 0; i < trainable.size(); ++i) {
     if ((handover.skips[i] && *next++ != 0) || !handover.grads[i]) continue;

@@ -325,8 +325,7 @@ class Trainer {
     if (!completes()) return;
 
     const at::Tensor used = sums_->uses().gt(0).to(at::kCPU, at::kLong);
-    used_.assign(used.const_data_ptr<std::int64_t>(),
-                 used.const_data_ptr<std::int64_t>() + used.numel());
+    used_.assign(used.data_ptr<std::int64_t>(), used.data_ptr<std::int64_t>() + used.numel());
     if (!conclusion_) {
       GraphedOptions options = graphed_options();
       options.key = [this] {
