@@ -71,12 +71,13 @@ TEST_CASE("each Buckets pads its own dimension of its own fields") {
 
 TEST_CASE("outputs are cut only where they were seen to follow a padded size") {
   const auto fit = [](std::int64_t rows) { return Fit{{rows}, {16}}; };
-  const CutRule rows{fit(11), {{11, 16}, {16, 11}}, {{16, 16}, {16, 16}}};
+  CutRule rows{fit(11), {{11, 16}, {16, 11}}, {{16, 16}, {16, 16}}};
   REQUIRE(rows.covers(fit(9)));
   CHECK(rows.cuts(fit(9)) == Cuts{{9, 16}, {16, 9}});
+  CHECK(rows.cuts(fit(11)) == Cuts{{11, 16}, {16, 11}});
 
   // As after a stride of two: nothing but the size that was seen is known.
-  const CutRule halved{fit(11), {{6}}, {{8}}};
+  CutRule halved{fit(11), {{6}}, {{8}}};
   CHECK(halved.cuts(fit(11)) == Cuts{{6}});
   CHECK_FALSE(halved.covers(fit(13)));
   const CutRule unchanged{fit(15), {{8}}, {{8}}};

@@ -87,7 +87,7 @@ class BucketPlan {
 
   /// Nothing if the call is empty or lies above the last bucket. Sets the `true_size` values.
   std::optional<Fit> fit(Flat& in) const {
-    Fit result;
+    std::optional<Fit> result{std::in_place};
     bool fits = true;
     for (const Axis& axis : axes_) {
       const std::int64_t size = size_along(axis, in);
@@ -97,10 +97,11 @@ class BucketPlan {
       }
       const auto bucket = bucket_for(axis.buckets.sizes, size);
       fits = fits && bucket && size > 0;
-      result.sizes.push_back(size);
-      result.buckets.push_back(bucket.value_or(0));
+      result->sizes.push_back(size);
+      result->buckets.push_back(bucket.value_or(0));
     }
-    return fits ? std::optional{std::move(result)} : std::nullopt;
+    if (!fits) result.reset();
+    return result;
   }
 
   /// Replaces the padded ones among the `sizes` of leaf `index` by their `buckets`.
@@ -184,13 +185,14 @@ class BucketPlan {
         raise(Errc::input_mismatch, name(i), " has shape ", tensor.sizes(), " and so no dimension ",
               axis.buckets.dim, " to pad; leave it out of Buckets::fields");
       }
+      const std::int64_t own = tensor.size(*dim);
       if (!size) first = i;
-      if (size && *size != tensor.size(*dim)) {
-        raise(Errc::input_mismatch, name(i), " has size ", tensor.size(*dim), " in dimension ",
-              axis.buckets.dim, " but ", name(first), " has ", *size,
+      if (size && *size != own) {
+        raise(Errc::input_mismatch, name(i), " has size ", own, " in dimension ", axis.buckets.dim,
+              " but ", name(first), " has ", *size,
               "; list in Buckets::fields only those that share the dimension");
       }
-      size = tensor.size(*dim);
+      size = own;
     }
     if (size) return *size;
     if (!axis.buckets.fields.empty()) return axis.buckets.sizes.front();

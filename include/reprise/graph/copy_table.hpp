@@ -14,6 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "reprise/core/result.hpp"
@@ -28,8 +29,9 @@ class Pattern {
 
   /// `size` divides 16.
   Pattern(const void* element, std::size_t size) {
-    for (std::size_t at = 0; at < bytes_.size(); at += size)
-      std::memcpy(&bytes_[at], element, size);
+    std::memcpy(words_.data(), element, size);
+    for (; size < sizeof(copy_kernel::Word); size *= 2) words_[0] |= words_[0] << (size * 8);
+    if (size < sizeof words_) words_[1] = words_[0];
   }
 
   Pattern(const c10::Scalar& value, c10::ScalarType dtype) {
@@ -54,13 +56,15 @@ class Pattern {
 
   /// Turned so that, with an element at `start`, each address gets byte `address % 16`.
   [[nodiscard]] std::array<copy_kernel::Word, 2> words(copy_kernel::Word start) const {
-    std::array<unsigned char, 16> turned{};
-    for (std::size_t at = 0; at < 16; ++at) turned[(start + at) % 16] = bytes_[at];
-    return std::bit_cast<std::array<copy_kernel::Word, 2>>(turned);
+    auto [low, high] = words_;
+    if (start % 16 >= 8) std::swap(low, high);
+    const copy_kernel::Word bits = start % 8 * 8;
+    if (bits == 0) return {low, high};
+    return {(low << bits) | (high >> (64 - bits)), (high << bits) | (low >> (64 - bits))};
   }
 
  private:
-  std::array<unsigned char, 16> bytes_{};
+  std::array<copy_kernel::Word, 2> words_{};
 };
 
 /// The argument of one launch of the copy kernel. Its entries run in no particular order.
@@ -137,9 +141,12 @@ class CopyTable {
     const Word bytes = to.nbytes();
     const Word present = from.nbytes();
     if (present >= bytes) return add_bytes(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
-    Dimensions dimensions{{bytes, present, 1, 1}};
-    add_layout(address(to.mutable_data_ptr()), address(from.const_data_ptr()), dimensions,
-               pad != nullptr ? Pattern{*pad, to.scalar_type()} : Pattern{});
+    const Word start = address(to.mutable_data_ptr());
+    const auto padding =
+        (pad != nullptr ? Pattern{*pad, to.scalar_type()} : Pattern{}).words(start);
+    if (padding[0] != padding[1]) return add_general(to, from, pad);
+    add_flat(start, address(from.const_data_ptr()), present);
+    add_fill(start + present, padding[0], bytes - present);
   }
 
  private:

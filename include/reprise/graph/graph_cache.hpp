@@ -35,7 +35,7 @@ class GraphCache {
         pools_(std::max<std::size_t>(options_.instances, 1)) {}
 
   /// With `run` false it only makes the graph, whatever the admission policy says.
-  Bundled call(Flat& in, bool run) {
+  void call(Flat& in, Bundled& out, bool run) {
     const c10::Device device = device_for(in);
     const bool nested = inside_capture(device);
     const bool graphable = enabled_ && device.is_cuda() && !nested;
@@ -46,24 +46,22 @@ class GraphCache {
     // Inside a capture the body may be this very object's, whose lock is held.
     std::unique_lock lock{nested ? plan_mutex_ : mutex_};
     const BucketPlan* plan = (nested ? nested_plans_ : plans_).find(options_.buckets, in, *body_);
-    const std::optional<Fit> fit = plan != nullptr ? plan->fit(in) : Fit{};
+    const std::optional<Fit> fit =
+        plan != nullptr ? plan->fit(in) : std::optional<Fit>{std::in_place};
     if (graphable && fit && is_graphable(in)) {
       const std::size_t instance = instances_.of_current_stream(device, pools_.size());
       append_call(key, in, plan, *fit);
       key.append({device.index(), static_cast<std::int64_t>(instance)});
-      if (auto result = serve({in, device, plan, *fit, instance, key, run})) {
-        return *std::move(result);
-      }
+      if (serve({in, out, device, plan, *fit, instance, key, run})) return;
     }
-    if (!run) return {};
+    if (!run) return;
 
     // Eager calls may run side by side, but not beside a warm-up, which would roll them back.
     std::shared_lock gate{gate_, std::defer_lock};
     if (graphable) gate.lock();
     lock.unlock();
-    Bundled result = run_eagerly(*body_, in, device);
+    out = run_eagerly(*body_, in, device);
     if (!nested) ++eager_calls_;
-    return result;
   }
 
   [[nodiscard]] GraphedStats stats() const {
@@ -91,6 +89,7 @@ class GraphCache {
  private:
   struct Request {
     const Flat& in;
+    Bundled& out;
     c10::Device device;
     const BucketPlan* plan;
     const Fit& fit;
@@ -106,7 +105,7 @@ class GraphCache {
     std::optional<Error> padding_failure{};
     std::vector<CutRule> rules{};
 
-    [[nodiscard]] const CutRule* rule_for(const Fit& fit) const {
+    [[nodiscard]] CutRule* rule_for(const Fit& fit) {
       const auto found = std::find_if(rules.begin(), rules.end(),
                                       [&](const CutRule& rule) { return rule.covers(fit); });
       return found == rules.end() ? nullptr : &*found;
@@ -147,44 +146,42 @@ class GraphCache {
     }
   }
 
-  /// Nothing if the call is to run eagerly.
-  std::optional<Bundled> serve(const Request& request) {
+  /// False if the call is to run eagerly.
+  bool serve(const Request& request) {
+    const bool padded = request.fit.padded();
     for (bool fresh = false;; fresh = true) {
       Entry* entry = graphs_.find(request.key);
-      const CutRule* rule = entry != nullptr && request.fit.padded()
-                                ? entry->history->rule_for(request.fit)
-                                : nullptr;
-      if (entry == nullptr || (request.fit.padded() && rule == nullptr)) {
-        std::optional<Bundled> first_run;
-        if (!prepare(request, entry, first_run)) return first_run;
+      CutRule* rule = entry != nullptr && padded ? entry->history->rule_for(request.fit) : nullptr;
+      if (entry == nullptr || (padded && rule == nullptr)) {
+        bool has_run = false;
+        if (!prepare(request, entry, has_run)) return has_run;
         continue;
       }
-      if (!request.run) return Bundled{};
+      if (!request.run) return true;
       try {
-        Bundled result;
-        const Cuts cuts = rule != nullptr ? rule->cuts(request.fit) : Cuts{};
-        entry->graph->call(request.in, result.tensors, rule != nullptr ? &cuts : nullptr);
-        result.extents = entry->graph->output.extents;
+        const Cuts* cuts = padded ? &rule->cuts(request.fit) : nullptr;
+        entry->graph->call(request.in, request.out.tensors, cuts);
+        request.out.extents = entry->graph->output.extents;
         ++stats_.replays;
         admission_.on_replay(++entry->replays);
-        return result;
+        return true;
       } catch (const Exception& thrown) {
+        request.out.tensors.clear();
         // Arguments that alias each other are no trouble for an eager call.
-        if (thrown.code() == Errc::invalid_argument) return std::nullopt;
+        if (thrown.code() == Errc::invalid_argument) return false;
         if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
         const bool newborn = fresh && entry->replays == 0;
         graphs_.erase(request.key);
         // The others would keep the old weights in memory until their own next call.
         graphs_.erase_if([](const Entry& other) { return other.graph->is_stale(); });
-        if (newborn) return std::nullopt;
+        if (newborn) return false;
       }
     }
   }
 
   /// Makes the graph, or the rule for this padding, or both. False if the call is not to be
-  /// replayed; `first_run` has its outputs if it has run already.
-  [[gnu::cold]] bool prepare(const Request& request, Entry* entry,
-                             std::optional<Bundled>& first_run) {
+  /// replayed; `has_run` tells whether it has run already, and has its outputs.
+  [[gnu::cold]] bool prepare(const Request& request, Entry* entry, bool& has_run) {
     const std::shared_ptr<History> history =
         entry != nullptr ? entry->history : history_of(request);
     const bool needs_rule = request.fit.padded() && history->rule_for(request.fit) == nullptr;
@@ -208,7 +205,8 @@ class GraphCache {
         rehearsal.require_settled(exact, in);
       } catch (const Exception&) {
         if (!request.run || !rehearsal.first_run_stands()) throw;
-        first_run = rehearsal.commit_first_run(in);
+        request.out = rehearsal.commit_first_run(in);
+        has_run = true;
         return;
       }
       const Signature padded = request.plan->padded(exact, in, request.fit.buckets);
@@ -224,11 +222,11 @@ class GraphCache {
       add_graph(rehearsal, padded, request, history);
     });
 
-    if (first_run) {
-      for (std::size_t i = 0; i < first_run->tensors.size(); ++i) {
+    if (has_run) {
+      for (std::size_t i = 0; i < request.out.tensors.size(); ++i) {
         // Onto the caller's stream, which the allocator must know to be their user.
-        at::Tensor& output = first_run->tensors[i];
-        if (first_run->kinds[i] == LeafKind::in_place) continue;
+        at::Tensor& output = request.out.tensors[i];
+        if (request.out.kinds[i] == LeafKind::in_place) continue;
         output.record_stream(c10::impl::VirtualGuardImpl{c10::kCUDA}.getStream(request.device));
       }
       admission_.on_capture();

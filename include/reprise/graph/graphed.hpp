@@ -27,7 +27,8 @@ class Graphed {
     return detail::attempt(Errc::cuda_error, "the call failed", [&] {
       detail::Flat flat;
       detail::flatten(in, flat);
-      detail::Bundled out = cache_->call(flat, true);
+      detail::Bundled out;
+      cache_->call(flat, out, true);
       return detail::unflatten<Out>(out.tensors.data(), out.extents);
     });
   }
@@ -42,7 +43,8 @@ class Graphed {
       for (std::size_t i = 0; i < examples.size(); ++i) {
         detail::Flat flat;
         detail::flatten(examples[i], flat);
-        cache_->call(flat, false);
+        detail::Bundled unused;
+        cache_->call(flat, unused, false);
         if (progress) progress(i + 1, examples.size());
       }
     });

@@ -17,14 +17,13 @@ namespace reprise::detail {
 class CutRule {
  public:
   /// `exact` and `padded` are the output shapes of the two runs.
-  CutRule(Fit fit, Cuts exact, const Cuts& padded)
-      : fit_(std::move(fit)), exact_(std::move(exact)) {
-    proven_.assign(fit_.sizes.size(), !exact_.empty());
-    for (std::size_t out = 0; out < exact_.size(); ++out) {
+  CutRule(Fit fit, Cuts exact, const Cuts& padded) : fit_(std::move(fit)), cuts_(std::move(exact)) {
+    proven_.assign(fit_.sizes.size(), !cuts_.empty());
+    for (std::size_t out = 0; out < cuts_.size(); ++out) {
       const std::size_t before = follows_.size();
-      for (std::size_t dim = 0; dim < exact_[out].size(); ++dim) {
-        if (exact_[out][dim] == padded[out][dim]) continue;
-        const std::size_t axis = axis_with(fit_, exact_[out][dim], padded[out][dim]);
+      for (std::size_t dim = 0; dim < cuts_[out].size(); ++dim) {
+        if (cuts_[out][dim] == padded[out][dim]) continue;
+        const std::size_t axis = axis_with(fit_, cuts_[out][dim], padded[out][dim]);
         regular_ = regular_ && axis < fit_.sizes.size();
         follows_.push_back({out, dim, axis});
       }
@@ -50,12 +49,11 @@ class CutRule {
     return regular_;
   }
 
-  [[nodiscard]] Cuts cuts(const Fit& fit) const {
-    Cuts result = exact_;
-    if (!regular_) return result;
-    for (const Follow& follow : follows_)
-      result[follow.output][follow.dim] = fit.sizes[follow.axis];
-    return result;
+  /// Valid until the next call.
+  [[nodiscard]] const Cuts& cuts(const Fit& fit) {
+    if (!regular_) return cuts_;
+    for (const Follow& follow : follows_) cuts_[follow.output][follow.dim] = fit.sizes[follow.axis];
+    return cuts_;
   }
 
  private:
@@ -77,7 +75,7 @@ class CutRule {
   }
 
   Fit fit_;
-  Cuts exact_;
+  Cuts cuts_;
   std::vector<Follow> follows_;
   std::vector<bool> proven_;  ///< Every output follows this axis.
   bool regular_ = true;       ///< Every dimension that changed follows an axis.

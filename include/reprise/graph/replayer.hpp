@@ -127,9 +127,9 @@ class Replayer final : public Executable {
         out[i] = source ? *in.leaves[*source].tensor : output_buffers[i];
         continue;
       }
-      out[i] = cuts == nullptr
-                   ? allocate(slot.sizes, slot.strides, slot.dtype)
-                   : allocate((*cuts)[i], dense_strides(output_buffers[i], (*cuts)[i]), slot.dtype);
+      const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
+      out[i] = whole ? allocate(slot.sizes, slot.strides, slot.dtype)
+                     : allocate_like(output_buffers[i], (*cuts)[i]);
       out_.stage.add({&out[i], &output_buffers[i]});
     }
     launch(&in);
@@ -212,6 +212,14 @@ class Replayer final : public Executable {
                              at::ScalarType dtype) {
     return at::detail::empty_strided_generic(sizes, strides, allocator::get(),
                                              c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype);
+  }
+
+  /// With other sizes than `like`, in its memory format.
+  static at::Tensor allocate_like(const at::Tensor& like, c10::IntArrayRef sizes) {
+    const at::ScalarType dtype = like.scalar_type();
+    if (!like.is_contiguous()) return allocate(sizes, dense_strides(like, sizes), dtype);
+    return at::detail::empty_generic(sizes, allocator::get(),
+                                     c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype, {});
   }
 
   [[gnu::cold]] void add_copy_nodes(Graph& graph) {
