@@ -1,12 +1,4 @@
-// What a call costs the host, and what that means for a threaded server.
-#include <ATen/cuda/CUDAEvent.h>
-
-#include <atomic>
-#include <future>
-#include <mutex>
-#include <random>
-#include <thread>
-
+// What a call costs the host.
 #include "harness.hpp"
 #include "reprise/reprise.hpp"
 
@@ -110,104 +102,12 @@ void cache_hit(bench::Suite& suite, const std::string& name, reprise::GraphedOpt
   suite.row(name, {us[0], us[1], us[1] - us[0]}, bench::at_most(1));
 }
 
-/// Requests per second of threads that each have a stream and wait for every answer.
-double serve(const std::string& who, const bench::Body& handler, const bench::Body& reference,
-             const std::vector<c10::cuda::CUDAStream>& streams, const Tensors& requests) {
-  std::atomic<bool> done{false};
-  const auto client = [&](size_t id) {
-    const c10::cuda::CUDAStreamGuard guard{streams[id]};
-    std::minstd_rand random(id + 1);
-    Tensors request, answer;
-    int served = 0;
-    const double elapsed = bench::seconds([&] {
-      for (; served == 0 || !done; ++served) {
-        request = {requests[random() % requests.size()]};
-        answer = handler(request);
-        bench::synchronize();
-      }
-    });
-    bench::require_close(who, answer, reference(request));
-    return served / elapsed;
-  };
-  bench::synchronize();
-  std::vector<std::future<double>> clients;
-  clients.reserve(streams.size());
-  for (size_t id = 0; id < streams.size(); ++id) {
-    clients.push_back(std::async(std::launch::async, client, id));
-  }
-  std::this_thread::sleep_for(std::chrono::milliseconds{150});
-  done = true;
-  double rate = 0;
-  for (auto& each : clients) rate += each.get();
-  return rate;
-}
-
-void server(bench::Suite& suite) {
-  constexpr int64_t width = 256, largest = 32;
-  auto weights = random_tensors(8, {width, width});
-  for (auto& weight : weights) weight *= std::sqrt(2.0 / width);
-  const bench::Body mlp = [&](const Tensors& in) {
-    auto x = in[0];
-    for (const auto& weight : weights) x = at::gelu(at::linear(x, weight));
-    return Tensors{x};
-  };
-  Tensors requests;
-  for (int64_t rows = 1; rows <= largest; ++rows) {
-    requests.push_back(at::randn({rows, width}, at::kCUDA));
-  }
-
-  // One graph for the largest batch. The mutex covers only the enqueueing; an event orders callers.
-  bench::HandWritten hand{mlp, {requests.back()}};
-  std::mutex mutex;
-  at::cuda::CUDAEvent idle;
-  const bench::Body by_hand = [&](const Tensors& in) {
-    const auto stream = c10::cuda::getCurrentCUDAStream();
-    const auto input = hand.inputs()[0].narrow(0, 0, in[0].size(0));
-    const auto output = hand.outputs()[0].narrow(0, 0, in[0].size(0));
-    const std::scoped_lock lock{mutex};
-    idle.block(stream);
-    input.copy_(in[0]);
-    hand.graph().replay();
-    Tensors answer{output.clone()};
-    idle.record(stream);
-    return answer;
-  };
-
-  reprise::GraphedOptions options{.buckets = reprise::Buckets{.dim = 0, .sizes = {8, 16, largest}}};
-  auto net = reprise::graphed<Tensors>(mlp, options);
-  options.instances = 4;
-  auto several = reprise::graphed<Tensors>(mlp, options);
-
-  const std::vector<std::pair<std::string, bench::Body>> contenders{
-      {"eager", mlp},
-      {"hand-written behind a mutex", by_hand},
-      {"reprise", [&](const Tensors& in) { return or_throw(net(in)); }},
-      {"reprise, 4 instances", [&](const Tensors& in) { return or_throw(several(in)); }}};
-  std::vector<c10::cuda::CUDAStream> streams;
-  while (streams.size() < 8) streams.push_back(c10::cuda::getStreamFromPool());
-
-  constexpr int warm_rounds = 2, timed_rounds = 5;
-  std::vector<std::vector<double>> rates(contenders.size());
-  for (int round = 0; round < warm_rounds + timed_rounds; ++round) {
-    for (size_t i = 0; i < contenders.size(); ++i) {
-      const double rate = serve(contenders[i].first, contenders[i].second, mlp, streams, requests);
-      if (round >= warm_rounds) rates[i].push_back(rate);
-    }
-  }
-  for (size_t i = 0; i < contenders.size(); ++i) {
-    const double rate = bench::median(rates[i]);
-    suite.row(contenders[i].first,
-              {rate, rate / bench::median(rates[0]), rate / bench::median(rates[1])});
-  }
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
-  bench::Suite suite{
-      argc, argv,
-      "Times calls of a ten-kernel body on float32 tensors of 4,096 elements, and a\n"
-      "threaded server. Workloads: host, back_to_back, replay, cache_hit, server."};
+  bench::Suite suite{argc, argv,
+                     "Times calls of a ten-kernel body on float32 tensors of 4,096 elements.\n"
+                     "Workloads: host, back_to_back, replay, cache_hit."};
 
   suite.table("Host time per call, us", {"eager", "hand-written", "reprise", "speed-up"});
   suite.run("host", [&] { host_time(suite, 1, 3); });
@@ -228,9 +128,5 @@ int main(int argc, char** argv) {
   suite.run("cache_hit", [&] {
     cache_hit(suite, "padded to a bucket", {.buckets = reprise::Buckets{.sizes = {1024, 5120}}});
   });
-
-  suite.table("Server: 8 threads, batches of 1 to 32, MLP of 8 x (Linear 256, GELU)",
-              {"requests/s", "over eager", "over hand-written"});
-  suite.run("server", [&] { server(suite); });
   return suite.finish();
 }

@@ -19,7 +19,16 @@ from typing import Any
 from probe import gpu_architectures
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("overhead", "inference", "cost", "training", "kernels", "kernels_cupy", "compile_time")
+PARTS = (
+    "overhead",
+    "serving",
+    "inference",
+    "cost",
+    "training",
+    "kernels",
+    "kernels_cupy",
+    "compile_time",
+)
 TRACED = ("googlenet", "inception_v3", "bert", "resnet50", "mobilenet_v3")
 COMPILE_TIME_TARGET = 1.5
 SKIP_STATUS = 77
