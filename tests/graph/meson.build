@@ -1,4 +1,5 @@
 unit_sources += files(
+  'caller_stream_test.cpp',
   'capture_test.cpp',
   'copy_table_test.cpp',
   'graphed_test.cpp',

@@ -1,12 +1,9 @@
 // What a graph is made of, and the edits made to it. The profiler and the reading of kernel
 // arguments do not mix with compute-sanitizer.
 
-#include <torch/csrc/autograd/profiler_kineto.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +12,7 @@
 #include "reprise/cuda/kernel_arguments.hpp"
 #include "reprise/graph/memory_nodes.hpp"
 #include "reprise/reprise.hpp"
+#include "support/profile.hpp"
 #include "support/test.hpp"
 
 namespace nodes_test {
@@ -24,14 +22,7 @@ using test::gpu;
 /// The names of the CUDA calls that the host makes during `work`.
 template <class F>
 std::vector<std::string> cuda_calls(F work) {
-  namespace profiler = torch::autograd::profiler;
-  using torch::profiler::impl::ActivityType;
-  const torch::profiler::impl::ProfilerConfig config{torch::profiler::impl::ProfilerState::KINETO};
-  const std::set<ActivityType> activities{ActivityType::CPU, ActivityType::CUDA};
-  profiler::prepareProfiler(config, activities);
-  profiler::enableProfiler(config, activities);
-  work();
-  const auto result = profiler::disableProfiler();
+  const auto result = test::profile(work);
   std::vector<std::string> names;
   for (const auto& event : result->events()) {
     if (event.deviceType() == at::kCPU && event.name().starts_with("cu"))

@@ -13,6 +13,7 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -101,8 +102,8 @@ inline void return_to_driver(PoolId pool) {
   });
 }
 
-/// Memory for large short-lived copies, which would otherwise stay in the cache of a stream that
-/// only captures use. It must outlive its tensors.
+/// Memory for large short-lived copies, which would otherwise stay in the allocator's cache.
+/// It must outlive its tensors.
 class ScratchPool {
  public:
   ScratchPool() = default;
@@ -115,12 +116,13 @@ class ScratchPool {
     });
   }
 
-  /// Runs `allocate` with the current stream's allocations going to this pool.
+  /// Runs `allocate` with this thread's allocations going to this pool.
   template <class F>
   auto with(c10::DeviceIndex device, F&& allocate) {
     device_ = device;
-    const cudaStream_t current = c10::cuda::getCurrentCUDAStream(device);
-    allocator::beginAllocateToPool(device, id_, [=](cudaStream_t s) { return s == current; });
+    allocator::beginAllocateToPool(device, id_, [own = std::this_thread::get_id()](cudaStream_t) {
+      return std::this_thread::get_id() == own;
+    });
     ++uses_;
     const auto end = c10::make_scope_exit([&] { allocator::endAllocateToPool(device, id_); });
     return std::forward<F>(allocate)();

@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -24,9 +25,11 @@
 
 namespace reprise::detail {
 
-/// The stream on which a device's warm-ups and captures run, under the `CaptureLock`. The allocator
-/// caches blocks by stream, so a single one lets each capture use the last one's memory.
-inline c10::cuda::CUDAStream capture_stream(c10::Device device) {
+/// The stream that the current device's graphs are captured on, under the `CaptureLock`; nothing
+/// ever runs on it. The allocator caches blocks by stream, so a single one lets graphs share a
+/// pool's memory.
+inline c10::cuda::CUDAStream capture_stream() {
+  const c10::Device device{c10::kCUDA, c10::cuda::current_device()};
   static auto* const streams = new std::map<c10::DeviceIndex, Stream>;
   auto found = streams->find(device.index());
   if (found == streams->end()) {
@@ -45,8 +48,9 @@ struct Draw {
   std::uint64_t distance = 0;
 };
 
-/// A thread-local capture of the current stream into a pool, which leaves libtorch whole however it
-/// ends. `at::cuda::CUDAGraph` only keeps libtorch's books: it cannot end a broken capture, so this
+/// A thread-local capture into a pool, which leaves libtorch whole however it ends. The capture
+/// stream is current for as long as this object lives.
+/// `at::cuda::CUDAGraph` only keeps libtorch's books: it cannot end a broken capture, so this
 /// class always ends the real one itself, and gives that object an empty one to finish.
 class StreamCapture {
  public:
@@ -59,9 +63,10 @@ class StreamCapture {
     at::Generator shared = at::cuda::detail::getDefaultCUDAGenerator(stream_.device_index());
     const std::scoped_lock lock{shared.mutex()};
     const at::Generator real = shared.graphsafe_get_state();
-    shared.graphsafe_set_state(at::cuda::detail::createCUDAGenerator(stream_.device_index()));
+    shared.graphsafe_set_state(host_only_generator());
     const auto put_back = c10::make_scope_exit([&] { shared.graphsafe_set_state(real); });
 #endif
+    on_stream_.emplace(stream_);
     books_->capture_begin(pool.books.id, cudaStreamCaptureModeThreadLocal);
     pool.divert([id = capture_info(stream_).id](cudaStream_t stream) {
       const CaptureInfo info = capture_info(stream);
@@ -145,6 +150,17 @@ class StreamCapture {
     void process(const c10::Warning& /*empty_graph*/) override {}
   };
 
+#if !REPRISE_RANDOM_STATE_PER_CAPTURE
+  /// `capture_begin` fills in the default generator's seed and offset, which would be two launches
+  /// on the capture stream. This one counts as registered already, and has them on the CPU.
+  [[nodiscard]] at::Generator host_only_generator() const {
+    auto state = c10::make_intrusive<at::CUDAGeneratorState>();
+    state->registered_graphs_.insert(books_.get());
+    state->seed_extragraph_ = state->offset_extragraph_ = at::empty({1}, at::kLong);
+    return at::make_generator<at::CUDAGeneratorImpl>(stream_.device_index(), state);
+  }
+#endif
+
   std::pair<UniqueGraph, cudaError_t> end_capture() {
     cudaGraph_t graph = nullptr;
     const cudaError_t status = cudaStreamEndCapture(stream_, &graph);
@@ -154,7 +170,8 @@ class StreamCapture {
   }
 
   Pool* pool_;
-  c10::cuda::CUDAStream stream_ = c10::cuda::getCurrentCUDAStream();
+  c10::cuda::CUDAStream stream_ = capture_stream();
+  std::optional<c10::cuda::CUDAStreamGuard> on_stream_;
   std::shared_ptr<at::cuda::CUDAGraph> books_ = std::make_shared<at::cuda::CUDAGraph>(true);
   at::Tensor seeds_;
   std::vector<Draw> draws_;

@@ -135,6 +135,7 @@ class Builder {
   std::unique_ptr<Replayer> capture(bool try_overlap) {
     const Run& eager = rehearsal_->last();
     Body& body = rehearsal_->body();
+    const c10::cuda::CUDAStream stream = capture_stream();
     Captured captured = [&] {
       // A raw launch on a stream that was not forked runs for real.
       const auto undo = c10::make_scope_exit([&] { quietly([&] { rehearsal_->restore(); }); });
@@ -143,6 +144,7 @@ class Builder {
           *signature_,
           *example_,
           {try_overlap ? options_->overlap_memory : 0, eager.record.backward, shared_ != nullptr}};
+      session.recorder().renew_accumulators(eager.record, stream);
       Bundled outputs;
       try {
         const auto swap = rehearsal_->swap_default(session, session.recorder());
@@ -153,6 +155,9 @@ class Builder {
       return session.finish(std::move(outputs), body.output_paths);
     }();
 
+    // An extension's operator may take the current stream's handle as a number.
+    replace_integer(captured.record, reinterpret_cast<std::intptr_t>(stream.stream()),
+                    reinterpret_cast<std::intptr_t>(rehearsal_->bench().stream()));
     if (const auto changes = differences(eager.record, captured.record); !changes.empty()) {
       // TorchScript may fuse after runs that agreed. Any other late change would come again.
       const auto& steps = captured.record.steps;

@@ -223,12 +223,6 @@ class GraphCache {
     });
 
     if (has_run) {
-      for (std::size_t i = 0; i < request.out.tensors.size(); ++i) {
-        // Onto the caller's stream, which the allocator must know to be their user.
-        at::Tensor& output = request.out.tensors[i];
-        if (request.out.kinds[i] == LeafKind::in_place) continue;
-        output.record_stream(c10::impl::VirtualGuardImpl{c10::kCUDA}.getStream(request.device));
-      }
       admission_.on_capture();
       ++eager_calls_;
       return false;

@@ -195,7 +195,7 @@ class Rehearsal final : private Hooks {
   /// exactly the effect of one call.
   [[nodiscard]] bool first_run_stands() const { return first_run_stands_; }
 
-  /// Lets the first run count as a call with `in`. The outputs are on the capture stream.
+  /// Lets the first run count as a call with `in`.
   Bundled commit_first_run(const Flat& in) {
     const at::NoGradGuard no_grad;
     rollback_.apply(first_->state);

@@ -48,8 +48,8 @@ struct SessionOptions {
   bool shared = false;
 };
 
-/// One run of a body with the stream capturing. The thread's operators are recorded from
-/// construction to `finish` or destruction. It needs a `Workbench` around it.
+/// One run of a body with the capture stream current and capturing. The thread's operators are
+/// recorded from construction to `finish` or destruction. It needs a `Workbench` around it.
 class Session final : public Hooks {
  public:
   Session(std::shared_ptr<Pool> pool, const Signature& signature, const Flat& example,

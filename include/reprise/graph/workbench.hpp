@@ -1,13 +1,11 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <c10/core/StreamGuard.h>
 
 #include <functional>
 #include <memory>
 #include <optional>
 
-#include "reprise/core/stream_scope.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/graph/body.hpp"
@@ -47,8 +45,9 @@ inline void require_gpu(c10::Device device) {
         " but a graph needs CUDA tensors; move them, or use reprise::graphed, which runs eagerly");
 }
 
-/// Where bodies are warmed up and captured: the right to capture, and the capture stream, made
-/// current and ordered after the caller's. For CPU tensors there is nothing to set up.
+/// Where bodies are warmed up, verified and timed: the right to capture, and the caller's stream.
+/// All launches go to that stream, since a process that has launched on a second one runs every
+/// graph more slowly from then on. For CPU tensors there is nothing to set up.
 class Workbench {
  public:
   explicit Workbench(c10::Device device) : device_(device) {
@@ -63,27 +62,28 @@ class Workbench {
 #if REPRISE_HAS_CUDA
     require_native_allocator();
     lock_.emplace();
-    scope_.emplace(capture_stream(device));
+    scope_.emplace(c10::cuda::getCurrentCUDAStream(device.index()));
+    // To autograd's threads that handle means another stream, which nothing orders with this one.
+    if (stream() == cudaStreamPerThread) backward_here_.emplace();
 #endif
   }
   Workbench(const Workbench&) = delete;
   Workbench& operator=(const Workbench&) = delete;
   ~Workbench() {
-#if REPRISE_HAS_CUDA
-    if (!scope_) return;
-    quietly([&] {
-      (void)succeeded(cudaStreamSynchronize(capture_stream(device_)));
-      (void)Workspace::take(capture_stream(device_));
-    });
-#endif
+    quietly([&] { synchronize(); });
   }
 
   [[nodiscard]] c10::Device device() const { return device_; }
 
-  /// The host waits for the capture stream.
+#if REPRISE_HAS_CUDA
+  /// The caller's, even while the capture stream is current.
+  [[nodiscard]] cudaStream_t stream() const { return scope_->current_stream(); }
+#endif
+
+  /// The host waits for the caller's stream.
   void synchronize() const {
 #if REPRISE_HAS_CUDA
-    if (scope_) check_cuda(cudaStreamSynchronize(capture_stream(device_)), "run the body");
+    if (scope_) check_cuda(cudaStreamSynchronize(stream()), "run the body");
 #endif
   }
 
@@ -123,7 +123,8 @@ class Workbench {
 #if REPRISE_HAS_CUDA
   std::optional<CaptureLock> lock_;
   ScratchPool scratch_;
-  std::optional<StreamScope> scope_;
+  std::optional<c10::cuda::CUDAStreamGuard> scope_;
+  std::optional<BackwardOnThisThread> backward_here_;
 #endif
 };
 

@@ -3,6 +3,7 @@
 // The few things that reprise asks of autograd, across libtorch's two kinds of node pointer.
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -37,24 +38,42 @@ void set_accumulator(const at::Tensor& leaf, const Pointer& node) {
 }
 
 /// A leaf's gradient accumulator remembers the stream it was made on, and lives as long as any loss
-/// computed from the leaf. Backward would wait for that stream and so break a capture; this makes
-/// leaves get new accumulators until `restore`.
+/// computed from the leaf. One from before a capture would break it, and one from within would draw
+/// later eager work onto the capture stream. So leaves get new accumulators until `restore`.
 class FreshAccumulators {
  public:
   void renew(const at::Tensor& tensor, c10::Stream stream) {
     if (!tensor.requires_grad() || !tensor.is_leaf()) return;
     NodePointer old = torch::autograd::impl::try_get_grad_accumulator(tensor);
-    if (!old || old->stream() == stream) return;
-    set_accumulator(tensor, NodePointer{});
+    if (old && old->stream() == stream) return;
+    if (old) set_accumulator(tensor, NodePointer{});
     replaced_.emplace_back(tensor, std::move(old));
   }
 
   void restore() {
-    for (const auto& [leaf, old] : std::exchange(replaced_, {})) set_accumulator(leaf, old);
+    // Backwards, as a leaf may have been renewed twice.
+    for (; !replaced_.empty(); replaced_.pop_back()) {
+      const auto& [leaf, old] = replaced_.back();
+      if (torch::autograd::impl::try_get_grad_accumulator(leaf) != old) set_accumulator(leaf, old);
+    }
   }
 
  private:
   std::vector<std::pair<at::Tensor, NodePointer>> replaced_;
+};
+
+/// Keeps backward off autograd's own threads while it lives.
+class BackwardOnThisThread {
+ public:
+  [[nodiscard]] BackwardOnThisThread() { state().set_multithreading_enabled(false); }
+  BackwardOnThisThread(const BackwardOnThisThread&) = delete;
+  BackwardOnThisThread& operator=(const BackwardOnThisThread&) = delete;
+  ~BackwardOnThisThread() { state().set_multithreading_enabled(before_); }
+
+ private:
+  static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
+
+  bool before_ = state().get_multithreading_enabled();
 };
 
 /// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.

@@ -13,6 +13,7 @@
 
 #include "reprise/core/result.hpp"
 #include "reprise/trace/call_site.hpp"
+#include "reprise/trace/digest.hpp"
 #include "reprise/trace/extent.hpp"
 #include "reprise/trace/interceptor.hpp"
 
@@ -121,6 +122,17 @@ inline void forget_addresses(Record& record, Range range) {
   for (Step& step : record.steps) {
     for (Argument& argument : step.arguments) {
       if (range.overlaps({argument.address, argument.address + 1})) argument.address = 0;
+    }
+  }
+}
+
+/// Makes `differences` take each integer argument that is `from` for `to`.
+inline void replace_integer(Record& record, std::int64_t from, std::int64_t to) {
+  for (Step& step : record.steps) {
+    for (Argument& argument : step.arguments) {
+      if (!argument.shown.isInt() || argument.shown.toInt() != from) continue;
+      argument.shown = to;
+      argument.digest = digest_of(argument.shown);
     }
   }
 }

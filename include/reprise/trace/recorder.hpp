@@ -26,6 +26,17 @@ class Recorder final : public Scribe {
   /// For code that draws outside any operator: the caller swaps the default generator throughout.
   void leave_default_generator() { swaps_default_ = false; }
 
+  /// A custom autograd function takes its inputs' accumulators before any operator shows them, so
+  /// the leaves that an `earlier` run used get new ones for `stream` at once.
+  void renew_accumulators(const Record& earlier, c10::Stream stream) {
+    for (const Buffer& buffer : earlier.buffers) {
+      for (const WeakTensor& owner : buffer.owners) {
+        const auto leaf = buffer.device.is_cuda() ? owner.lock() : nullptr;
+        if (leaf) accumulators_.renew(at::Tensor{leaf}, stream);
+      }
+    }
+  }
+
   /// Ends the recording. Threads that still carry the recorder pass through it from now on.
   Record finish() {
     const std::scoped_lock lock{mutex_};
