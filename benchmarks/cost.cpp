@@ -1,11 +1,12 @@
 // How capture time grows with the body, and whether memory stays put.
 #include <unistd.h>
 
+#include <fstream>
 #include <numeric>
 #include <random>
 
-#include "harness.hpp"
 #include "reprise/reprise.hpp"
+#include "suite.hpp"
 
 namespace {
 
@@ -122,10 +123,7 @@ void buckets(bench::Suite& suite, bool shuffled) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  bench::Suite suite{
-      argc, argv,
-      "Measures capture time against the size of the body, and memory over time and\n"
-      "across buckets. Workloads: buckets, scaling, cycles, calls."};
+  bench::Suite suite{argc, argv};
   suite.table("Device memory of 32 batch buckets, MiB", {"largest alone", "all", "ratio"});
   for (const bool shuffled : {false, true}) suite.run("buckets", [&] { buckets(suite, shuffled); });
 

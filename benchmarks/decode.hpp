@@ -1,5 +1,5 @@
 // The decode workload: one token through a Llama-style model with random bfloat16 weights, with
-// norm and rotary embedding written in plain operators. tools/bench_compile.py has its Python twin.
+// norm and rotary embedding written in plain operators.
 #pragma once
 
 #include <ATen/ATen.h>

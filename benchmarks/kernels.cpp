@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "decode.hpp"
-#include "harness.hpp"
 #include "reprise/kernel.hpp"
 #include "reprise/reprise.hpp"
+#include "suite.hpp"
 
 namespace {
 
@@ -116,7 +116,7 @@ void decode(bench::Suite& suite) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  bench::Suite suite{argc, argv, "Kernels compiled at run time: bandwidth, host time and fusion."};
+  bench::Suite suite{argc, argv};
   const std::vector<Function> functions{
       {"multiply_add", "x * y + x",
        [](const at::Tensor& x, const at::Tensor& y) { return x * y + x; }},

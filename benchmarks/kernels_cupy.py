@@ -1,6 +1,5 @@
 """CuPy's ElementwiseKernel on the float32 workloads of kernels.cpp, timed in the same way."""
 
-import argparse
 import importlib
 import json
 import statistics
@@ -8,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 SKIPPED = 77
@@ -56,50 +54,34 @@ def measure(cupy: Any) -> list[dict[str, Any]]:
     copy = cupy.empty_like(x)
     copied = 2e-3 * x.nbytes / median_us(cupy, lambda: cupy.copyto(copy, x), 8, wait=True)
 
-    bandwidth = []
+    rows = []
+    table = {"title": "CuPy bandwidth, GB/s", "columns": ["copy", "CuPy", "of copy"]}
     for name, second in [*((name, y) for name in EXPRESSIONS), ("multiply_add", y[0])]:
         us = median_us(cupy, checked_call(cupy, name, x, second), 8, wait=True)
         rate = 1e-3 * (2 * x.nbytes + second.nbytes) / us
         label = f"{name}, Float" + ("" if second is y else ", broadcast row")
         figures = [copied, rate, rate / copied]
-        bandwidth.append({"name": label, "workload": "bandwidth", "figures": figures})
+        rows.append({**table, "name": label, "figures": figures})
 
     x, y = x[:64, :64].copy(), y[:64, :64].copy()
-    host_time = []
+    table = {"title": "CuPy host time per call, us", "columns": ["CuPy"]}
     for label, second in [("sin_cos", y), ("sin_cos, broadcast row", y[0])]:
         us = median_us(cupy, checked_call(cupy, "sin_cos", x, second), 20, wait=False)
-        host_time.append({"name": label, "workload": "host_time", "figures": [us]})
+        rows.append({**table, "name": label, "figures": [us]})
 
-    return [
-        {
-            "title": "CuPy bandwidth, GB/s",
-            "columns": ["copy", "CuPy", "of copy"],
-            "rows": bandwidth,
-        },
-        {"title": "CuPy host time per call, us", "columns": ["CuPy"], "rows": host_time},
-    ]
+    return rows
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the tables to FILE")
-    args = parser.parse_args()
+    """Writes each row as benchmarks/suite.hpp does."""
     try:
         cupy = importlib.import_module("cupy")
-        card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        cupy.cuda.runtime.getDeviceProperties(0)
     except (ImportError, RuntimeError) as error:
-        print(f"skipped: this benchmark needs CuPy and a CUDA device ({error})")
+        print(f"skipped: this benchmark needs CuPy and a CUDA device ({error})", file=sys.stderr)
         return SKIPPED
-
-    print(f"{card}, CuPy {cupy.__version__}")
-    tables = measure(cupy)
-    for table in tables:
-        print(f"\n{table['title']}\n{'':36}" + "".join(f"{c:>10}" for c in table["columns"]))
-        for row in table["rows"]:
-            print(f"{row['name']:36}" + "".join(f"{figure:10.2f}" for figure in row["figures"]))
-    if args.json:
-        results = {"card": card, "cupy": cupy.__version__, "tables": tables, "failures": []}
-        args.json.write_text(json.dumps(results) + "\n")
+    for row in measure(cupy):
+        print(json.dumps(row))
     return 0
 
 

@@ -1,73 +1,66 @@
-// A threaded server with random batch sizes, and what each of its buckets costs the GPU.
+// One contender's requests a second, in a threaded server with random batch sizes. A workload is
+// one_bucket or three_buckets, with _x4 at its end for four instances.
 #include <ATen/cuda/CUDAEvent.h>
 
 #include <atomic>
+#include <deque>
 #include <future>
 #include <memory>
 #include <mutex>
 #include <random>
 #include <thread>
 
-#include "harness.hpp"
-#include "reprise/reprise.hpp"
+#include "with_reprise.hpp"
+#include "workloads.hpp"
 
 namespace {
 
 using bench::Tensors;
-using reprise::or_throw;
 using Sizes = std::vector<int64_t>;
+using Streams = std::vector<c10::cuda::CUDAStream>;
 
 constexpr int64_t width = 256, largest = 32;
 
 at::Tensor random_rows(int64_t rows) { return at::randn({rows, width}, at::kCUDA); }
 
-bench::Body random_mlp() {
-  Tensors weights(8);
-  for (auto& weight : weights) weight = random_rows(width) * std::sqrt(2.0 / width);
-  return [weights](const Tensors& in) {
-    auto x = in[0];
-    for (const auto& weight : weights) x = at::gelu(at::linear(x, weight));
-    return Tensors{x};
-  };
-}
-
-/// A hand-written graph for each of `buckets`. The mutex covers only the enqueueing;
-/// an event orders callers.
-bench::Body by_hand(const bench::Body& body, const Sizes& buckets) {
-  struct Shared {
+/// A hand-written graph for each bucket and instance. As with reprise, `streams` take the
+/// instances in turn. The mutex covers only the enqueueing; an event orders an instance's callers.
+bench::Body by_hand(const bench::Body& body, const Sizes& buckets, size_t count,
+                    const Streams& streams) {
+  struct Instance {
     std::map<int64_t, bench::HandWritten> graphs;
     std::mutex mutex;
     at::cuda::CUDAEvent idle;
   };
-  const auto shared = std::make_shared<Shared>();
-  for (const int64_t rows : buckets) {
-    shared->graphs.try_emplace(rows, body, Tensors{random_rows(rows)});
+  const auto instances = std::make_shared<std::deque<Instance>>(count);
+  for (Instance& instance : *instances) {
+    const c10::cuda::CUDAStream capture_stream = c10::cuda::getStreamFromPool();
+    for (const int64_t rows : buckets) {
+      instance.graphs.try_emplace(rows, body, Tensors{random_rows(rows)}, capture_stream);
+    }
   }
-  return [shared](const Tensors& in) {
-    const int64_t rows = in[0].size(0);
-    bench::HandWritten& hand = shared->graphs.lower_bound(rows)->second;
+  return [instances, streams](const Tensors& in) {
     const auto stream = c10::cuda::getCurrentCUDAStream();
+    const auto position = static_cast<size_t>(std::ranges::find(streams, stream) - streams.begin());
+    Instance& instance = (*instances)[position % instances->size()];
+    const int64_t rows = in[0].size(0);
+    bench::HandWritten& hand = instance.graphs.lower_bound(rows)->second;
     const auto input = hand.inputs()[0].narrow(0, 0, rows);
     const auto output = hand.outputs()[0].narrow(0, 0, rows);
-    const std::scoped_lock lock{shared->mutex};
-    shared->idle.block(stream);
+    Tensors answer{at::empty_like(output)};
+    const std::scoped_lock lock{instance.mutex};
+    instance.idle.block(stream);
     input.copy_(in[0]);
     hand.graph().replay();
-    Tensors answer{output.clone()};
-    shared->idle.record(stream);
+    answer[0].copy_(output);
+    instance.idle.record(stream);
     return answer;
   };
 }
 
-bench::Body with_reprise(const bench::Body& body, const Sizes& buckets, size_t instances) {
-  const auto net = std::make_shared<reprise::Graphed<Tensors, Tensors>>(reprise::graphed<Tensors>(
-      body, {.buckets = reprise::Buckets{.sizes = buckets}, .instances = instances}));
-  return [net](const Tensors& in) { return or_throw((*net)(in)); };
-}
-
 /// Requests per second of threads that each have a stream and wait for every answer.
-double serve(const std::string& who, const bench::Body& handler, const bench::Body& reference,
-             const std::vector<c10::cuda::CUDAStream>& streams, const Tensors& requests) {
+double serve(const bench::Body& handler, const bench::Body& reference, const Streams& streams,
+             const Tensors& requests) {
   std::atomic<bool> done{false};
   const auto client = [&](size_t id) {
     const c10::cuda::CUDAStreamGuard guard{streams[id]};
@@ -81,7 +74,7 @@ double serve(const std::string& who, const bench::Body& handler, const bench::Bo
         bench::synchronize();
       }
     });
-    bench::require_close(who, answer, reference(request));
+    bench::require_close("the server", answer, reference(request));
     return served / elapsed;
   };
   bench::synchronize();
@@ -90,68 +83,47 @@ double serve(const std::string& who, const bench::Body& handler, const bench::Bo
   for (size_t id = 0; id < streams.size(); ++id) {
     clients.push_back(std::async(std::launch::async, client, id));
   }
-  std::this_thread::sleep_for(std::chrono::milliseconds{150});
+  std::this_thread::sleep_for(std::chrono::milliseconds{100});
   done = true;
   double rate = 0;
   for (auto& each : clients) rate += each.get();
   return rate;
 }
 
-void server(bench::Suite& suite) {
-  const bench::Body mlp = random_mlp();
+void enter(bench::Contender& self) {
+  const Sizes buckets = self.workload.starts_with("one") ? Sizes{largest} : Sizes{8, 16, largest};
+  const size_t instances = self.workload.ends_with("_x4") ? 4 : 1;
+  const bench::Body mlp = bench::mlp(largest).body;
   Tensors requests;
   for (int64_t rows = 1; rows <= largest; ++rows) requests.push_back(random_rows(rows));
-
-  const Sizes one{largest}, three{8, 16, largest};
-  const std::vector<std::pair<std::string, bench::Body>> contenders{
-      {"eager", mlp},
-      {"32: hand-written", by_hand(mlp, one)},
-      {"32: reprise", with_reprise(mlp, one, 1)},
-      {"32: reprise, 4 instances", with_reprise(mlp, one, 4)},
-      {"8, 16, 32: hand-written", by_hand(mlp, three)},
-      {"8, 16, 32: reprise", with_reprise(mlp, three, 1)},
-      {"8, 16, 32: reprise, 4 instances", with_reprise(mlp, three, 4)}};
-  std::vector<c10::cuda::CUDAStream> streams;
+  Streams streams;
   while (streams.size() < 8) streams.push_back(c10::cuda::getStreamFromPool());
+  for (const at::Tensor& request : requests) mlp({request});
 
-  constexpr int warm_rounds = 2, timed_rounds = 5;
-  std::vector<std::vector<double>> rates(contenders.size());
-  for (int round = 0; round < warm_rounds + timed_rounds; ++round) {
-    for (size_t i = 0; i < contenders.size(); ++i) {
-      const double rate = serve(contenders[i].first, contenders[i].second, mlp, streams, requests);
-      if (round >= warm_rounds) rates[i].push_back(rate);
+  self.wait_until_alone();
+  bench::Body handler = mlp;
+  if (self.name == "hand-written") {
+    handler = by_hand(mlp, buckets, instances, streams);
+  } else if (self.name != "eager") {
+    self.require_name("reprise");
+    handler = bench::calling(
+        std::make_shared<reprise::Graphed<Tensors, Tensors>>(reprise::graphed<Tensors>(
+            mlp, {.buckets = reprise::Buckets{.sizes = buckets}, .instances = instances})));
+  }
+  bench::synchronize();
+  // Every stream meets every size before the clock runs.
+  for (const c10::cuda::CUDAStream stream : streams) {
+    const c10::cuda::CUDAStreamGuard guard{stream};
+    for (const at::Tensor& request : requests) {
+      bench::require_close(self.name, handler({request}), mlp({request}));
     }
   }
-  for (size_t i = 0; i < contenders.size(); ++i) {
-    const double rate = bench::median(rates[i]);
-    suite.row(contenders[i].first,
-              {rate, rate / bench::median(rates[0]), rate / bench::median(rates[1])});
-  }
-}
-
-void bucket(bench::Suite& suite, int64_t rows) {
-  const bench::Body mlp = random_mlp();
-  const Tensors in{random_rows(rows)};
-  bench::HandWritten hand{mlp, in};
-  const bench::Body net = with_reprise(mlp, {rows}, 1);
-  bench::require_close("hand-written", hand(in), mlp(in));
-  bench::require_close("reprise", net(in), mlp(in));
-  suite.row(c10::str("rows: ", rows),
-            bench::medians({[&] { hand(in); }, [&] { net(in); }}, bench::Timing::latency, 0.2));
+  std::vector<Tensors> batches;
+  for (const at::Tensor& request : requests) batches.push_back({request});
+  self.compete(handler(batches[20]), bench::in_rotation(handler, batches),
+               [&] { return std::vector{serve(handler, mlp, streams, requests)}; });
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  bench::Suite suite{argc, argv,
-                     "Serves an MLP of 8 x (Linear 256, GELU) in float32, with several lists of\n"
-                     "buckets. Workloads: server, buckets."};
-
-  suite.table("Server: 8 threads, batches of 1 to 32",
-              {"requests/s", "over eager", "over one hand-written graph"});
-  suite.run("server", [&] { server(suite); });
-
-  suite.table("Latency of one bucket, us", {"hand-written", "reprise"});
-  for (const int64_t rows : {4, 8, 16, 32}) suite.run("buckets", [&] { bucket(suite, rows); });
-  return suite.finish();
-}
+int main(int argc, char** argv) { return bench::Contender::main(argc, argv, enter); }

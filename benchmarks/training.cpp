@@ -1,21 +1,18 @@
-// One training step with AdamW: eager, with forward and backward in a hand-written graph and
-// libtorch's optimizer after it, and with train_step.
+// One contender's latency of a training step with AdamW. tools/benchmark/twins.py has each model in
+// Python, with the same random draws.
 
 #include <torch/torch.h>
 
 #include <functional>
 #include <string>
 
-#include "harness.hpp"
 #include "reprise/train.hpp"
+#include "with_reprise.hpp"
 
 namespace {
 
 namespace nn = torch::nn;
-
-struct Batch {
-  at::Tensor x, y;
-};
+using bench::Tensors;
 
 nn::Sequential mlp() {
   nn::Sequential model;
@@ -72,99 +69,109 @@ nn::Sequential resnet18() {
   return model;
 }
 
-/// One contender's own copy of a workload. All copies start from the same weights.
-template <class Optimizer>
-struct Learner {
-  explicit Learner(nn::Sequential (*make)())
-      : model([&] {
-          torch::manual_seed(0);
-          nn::Sequential made = make();
-          made->to(at::kCUDA);
-          return made;
-        }()),
-        optimizer(model->parameters(), torch::optim::AdamWOptions(1e-4)) {}
-
-  at::Tensor loss(const Batch& batch) {
-    const at::Tensor out = model->forward(batch.x);
-    return batch.y.is_floating_point() ? at::mse_loss(out, batch.y)
-                                       : at::cross_entropy_loss(out, batch.y);
+nn::Sequential model_named(const std::string& name) {
+  TORCH_CHECK(name == "mlp" || name == "transformer" || name == "resnet18", "no model ", name);
+  nn::Sequential model = name == "mlp" ? mlp() : name == "transformer" ? transformer() : resnet18();
+  model->to(at::kCUDA);
+  // libtorch's own initial values differ between C++ and Python.
+  at::manual_seed(0);
+  for (const auto& named : model->named_parameters()) {
+    const at::Tensor data = named.value().detach();
+    if (data.dim() > 1) data.normal_(0, 1 / std::sqrt(data[0].numel()));
+    if (named.key().ends_with("bias")) data.zero_();
   }
+  return model;
+}
 
-  at::Tensor forward_and_backward(const Batch& batch) {
-    optimizer.zero_grad();
-    const at::Tensor value = loss(batch);
-    value.backward();
-    return value.detach();
+Tensors random_batch(const std::string& name) {
+  if (name == "resnet18") {
+    return {at::randn({8, 3, 224, 224}, at::kCUDA),
+            at::randint(1000, {8}, at::device(at::kCUDA).dtype(at::kLong))};
   }
+  using Shape = std::vector<int64_t>;
+  const Shape shape = name == "mlp" ? Shape{64, 256} : Shape{64, 8, 256};
+  return {at::randn(shape, at::kCUDA), at::randn(shape, at::kCUDA)};
+}
 
-  nn::Sequential model;
-  Optimizer optimizer;
-};
+at::Tensor loss_of(nn::Sequential model, const Tensors& batch) {
+  const at::Tensor out = model->forward(batch[0]);
+  return batch[1].is_floating_point() ? at::mse_loss(out, batch[1])
+                                      : at::cross_entropy_loss(out, batch[1]);
+}
 
-void measure(bench::Suite& suite, const std::string& name, nn::Sequential (*make)(),
-             const Batch& batch, double target) {
-  Learner<torch::optim::AdamW> plain{make};
-  const auto eager = [&] {
-    at::Tensor loss = plain.forward_and_backward(batch);
-    plain.optimizer.step();
-    return loss;
+at::Tensor forward_and_backward(nn::Sequential model, const Tensors& batch) {
+  model->zero_grad();
+  const at::Tensor loss = loss_of(model, batch);
+  loss.backward();
+  return loss.detach();
+}
+
+const torch::optim::AdamWOptions adamw{1e-4};
+
+bench::Body eager(const nn::Sequential& model) {
+  const auto optimizer = std::make_shared<torch::optim::AdamW>(model->parameters(), adamw);
+  return [=](const Tensors& batch) {
+    const at::Tensor loss = forward_and_backward(model, batch);
+    optimizer->step();
+    return Tensors{loss};
   };
+}
 
-  Learner<torch::optim::AdamW> partial{make};
-  bench::HandWritten graph{[&](const bench::Tensors& in) {
-                             return bench::Tensors{partial.forward_and_backward({in[0], in[1]})};
-                           },
-                           {batch.x, batch.y}};
-  const auto hand_written = [&] {
-    at::Tensor loss = graph({batch.x, batch.y}).front();
-    partial.optimizer.step();
-    return loss;
+/// The whole step in one graph, with the fused kernel of Python's capturable AdamW.
+bench::Body hand_written(const nn::Sequential& model, const Tensors& example) {
+  const Tensors params = model->parameters();
+  Tensors initial, means, variances, steps;
+  for (const at::Tensor& param : params) {
+    initial.push_back(param.detach().clone());
+    means.push_back(at::zeros_like(param));
+    variances.push_back(at::zeros_like(param));
+    steps.push_back(at::zeros({}, at::kCUDA));
+  }
+  const bench::Body step = [=](const Tensors& batch) {
+    const at::Tensor loss = forward_and_backward(model, batch);
+    const at::NoGradGuard no_grad;
+    Tensors grads;
+    for (const at::Tensor& param : params) grads.push_back(param.grad());
+    const auto [beta1, beta2] = adamw.betas();
+    at::_foreach_add_(steps, 1);
+    at::_fused_adamw_(params, grads, means, variances, {}, steps, adamw.lr(), beta1, beta2,
+                      adamw.weight_decay(), adamw.eps(), /*amsgrad=*/false, /*maximize=*/false);
+    return Tensors{loss};
   };
+  const auto graph = std::make_shared<bench::HandWritten>(step, example);
 
-  Learner<reprise::AdamW> whole{make};
-  auto step = reprise::train_step<Batch>([&](const Batch& in) { return whole.loss(in); },
-                                         whole.optimizer, {.modules = {whole.model}});
-  const auto ours = [&] { return reprise::or_throw(step(batch)); };
+  const at::NoGradGuard no_grad;
+  at::_foreach_copy_(params, initial);  // Undoes the warm-up.
+  for (const Tensors& state : {means, variances, steps}) at::_foreach_zero_(state);
+  return [graph, owns_the_state = step](const Tensors& batch) { return (*graph)(batch); };
+}
 
-  // Beside the losses, how far each has fallen: that shows an update which is missing or wrong.
-  const auto trajectory = [](const std::function<at::Tensor()>& contender) {
-    torch::manual_seed(1);
-    bench::Tensors losses;
-    for (int i = 0; i < 4; ++i) losses.push_back(contender());
-    return at::stack(losses);
-  };
-  const at::Tensor expected = trajectory(eager);
-  const auto compare = [&](const char* who, const at::Tensor& found) {
-    bench::require_close(who, {found}, {expected}, 1e-2);
-    bench::require_close(who, {found - found[0]}, {expected - expected[0]}, 5e-2);
-  };
-  compare("hand-written", trajectory(hand_written));
-  compare("reprise", trajectory(ours));
+/// Beside the losses, how far they fall: that shows an update which is missing or wrong.
+void compete(bench::Contender& self, const bench::Body& step, const std::vector<Tensors>& batches) {
+  at::manual_seed(2);
+  Tensors losses(4);
+  for (at::Tensor& loss : losses) loss = step(batches[0])[0];
+  const at::Tensor all = at::stack(losses);
+  self.compete({all, all - all[0]}, bench::in_rotation(step, batches));
+}
 
-  const auto us = bench::medians({eager, hand_written, ours}, bench::Timing::latency, 1.5);
+void enter(bench::Contender& self) {
+  const nn::Sequential model = model_named(self.workload);
+  const auto batches = bench::seeded_batches([&] { return random_batch(self.workload); });
+  forward_and_backward(model, batches[0]);  // libtorch's own first call.
+
+  self.wait_until_alone();
+  if (self.name == "eager") return compete(self, eager(model), batches);
+  if (self.name == "hand-written") return compete(self, hand_written(model, batches[0]), batches);
+  self.require_name("reprise");
+  reprise::AdamW optimizer{model->parameters(), adamw};
+  auto step = reprise::train_step<Tensors>(
+      [&](const Tensors& batch) { return loss_of(model, batch); }, optimizer, {.modules = {model}});
+  compete(self, [&](const Tensors& in) { return Tensors{reprise::or_throw(step(in))}; }, batches);
   TORCH_CHECK(step.stats().captures == 1 && step.stats().eager_calls == 0,
               "the step did not stay on one graph");
-  suite.row(name, {us[0], us[1], us[2], us[1] / us[2]}, bench::at_least(target));
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  bench::Suite suite{argc, argv, "Times a training step with AdamW."};
-  const auto gpu = at::device(at::kCUDA);
-  suite.table("Training step with AdamW, us",
-              {"eager", "graph + eager optimizer", "reprise", "speed-up"});
-  suite.run("mlp", [&] {
-    measure(suite, "MLP, batch 64", mlp, {at::randn({64, 256}, gpu), at::randn({64, 256}, gpu)},
-            4.5);
-  });
-  suite.run("transformer", [&] {
-    measure(suite, "Transformer encoder, batch 8", transformer,
-            {at::randn({64, 8, 256}, gpu), at::randn({64, 8, 256}, gpu)}, 2.5);
-  });
-  suite.run("resnet18", [&] {
-    measure(suite, "ResNet-18, batch 8", resnet18,
-            {at::randn({8, 3, 224, 224}, gpu), at::randint(1000, {8}, gpu.dtype(at::kLong))}, 1.5);
-  });
-  return suite.finish();
-}
+int main(int argc, char** argv) { return bench::Contender::main(argc, argv, enter); }

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <iomanip>
 #include <iostream>
 #include <reprise/reprise.hpp>
 #include <vector>
@@ -56,9 +58,13 @@ int main() try {
 
   const In next{torch::randn_like(in.tokens), torch::randn_like(in.mask)};
   const auto difference = (reprise::or_throw(net(next)) - body(next)).abs().max().item<double>();
-  std::cout << "eager:  " << latency([&] { body(next); }) << " us\n"
-            << "replay: " << latency([&] { reprise::or_throw(net(next)); }) << " us\n"
-            << "largest difference: " << difference << '\n';
+  const double eager = latency([&] { body(next); });
+  const double replayed = latency([&] { reprise::or_throw(net(next)); });
+  std::cout << "A transformer encoder of 4 layers, one call:\n"
+            << "  eager:   " << std::lround(eager) << " us\n"
+            << "  reprise: " << std::lround(replayed) << " us, " << std::setprecision(3)
+            << eager / replayed << " times as fast\n"
+            << "  largest difference: " << difference << '\n';
   return difference <= 1e-5 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

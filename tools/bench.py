@@ -1,185 +1,172 @@
 #!/usr/bin/env python3
-"""Run the benchmarks one after another, print their tables and merge them into one JSON file.
+"""Run the benchmarks, print their tables with each target, and write them to one JSON file.
 
-A missed target is listed at the end; only a workload that fails gives a non-zero exit status.
+A missed target is a result; only a workload that fails gives a non-zero exit status.
 """
 
 import argparse
-import itertools
-import json
+import contextlib
+import functools
+import math
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from benchmark import catalog, contest, suites
+from benchmark.catalog import EAGER, INDUCTORS, Workload
+from benchmark.results import Results
 from probe import gpu_architectures
+from run_tests import CORES
 
-ROOT = Path(__file__).resolve().parents[1]
-PARTS = (
-    "overhead",
-    "serving",
-    "inference",
-    "cost",
-    "training",
-    "kernels",
-    "kernels_cupy",
-    "compile_time",
-)
-TRACED = ("googlenet", "inception_v3", "bert", "resnet50", "mobilenet_v3")
-COMPILE_TIME_TARGET = 1.5
-SKIP_STATUS = 77
-
-Results = dict[str, Any]
+TOOLS = Path(__file__).resolve().parent
 
 
-def run(name: str, command: Sequence[str | Path]) -> Results:
-    """Runs a program that takes `--json FILE`, and gives what it wrote there."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "results.json")
-        try:
-            status = subprocess.run([*command, "--json", path], check=False).returncode
-        except OSError as error:
-            return {"failures": [f"{name}: {error}"]}
-        results: Results = json.loads(path.read_text()) if path.exists() else {}
-    if status == SKIP_STATUS:
-        results["skipped"] = [name]
-    elif status != 0 and not results.get("failures"):
-        results["failures"] = [f"{name}: exit status {status}"]
-    return results
-
-
-def inference(build: Path, only: list[str], torch_compile: bool) -> Results:
-    models = build / "models"
-    if traced := [name for name in TRACED if not only or name in only]:
-        # A model that could not be exported shows below, as a failed workload.
-        exporter = ROOT / "tools/export_models.py"
-        subprocess.run([sys.executable, exporter, models, *traced], check=False)
-    program = build / "benchmarks/inference"
-    results = run("inference", [program, "--models", models, "--dot", build / "graphs", *only])
-    if torch_compile:
-        print(flush=True)
-        merge(
-            results, run("torch.compile", [sys.executable, ROOT / "tools/bench_compile.py", *only])
-        )
-        compare_with_torch_compile(results)
-    return results
-
-
-def compare_with_torch_compile(results: Results) -> None:
-    def column(name: str) -> dict[str, tuple[str, float]]:
-        return {
-            row["workload"]: (row["name"], row["figures"][table["columns"].index(name)])
-            for table in results.get("tables", [])
-            if "latency" in table["title"] and name in table["columns"]
-            for row in table["rows"]
-        }
-
-    theirs = column("torch.compile")
-    print(f"\n{'Latency, us':36}{'torch.compile':>15}{'reprise':>10}{'speed-up':>10}")
-    for workload, (name, ours) in column("reprise").items():
-        if workload in theirs:
-            other = theirs[workload][1]
-            print(f"{name:36}{other:15.0f}{ours:10.0f}{other / ours:10.2f}")
-
-
-def compile_time(build: Path) -> Results:
-    """CPU seconds for one capture by hand and one with reprise: -O2, no precompiled header."""
-    entries = json.loads((build / "compile_commands.json").read_text())
-    entry = next(each for each in entries if each["file"].endswith("benchmarks/overhead.cpp"))
-    words = shlex.split(entry["command"])
-    words = words[1:] if Path(words[0]).name in ("ccache", "sccache") else words
-    command = [words[0], "-O2", "-c", "-o", os.devnull]
-    for previous, word in itertools.pairwise(words):
-        if word.startswith(("-I", "-isystem", "-D", "-std=")) or previous == "-isystem":
-            command.append(word)
-
-    sources = [ROOT / "benchmarks/compile_time" / n for n in ("by_hand.cpp", "with_reprise.cpp")]
-    compilers = [subprocess.Popen([*command, each], cwd=entry["directory"]) for each in sources]
-    endings = [os.wait4(compiler.pid, 0) for compiler in compilers]
-    if any(status != 0 for _, status, _ in endings):
-        return {"failures": ["compile_time: a file did not compile"]}
-    by_hand, ours = (usage.ru_utime + usage.ru_stime for _, _, usage in endings)
-
-    title, name, ratio = "Compile time at -O2, s", "<torch/torch.h> and one capture", ours / by_hand
-    met = ratio <= COMPILE_TIME_TARGET
-    target = f"<= {COMPILE_TIME_TARGET}"
-    print(f"{title:36}{'hand-written':>14}{'reprise':>10}{'ratio':>10}")
-    print(f"{name:36}{by_hand:14.1f}{ours:10.1f}{ratio:10.2f}", end="")
-    print(f"   target {target}: {'met' if met else 'MISSED'}")
-    row = {"name": name, "figures": [by_hand, ours, ratio], "target": target, "met": met}
-    columns = ["hand-written", "reprise", "ratio"]
-    return {"tables": [{"title": title, "columns": columns, "rows": [row]}]}
-
-
-def measure(part: str, workload: str, args: argparse.Namespace) -> Results:
-    build = args.build_dir.resolve()
-    only = ["--only", workload] if workload else []
-    if part == "compile_time":
-        return compile_time(build)
-    if not gpu_architectures():
-        print("skipped: no GPU")
-        return {"skipped": [part]}
-    if part == "inference":
-        return inference(build, only, args.torch_compile)
-    if part == "kernels_cupy":
-        return run(part, [sys.executable, ROOT / "benchmarks/kernels_cupy.py"])
-    return run(part, [build / "benchmarks" / part, *only])
-
-
-def merge(results: Results, more: Results) -> None:
-    for key, value in more.items():
-        if isinstance(value, list):
-            results.setdefault(key, []).extend(value)
-        else:
-            results.setdefault(key, value)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build-dir", type=Path, default=ROOT / "build", help="Meson's folder")
+def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    """`selection` holds what is to run, and `contenders` who is to be timed."""
+    parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     parser.add_argument(
         "--only",
         action="append",
-        metavar="PART[:WORKLOAD]",
-        help=f"one of {', '.join(PARTS)}, such as inference:bert; repeatable",
+        default=[],
+        metavar="NAME",
+        help=f"a part ({', '.join(catalog.PARTS)}), or a workload such as inference:bert or bert;"
+        " repeatable",
     )
-    parser.add_argument(
+    column = parser.add_mutually_exclusive_group()
+    column.add_argument(
+        "--inductor",
         "--torch-compile",
         action="store_true",
-        help="also time torch.compile on the inference workloads, which takes minutes",
+        help="also time Inductor on inference and training, which takes minutes to set up",
+    )
+    column.add_argument(
+        "--inductor-only",
+        action="store_true",
+        help="time Inductor alone, and keep the other columns from the last run",
+    )
+    parser.add_argument(
+        "--profile", action="store_true", help="also print the kernel time by kind of kernel"
+    )
+    parser.add_argument(
+        "--build-dir", type=Path, default=TOOLS.parent / "build/bench", help="Meson's folder"
     )
     parser.add_argument("--json", type=Path, help="default: bench.json in the build folder")
-    args = parser.parse_args()
-    chosen = [each.partition(":") for each in args.only or PARTS]
-    for part, _, _ in chosen:
-        if part not in PARTS:
-            parser.error(f"there is no benchmark {part}; choose from {', '.join(PARTS)}")
-    if not (args.build_dir / "compile_commands.json").exists():
-        parser.error(f"{args.build_dir} is not a build folder; tools/dev bench makes one")
+    args = parser.parse_args(arguments)
+    try:
+        args.selection = catalog.select(args.only)
+    except ValueError as error:
+        parser.error(str(error))
+    args.contenders = {name for each in catalog.WORKLOADS for name in each.contenders}
+    if args.inductor_only:
+        args.contenders = set(INDUCTORS)
+        workloads = [each for each in args.selection.workloads if INDUCTORS[0] in each.contenders]
+        if not workloads:
+            parser.error("Inductor runs only the workloads of inference and training")
+        args.selection = catalog.Selection(workloads, [], False)
+    elif not args.inductor:
+        args.contenders -= set(INDUCTORS)
+    return args
 
-    path = args.json or args.build_dir / "bench.json"
-    results: Results = {"tables": [], "failures": [], "skipped": []}
-    for part, _, workload in chosen:
-        print(f"\n== {part}", flush=True)
-        merge(results, measure(part, workload, args))
-        path.write_text(
-            json.dumps(results, indent=1) + "\n"
-        )  # An interrupted run keeps its results.
 
-    rows = [(t["title"], row) for t in results["tables"] for row in t["rows"] if "target" in row]
-    print(f"\n{sum(row['met'] for _, row in rows)} of {len(rows)} targets met; results in {path}")
-    for title, row in rows:
-        if not row["met"]:
-            print(f"missed: {title}: {row['name']}: {row['figures'][-1]}, target {row['target']}")
-    for name in results["skipped"]:
-        print(f"skipped: {name}")
-    for failure in results["failures"]:
-        print(f"FAILED: {failure}")
-    return 1 if results["failures"] else 0
+def start_inductors(
+    args: argparse.Namespace, stack: contextlib.ExitStack
+) -> dict[tuple[Workload, str], contest.Process]:
+    """All of them at once, since compiling takes each a minute or more."""
+    entries = [
+        (workload, name)
+        for workload in args.selection.workloads
+        for name in workload.contenders
+        if name in INDUCTORS and name in args.contenders
+    ]
+    lock = Path(stack.enter_context(tempfile.TemporaryDirectory()), "lock")
+    search_path = [str(TOOLS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {
+        # Each would otherwise start a compiler for every core.
+        "TORCHINDUCTOR_COMPILE_THREADS": str(math.ceil(CORES * 8 / max(len(entries), 8))),
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
+    program = [sys.executable, "-m", "benchmark.inductor"]
+    return {
+        (workload, name): stack.enter_context(
+            contest.Process([*program, workload.part, workload.name, name, lock], env)
+        )
+        for workload, name in entries
+    }
+
+
+def last_commands(workload: Workload, profile: bool, contender: str) -> list[str]:
+    commands = [] if workload.program == "serving" else ["probe"]  # A server has many streams.
+    if profile and contender != EAGER:  # Its kernels are those of the hand-written graph.
+        commands.append("profile")
+    return commands
+
+
+def run_contests(args: argparse.Namespace, results: Results) -> None:
+    build, workloads = args.build_dir, args.selection.workloads
+    with contextlib.ExitStack() as stack:
+        inductors = start_inductors(args, stack)
+        if traced := [each.name for each in workloads if each.traced]:
+            export_models(build / "models", traced)
+        if inductors:
+            print(f"Waiting for {len(inductors)} Inductor processes to compile", flush=True)
+        for process in inductors.values():
+            with contextlib.suppress(contest.ContenderError):  # Its contest reports it.
+                process.wait_until_loaded()
+
+        for workload in workloads:
+            print(f"Timing {workload.key}", flush=True)
+            timed = [name for name in workload.contenders if name in args.contenders]
+            program = build / "benchmarks" / workload.program
+            with contextlib.ExitStack() as own:
+                processes = {
+                    name: inductors.get((workload, name))
+                    or own.enter_context(
+                        contest.Process([program, workload.name, name, build / "models"])
+                    )
+                    for name in dict.fromkeys([EAGER, *timed])
+                }
+                afterwards = functools.partial(last_commands, workload, args.profile)
+                results.add_contest(workload, *contest.compete(processes, timed, afterwards))
+
+
+def export_models(folder: Path, names: Sequence[str]) -> None:
+    """A model that could not be exported shows later, as a failed workload."""
+    subprocess.run([sys.executable, TOOLS / "export_models.py", folder, *names], check=False)
+
+
+def main() -> int:
+    args = parse()
+    selection: catalog.Selection = args.selection
+    programs = [args.build_dir / "benchmarks" / name for name in selection.programs]
+    needed = [args.build_dir / "compile_commands.json"] * selection.compile_time
+    has_gpu = bool(gpu_architectures())
+    for path in needed + programs * has_gpu:
+        if not path.exists():
+            sys.exit(f"{path} is missing; tools/dev bench builds it")
+    results = Results(args.json or args.build_dir / "bench.json")
+
+    if has_gpu:
+        run_contests(args, results)
+        for part, workload in selection.suites:
+            print(f"Running {part}", flush=True)
+            command: list[str | Path] = [args.build_dir / "benchmarks" / part]
+            if part == "kernels_cupy":
+                command = [sys.executable, suites.ROOT / "benchmarks/kernels_cupy.py"]
+            results.add_suite(part, suites.run(command + [workload] * bool(workload)))
+    else:
+        parts = [each.part for each in selection.workloads] + [p for p, _ in selection.suites]
+        results.skipped += [f"{part}, for want of a GPU" for part in dict.fromkeys(parts)]
+    if selection.compile_time:
+        print("Running compile_time", flush=True)
+        results.add_suite("compile_time", suites.compile_time(args.build_dir))
+
+    results.save()
+    print(f"\n{results}")
+    return 1 if results.failures else 0
 
 
 if __name__ == "__main__":

@@ -8,29 +8,27 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from benchmark.report import INFERENCE
+
 BASELINE = "hand-written"
 COLOURS = {
     "eager": "#c9ced6",
     BASELINE: "#7d8794",
-    "torch.compile": "#e8a33d",
+    "Inductor": "#e8a33d",
     "reprise": "#1f6feb",
 }
-WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 760, 140, 130, 84, 15, 14
+WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 780, 160, 130, 84, 15, 14
 
 Latencies = dict[str, dict[str, float]]
 
 
 def latencies(results: dict[str, Any]) -> Latencies:
     """Microseconds by workload title and contender."""
-    titles: dict[str, str] = {}
     found: Latencies = {}
-    for table in results["tables"]:
-        if table["title"].startswith(("Inference latency", "torch.compile latency")):
-            for row in table["rows"]:
-                title = titles.setdefault(row["workload"], row["name"])
-                found.setdefault(title, {}).update(
-                    zip(table["columns"], row["figures"], strict=True)
-                )
+    for table in (each for each in results["tables"] if each["title"] == INFERENCE):
+        for row in table["rows"]:
+            figures = zip(table["columns"], row["figures"], strict=True)
+            found[row["name"]] = {name: us for name, us in figures if us is not None}
     return {title: figures for title, figures in found.items() if BASELINE in figures}
 
 
@@ -95,7 +93,7 @@ def main() -> int:
         parser.error(f"{args.results} cannot be read as benchmark results: {error!r}")
     if not workloads:
         parser.error(f"{args.results} has no inference table; run tools/dev bench on a GPU")
-    subtitle = f"{results['card']}, libtorch {results['libtorch']}; one call and a stream sync"
+    subtitle = f"{results['card']}, libtorch {results['libtorch']}; one call with its copies"
     args.svg.write_text(chart(workloads, subtitle), encoding="utf-8")
     return 0
 

@@ -1,6 +1,6 @@
 misbehaving = executable('misbehaving', 'misbehaving.cpp', dependencies: doctest_dep)
 
-foreach name : ['probe', 'run_tests', 'checks']
+foreach name : ['probe', 'run_tests', 'checks', 'bench']
   test(
     'tools/@0@_test.py'.format(name),
     python,

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import bench as benchmarks
 import probe
 import run_tests
 
@@ -36,17 +37,19 @@ def test(options: argparse.Namespace) -> int:
     settings["cuda"] = "enabled" if options.gpu else "auto"
     target = build.Build("test", setup.libtorch(), settings)
     examples = [] if options.area or options.filter else build.programs("examples")
-    benchmarks = build.programs("benchmarks") if options.benchmarks and target.has_cuda else []
-    return target.test(options, examples + benchmarks)
+    others = build.programs("benchmarks") if options.benchmarks and target.has_cuda else []
+    return target.test(options, examples + others)
 
 
 def bench(options: argparse.Namespace) -> int:
-    """Build the benchmarks with optimization, and hand the other arguments to tools/bench.py."""
+    """Build the chosen benchmarks with optimization, and hand the arguments to tools/bench.py."""
+    chosen = benchmarks.parse(options.rest).selection.programs
     libtorch = setup.libtorch()
     target = build.Build("bench", libtorch, build.OPTIMIZED)
     if not target.has_cuda:
         raise StepError("The benchmarks need a CUDA libtorch and CUDA's headers.")
-    target.compile(build.programs("benchmarks"))
+    if chosen:
+        target.compile([f"benchmarks/{name}" for name in chosen])
     script = [str(libtorch.python), str(ROOT / "tools/bench.py")]
     return subprocess.call([*script, "--build-dir", str(target.directory), *options.rest])
 

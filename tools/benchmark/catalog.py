@@ -1,0 +1,96 @@
+"""Every workload whose contenders run in processes of their own, with its targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+EAGER, HAND, REPRISE = USUAL = ("eager", "hand-written", "reprise")
+BMM, BARE = "hand-written bmm", "bare launch"
+INDUCTOR, AUTOTUNED = INDUCTORS = ("inductor", "inductor max-autotune")
+WITH_INDUCTOR = (*USUAL, *INDUCTORS)
+
+# Each is a program in benchmarks/ that measures its rows in one process.
+SUITES = ("disturbance", "overhead", "cost", "kernels", "kernels_cupy")
+PARTS = ("inference", "training", "serving", *SUITES, "compile_time")
+
+
+@dataclass(frozen=True)
+class Workload:
+    part: str
+    name: str
+    title: str
+    target: float
+    contenders: tuple[str, ...] = WITH_INDUCTOR
+    traced: bool = False
+    group: str = ""
+    """A name that selects all the rows of its table."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.part}:{self.name}"
+
+    @property
+    def program(self) -> str:
+        if self.group == "serving:buckets":
+            return "inference"
+        return "calls" if self.part == "overhead" else self.part
+
+
+WORKLOADS = (
+    Workload("inference", "ensemble", "Ensemble forces", 5, (*WITH_INDUCTOR, BMM)),
+    Workload("inference", "googlenet", "GoogLeNet", 2, traced=True),
+    Workload("inference", "inception_v3", "Inception v3", 1.65, traced=True),
+    Workload("inference", "decode", "Decode step", 2),
+    Workload("inference", "bert", "BERT-base", 1.25, traced=True),
+    Workload("inference", "resnet50", "ResNet-50", 1.2, traced=True),
+    Workload("inference", "mobilenet_v3", "MobileNet v3", 1.3, traced=True),
+    Workload("inference", "recurrent", "Recurrent cell", 2.5),
+    Workload("inference", "stencil", "Stencil", 2.5),
+    Workload("training", "mlp", "MLP", 1.35),
+    Workload("training", "transformer", "Transformer encoder", 1.25),
+    Workload("training", "resnet18", "ResNet-18", 1.12),
+    *(
+        Workload("serving", name + suffix, title + more, 1, USUAL, group="serving:server")
+        for name, title in (("one_bucket", "Bucket 32"), ("three_buckets", "Buckets 8, 16, 32"))
+        for suffix, more in (("", ""), ("_x4", "; 4 instances"))
+    ),
+    *(
+        Workload("serving", f"rows_{n}", f"rows: {n}", 1, USUAL, group="serving:buckets")
+        for n in (4, 8, 16, 32)
+    ),
+    *(
+        Workload("overhead", f"{name}_{n}", f"inputs: {n}", target, who, group=f"overhead:{name}")
+        for name, target, who in (("host", 3, USUAL), ("back_to_back", 1.3, (HAND, BARE, REPRISE)))
+        for n in (1, 4, 16)
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    workloads: list[Workload]
+    suites: list[tuple[str, str]]
+    """Programs, each with the workload to run, or "" for all."""
+    compile_time: bool
+
+    @property
+    def programs(self) -> list[str]:
+        """Those of benchmarks/*.cpp that have to be built."""
+        suites = (part for part, _ in self.suites if part != "kernels_cupy")
+        return sorted({*(each.program for each in self.workloads), *suites})
+
+
+def select(names: Sequence[str]) -> Selection:
+    """A name is PART, PART:WORKLOAD or a workload of `WORKLOADS`. No name selects everything."""
+    chosen: set[Workload] = set()
+    suites = []
+    for name in dict.fromkeys(names or PARTS):
+        part, _, workload = name.partition(":")
+        found = {w for w in WORKLOADS if name and name in (w.part, w.group, w.key, w.name)}
+        chosen |= found
+        if part in SUITES and not (found and workload):
+            suites.append((part, workload))
+        elif not found and name != "compile_time":
+            known = [each.key for each in WORKLOADS if each.part == part] or PARTS
+            raise ValueError(f"there is no benchmark {name}; choose from {', '.join(known)}")
+    workloads = [each for each in WORKLOADS if each in chosen]
+    return Selection(workloads, suites, "compile_time" in (names or PARTS))

@@ -1,0 +1,216 @@
+"""Inductor as a contender: torch.compile with frozen weights and cudnn.benchmark.
+
+The compiled function is captured by hand, so Python costs no more than the copies and the launch.
+contest.py describes the dialogue that this process holds.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+import torch._inductor.lowering  # Fills in `extern_kernels`.
+from filelock import FileLock
+from torch import Tensor
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.select_algorithm import extern_kernels
+
+from . import twins
+from .catalog import AUTOTUNED
+from .twins import Tensors
+
+Body = Callable[..., Tensors]
+
+
+@contextlib.contextmanager
+def taking_turns(lock_file: Path) -> Iterator[None]:
+    """Many processes compile at once, but each must be alone on the GPU while it times a choice."""
+    lock = FileLock(lock_file)
+
+    def alone(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with lock.acquire(poll_interval=0.002):
+                result = function(*args, **kwargs)
+                torch.cuda.synchronize()
+                return result
+
+        return call
+
+    timers = (
+        (benchmarker, "benchmark_gpu"),
+        # cuDNN times its algorithms in a convolution's first call.
+        (extern_kernels, "convolution"),
+        (torch.ops.aten.convolution_backward.default, "_op"),
+    )
+    with contextlib.ExitStack() as stack:
+        for owner, name in timers:
+            stack.enter_context(mock.patch.object(owner, name, alone(getattr(owner, name))))
+        yield
+
+
+def turn(call: Callable[[], object], budget: float = 0.03) -> list[float]:
+    """Latencies in microseconds, as `bench::turn` takes them."""
+    wait = torch.cuda.current_stream().synchronize
+    samples: list[float] = []
+    while len(samples) <= 3 or sum(samples) < budget * 1e6:
+        start = time.perf_counter()
+        call()
+        wait()
+        samples.append(1e6 * (time.perf_counter() - start))
+    return samples[1:]
+
+
+class HandCaptured:
+    """As `bench::HandWritten`, for a body that has been warmed up."""
+
+    stream = functools.cache(torch.cuda.Stream)
+
+    def __init__(self, body: Body, example: Tensors) -> None:
+        self.inputs = [each.clone() for each in example]
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=HandCaptured.stream()):
+            self.outputs = body(*self.inputs)
+        torch.cuda.synchronize()
+        ways: list[Callable[[Tensors], object]] = [self.copy_each]
+        if len(example) > 1:
+            ways.append(functools.partial(torch._foreach_copy_, self.inputs))
+        self.copy_in = min(
+            ways, key=lambda way: statistics.median(turn(lambda: way(example), 0.01))
+        )
+
+    def copy_each(self, inputs: Tensors) -> None:
+        for buffer, given in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(given)
+
+    def __call__(self, inputs: Tensors) -> list[Tensor]:
+        self.copy_in(inputs)
+        self.graph.replay()
+        return [each.clone() for each in self.outputs]
+
+
+def node_time() -> float:
+    """As `bench::node_time`."""
+
+    def chain(x: Tensor, nodes: int = 500) -> Tensors:
+        for _ in range(nodes):
+            x.add_(1)
+        return ()
+
+    x = torch.zeros(1, device="cuda")
+    chain(x, 1)
+    return statistics.median(turn(HandCaptured(chain, (x,)).graph.replay)) / 500
+
+
+def kernels_of(call: Callable[[], object], calls: int = 10) -> list[dict[str, Any]]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            call()
+            torch.cuda.synchronize()
+    return [
+        {"name": each.key, "launches": each.count / calls, "us": each.device_time_total / calls}
+        for each in profile.key_averages()
+        if each.device_type == torch.autograd.DeviceType.CUDA
+    ]
+
+
+def fingerprint(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """As `bench::fingerprint`."""
+    return [each.flatten()[:: each.numel() // 256 | 1].double().tolist() for each in tensors]
+
+
+class Inference:
+    def __init__(self, name: str, mode: str) -> None:
+        torch.set_grad_enabled(False)
+        torch._inductor.config.freezing = True
+        module, self.random_inputs = twins.inference(name, "cuda")
+        self.compiled = torch.compile(module, mode=mode, dynamic=False)
+
+    def body(self, *inputs: Tensor) -> Tensors:
+        outputs = self.compiled(*inputs)
+        return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+    def results(self, graph: HandCaptured, batch: Tensors) -> list[Tensor]:
+        return graph(batch)
+
+
+class Training:
+    """Forward and backward are compiled, and AdamW is libtorch's fused kernel."""
+
+    def __init__(self, name: str, mode: str) -> None:
+        module, self.random_inputs = twins.training(name, "cuda")
+        self.compiled = torch.compile(module, mode=mode, dynamic=False)
+        self.initial = {each: each.detach().clone() for each in module.parameters()}
+        self.optimizer = torch.optim.AdamW(module.parameters(), 1e-4, fused=True, capturable=True)
+
+    def body(self, *batch: Tensor) -> Tensors:
+        self.optimizer.zero_grad()
+        loss = self.compiled(*batch)
+        loss.backward()
+        self.optimizer.step()
+        return (loss.detach(),)
+
+    def results(self, graph: HandCaptured, batch: Tensors) -> list[Tensor]:
+        """The first losses and their fall, from the state before the warm-up."""
+        for parameter, initial in self.initial.items():
+            parameter.detach().copy_(initial)
+            torch._foreach_zero_(list(self.optimizer.state[parameter].values()))
+        losses = torch.stack([graph(batch)[0] for _ in range(4)])
+        return [losses, losses - losses[0]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["inference", "training"])
+    parser.add_argument("workload")
+    parser.add_argument("contender")
+    parser.add_argument("lock", type=Path, help="a file that all such processes share")
+    args = parser.parse_args()
+    say = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
+    os.dup2(2, 1)  # Inductor's compilers inherit it.
+    torch.set_num_threads(1)
+
+    mode = "max-autotune-no-cudagraphs" if args.contender == AUTOTUNED else "default"
+    subject = (Inference if args.part == "inference" else Training)(args.workload, mode)
+    torch.manual_seed(1)
+    with torch.device("cuda"):
+        batches = [subject.random_inputs() for _ in range(7)]
+    torch.backends.cudnn.benchmark = True
+    start = time.monotonic()
+    with taking_turns(args.lock):
+        for _ in range(3):
+            subject.body(*batches[-1])
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    seconds = time.monotonic() - start
+    say("{}")
+
+    if not sys.stdin.readline():
+        return
+    graph = HandCaptured(subject.body, batches[-1])
+    results = fingerprint(subject.results(graph, batches[0]))
+    machine = {"card": torch.cuda.get_device_name(), "libtorch": torch.__version__.split("+")[0]}
+    say(json.dumps({**machine, "seconds": seconds, "fingerprint": results}))
+
+    rotation = itertools.cycle(batches)
+    commands: dict[str, Callable[[], object]] = {
+        "time": lambda: {"samples": turn(lambda: graph(next(rotation)))},
+        "probe": lambda: {"node_us": node_time()},
+        "profile": lambda: {"kernels": kernels_of(lambda: graph(next(rotation)))},
+    }
+    for line in sys.stdin:
+        say(json.dumps(commands[line.strip()]()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""From what the contenders measured to tables."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from .catalog import BARE, BMM, EAGER, HAND, INDUCTORS, REPRISE, Workload
+from .contest import Message
+from .tables import Row, Table, Target
+
+Measurements = dict[str, dict[str, Message]]
+"""The facts of each contender, by the key of its workload and by its name."""
+
+INFERENCE = "Inference latency, us"
+MEBIBYTE = 1 << 20
+# A second stream adds a third to a node's time.
+DISTURBED = 1.15
+
+
+def ratio(a: float | None, b: float | None) -> float | None:
+    return None if a is None or b is None else a / b
+
+
+@dataclass(frozen=True)
+class Result:
+    """One workload's contenders. Those not in `fresh` were measured in an earlier run."""
+
+    workload: Workload
+    facts: Mapping[str, Message]
+    fresh: Collection[str]
+
+    def get(self, name: str, fact: str = "figure") -> float | None:
+        value: float | None = self.facts.get(name, {}).get(fact)
+        return value
+
+    @property
+    def inductor(self) -> str:
+        """The faster of its two modes."""
+        return min(INDUCTORS, key=lambda name: self.get(name) or math.inf)
+
+    def row(
+        self,
+        names: Sequence[str],
+        ratios: Sequence[float | None],
+        *targets: Target,
+        title: str = "",
+    ) -> Row:
+        """The figures of the contenders in `names`, and then `ratios`."""
+        earlier = [i for i, name in enumerate(names) if name in self.facts.keys() - self.fresh]
+        figures = [*map(self.get, names), *ratios]
+        return Row(title or self.workload.title, figures, targets, earlier)
+
+    def target(self, column: int, relation: str = ">=") -> Target:
+        return Target(column, relation, self.workload.target)
+
+
+def against_compilers(title: str, results: Sequence[Result]) -> Table:
+    table = Table(title, [EAGER, HAND, "Inductor", REPRISE, "over hand-written", "over Inductor"])
+    never_slower = Target(4, ">=", 1)
+    for each in results:
+        ours = each.get(REPRISE)
+        gains = [ratio(each.get(name), ours) for name in (HAND, each.inductor)]
+        names = [EAGER, HAND, each.inductor, REPRISE]
+        table.rows.append(each.row(names, gains, never_slower, each.target(4)))
+        if BMM in each.facts:
+            gains = [ratio(each.get(BMM), ours), None]
+            table.rows.append(
+                each.row(["", BMM, "", REPRISE], gains, title="Ensemble, against bmm")
+            )
+    return table
+
+
+def against_hand(title: str, results: Sequence[Result], rate: bool = False) -> Table:
+    """With `rate`, a larger figure is the better one."""
+    table = Table(title, [EAGER, HAND, REPRISE, "over eager", "over hand-written"])
+    for each in results:
+        pairs = [(each.get(name), each.get(REPRISE)) for name in (EAGER, HAND)]
+        gains = [ratio(ours, other) if rate else ratio(other, ours) for other, ours in pairs]
+        table.rows.append(each.row([EAGER, HAND, REPRISE], gains, each.target(4)))
+    return table
+
+
+def back_to_back(results: Sequence[Result]) -> Table:
+    table = Table("Calls back to back, us", [HAND, BARE, REPRISE, "of bare launch"])
+    for each in results:
+        share = ratio(each.get(REPRISE), each.get(BARE))
+        table.rows.append(each.row([HAND, BARE, REPRISE], [share], each.target(3, "<=")))
+    return table
+
+
+def inductor_modes(results: Sequence[Result]) -> Table:
+    columns = ["default, us", "max-autotune, us", "default set-up, s", "max-autotune set-up, s"]
+    table = Table("Inductor's modes", columns)
+    for each in results:
+        if any(name in each.fresh for name in INDUCTORS):
+            table.rows.append(each.row(INDUCTORS, [each.get(n, "seconds") for n in INDUCTORS]))
+    return table
+
+
+def costs(results: Sequence[Result]) -> list[Table]:
+    capture = Table("Capture", ["nodes", "longest path", "seconds"])
+    memory = Table("Device memory of a graph, MiB", [HAND, REPRISE, "staging", "above"])
+    for each in (each for each in results if REPRISE in each.fresh):
+        title, ours = each.workload.title, each.facts[REPRISE]
+        figures = [ours["nodes"], ours["longest_path"], ours["seconds"]]
+        capture.rows.append(Row(title, figures, [Target(2, "<=", 2)]))
+        if HAND in each.fresh:
+            hand, own = (round(facts["bytes"] / MEBIBYTE) for facts in (each.facts[HAND], ours))
+            staging = 2 * math.ceil(ours["staging_bytes"] / MEBIBYTE / 2)  # The allocator's step.
+            limit = Target(3, "<=", 256 if ours["overlapped"] else 0)
+            memory.rows.append(Row(title, [hand, own, staging, own - staging - hand], [limit]))
+    return [capture, memory]
+
+
+def tables_of(results: Sequence[Result]) -> list[Table]:
+    def of(name: str) -> list[Result]:
+        return [each for each in results if name in (each.workload.part, each.workload.group)]
+
+    tables = [
+        against_compilers(INFERENCE, of("inference")),
+        against_compilers("Training step with AdamW, us", of("training")),
+        inductor_modes(results),
+        *costs(of("inference")),
+        against_hand("Server with 8 threads, requests/s", of("serving:server"), rate=True),
+        against_hand("Latency of one bucket, us", of("serving:buckets")),
+        against_hand("Host time per call, us", of("overhead:host")),
+        back_to_back(of("overhead:back_to_back")),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def disturbed(facts: Mapping[str, Message]) -> list[str]:
+    """Says which contenders' processes ran a graph's nodes more slowly than the others'."""
+    times = {name: each["node_us"] for name, each in facts.items() if "node_us" in each}
+    least = min(times.values(), default=0)
+    return [
+        f"{name}: its process took {us:.2f} us a node, against {least:.2f}; it used a second stream"
+        for name, us in times.items()
+        if us > DISTURBED * least
+    ]
