@@ -149,7 +149,7 @@ bench::Body hand_written(const nn::Sequential& model, const Tensors& example) {
 /// Beside the losses, how far they fall: that shows an update which is missing or wrong.
 void compete(bench::Contender& self, const bench::Body& step, const std::vector<Tensors>& batches) {
   at::manual_seed(2);
-  Tensors losses(4);
+  Tensors losses(64);  // So many that their fall dwarfs the noise of other dropout masks.
   for (at::Tensor& loss : losses) loss = step(batches[0])[0];
   const at::Tensor all = at::stack(losses);
   self.compete({all, all - all[0]}, bench::in_rotation(step, batches));

@@ -12,7 +12,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmark import catalog, contest, suites
@@ -98,6 +100,17 @@ def start_inductors(
     }
 
 
+def wait_for(inductors: Mapping[str, contest.Process]) -> None:
+    print(f"Waiting for {len(inductors)} Inductor processes to compile", flush=True)
+    start = time.monotonic()
+    pool = ThreadPoolExecutor(len(inductors))
+    waits = {pool.submit(process.wait_until_loaded): name for name, process in inductors.items()}
+    pool.shutdown(wait=False)
+    for done in as_completed(waits):
+        outcome = done.exception() or "ready"  # A failure shows again in its contest.
+        print(f"{time.monotonic() - start:5.0f} s  {waits[done]}: {outcome}", flush=True)
+
+
 def last_commands(workload: Workload, profile: bool, contender: str) -> list[str]:
     commands = [] if workload.program == "serving" else ["probe"]  # A server has many streams.
     if profile and contender != EAGER:  # Its kernels are those of the hand-written graph.
@@ -112,10 +125,9 @@ def run_contests(args: argparse.Namespace, results: Results) -> None:
         if traced := [each.name for each in workloads if each.traced]:
             export_models(build / "models", traced)
         if inductors:
-            print(f"Waiting for {len(inductors)} Inductor processes to compile", flush=True)
-        for process in inductors.values():
-            with contextlib.suppress(contest.ContenderError):  # Its contest reports it.
-                process.wait_until_loaded()
+            wait_for(
+                {f"{each.key}: {name}": process for (each, name), process in inductors.items()}
+            )
 
         for workload in workloads:
             print(f"Timing {workload.key}", flush=True)

@@ -189,6 +189,19 @@ class Tables(InFolder):
 
 
 class Profiles(unittest.TestCase):
+    def test_kernels_that_could_pass_for_another_kind(self):
+        for name, kind in {
+            "void implicit_convolve_sgemm<float, float, 1024, 5>": "convolutions",
+            "void cudnn::bn_fw_inf_1C11_kernel_NCHW<float, float, true, 1>": "batch norm",
+            "void cublasLt::splitKreduce_kernel<32, 16, int, float>": "products",
+            "void at::native::reduce_kernel<512, 1, at::native::ReduceOp<float>>": "reductions",
+            "void elementwise_kernel<128, 2, direct_copy_kernel_cuda>": "copies and fills",
+            "void elementwise_kernel_with_index<int, at::native::arange_cuda_out>": "pointwise",
+            "fused_hardsigmoid_mul": "pointwise",
+            "Memcpy DtoD (Device -> Device)": "copies and fills",
+        }.items():
+            self.assertEqual(profiles.kind_of(name), kind, name)
+
     def test_time_and_launches_add_up_by_kind_for_each_contender(self):
         def kernels(*entries):
             return {"kernels": [{"name": n, "launches": c, "us": us} for n, c, us in entries]}

@@ -40,6 +40,8 @@ def taking_turns(lock_file: Path) -> Iterator[None]:
 
     def alone(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
+            if lock.is_locked:  # By this thread, which may be timing this very call.
+                return function(*args, **kwargs)
             with lock.acquire(poll_interval=0.002):
                 result = function(*args, **kwargs)
                 torch.cuda.synchronize()
@@ -165,7 +167,7 @@ class Training:
         for parameter, initial in self.initial.items():
             parameter.detach().copy_(initial)
             torch._foreach_zero_(list(self.optimizer.state[parameter].values()))
-        losses = torch.stack([graph(batch)[0] for _ in range(4)])
+        losses = torch.stack([graph(batch)[0] for _ in range(64)])
         return [losses, losses - losses[0]]
 
 
@@ -185,6 +187,9 @@ def main() -> None:
     torch.manual_seed(1)
     with torch.device("cuda"):
         batches = [subject.random_inputs() for _ in range(7)]
+    # Loads cuBLAS and cuDNN, which is no part of the set-up, and need not wait for a turn.
+    square = torch.ones(1, 1, 8, 8, device="cuda")
+    torch.conv2d(square @ square, square)
     torch.backends.cudnn.benchmark = True
     start = time.monotonic()
     with taking_turns(args.lock):

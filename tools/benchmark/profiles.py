@@ -18,7 +18,7 @@ KINDS = (
     ("pooling", r"pool"),
     ("optimizer and foreach", r"multi_tensor_apply"),
     ("copies and fills", r"^mem(cpy|set)|reprise_copy|CatArray|roll_|direct_copy|FillFunctor"),
-    ("indexing", r"index|gather|scatter|embedding"),
+    ("indexing", r"(?<!with_)index|gather|scatter|embedding"),
     ("reductions", r"reduce|nll_loss"),
     ("pointwise", r"elementwise|^fused_|dropout"),
 )
