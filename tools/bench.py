@@ -83,18 +83,18 @@ def start_inductors(
         for name in workload.contenders
         if name in INDUCTORS and name in args.contenders
     ]
-    lock = Path(stack.enter_context(tempfile.TemporaryDirectory()), "lock")
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
     search_path = [str(TOOLS), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {
         # Each would otherwise start a compiler for every core.
-        "TORCHINDUCTOR_COMPILE_THREADS": str(math.ceil(CORES * 8 / max(len(entries), 8))),
+        "TORCHINDUCTOR_COMPILE_THREADS": str(math.ceil(CORES * 4 / max(len(entries), 4))),
         **os.environ,
         "PYTHONPATH": os.pathsep.join(search_path),
     }
     program = [sys.executable, "-m", "benchmark.inductor"]
     return {
         (workload, name): stack.enter_context(
-            contest.Process([*program, workload.part, workload.name, name, lock], env)
+            contest.Process([*program, workload.part, workload.name, name, folder], env)
         )
         for workload, name in entries
     }

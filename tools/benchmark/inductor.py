@@ -12,6 +12,7 @@ import json
 import os
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,43 +22,72 @@ from unittest import mock
 import torch
 import torch._inductor.config
 import torch._inductor.lowering  # Fills in `extern_kernels`.
-from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch._inductor.select_algorithm import extern_kernels
 
+from workflow.shell import exclusive
+
 from . import twins
-from .catalog import AUTOTUNED
+from .catalog import AUTOTUNED, INDUCTOR
 from .twins import Tensors
 
 Body = Callable[..., Tensors]
 
+AUTOTUNING = {
+    "max_autotune": True,
+    "coordinate_descent_tuning": True,
+    "precompilation_timeout_seconds": 3600,  # No choice is given up because the cores are busy.
+}
+MODES: dict[str, dict[str, Any]] = {
+    INDUCTOR: {"freezing": True},
+    AUTOTUNED: {"freezing": True, **AUTOTUNING},
+}
+# What an expert would change, having timed both.
+FASTER_WITH: dict[tuple[str, str], dict[str, Any]] = {
+    ("decode", AUTOTUNED): {"freezing": False},
+    ("mobilenet_v3", INDUCTOR): {"layout_optimization": False},  # Slows depthwise convolutions.
+}
+
+
+def compiled(module: nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
+    torch._inductor.config.freezing = options["freezing"]  # Dynamo reads it before the options.
+    if options.get("max_autotune") and any(isinstance(m, nn.Conv2d) for m in module.modules()):
+        # cuDNN's convolutions may use TF32, so the products that stand in for them may too.
+        torch.backends.cudnn.fp32_precision = "tf32"
+        torch.backends.cuda.matmul.allow_tf32 = True
+    function: Callable[..., Any] = torch.compile(module, options=options, dynamic=False)
+    return function
+
 
 @contextlib.contextmanager
-def taking_turns(lock_file: Path) -> Iterator[None]:
+def taking_turns(folder: Path) -> Iterator[None]:
     """Many processes compile at once, but each must be alone on the GPU while it times a choice."""
-    lock = FileLock(lock_file)
+    thread = threading.local()
 
-    def alone(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if lock.is_locked:  # By this thread, which may be timing this very call.
-                return function(*args, **kwargs)
-            with lock.acquire(poll_interval=0.002):
-                result = function(*args, **kwargs)
-                torch.cuda.synchronize()
-                return result
+    def alone(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if getattr(thread, "has_turn", False):  # This very call may be what is being timed.
+            return function(*args, **kwargs)
+        with exclusive(folder), mock.patch.object(thread, "has_turn", True, create=True):
+            result = function(*args, **kwargs)
+            torch.cuda.synchronize()
+            return result
 
-        return call
+    def time_choice(timer: Callable[..., Any], choice: Any, *args: Any, **kwargs: Any) -> Any:
+        choice()  # A first call may compile for many seconds, which the others need not wait for.
+        return alone(timer, choice, *args, **kwargs)
 
-    timers = (
-        (benchmarker, "benchmark_gpu"),
+    timers: list[tuple[Any, str, Callable[..., Any]]] = [
+        (benchmarker, "benchmark_gpu", time_choice),
         # cuDNN times its algorithms in a convolution's first call.
-        (extern_kernels, "convolution"),
-        (torch.ops.aten.convolution_backward.default, "_op"),
-    )
+        (extern_kernels, "convolution", alone),
+        (torch.ops.aten.convolution_backward.default, "_op", alone),
+    ]
     with contextlib.ExitStack() as stack:
-        for owner, name in timers:
-            stack.enter_context(mock.patch.object(owner, name, alone(getattr(owner, name))))
+        for owner, name, wrapper in timers:
+            wrapped = functools.partial(wrapper, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, wrapped))
         yield
 
 
@@ -132,11 +162,10 @@ def fingerprint(tensors: Sequence[Tensor]) -> list[list[float]]:
 
 
 class Inference:
-    def __init__(self, name: str, mode: str) -> None:
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
         torch.set_grad_enabled(False)
-        torch._inductor.config.freezing = True
         module, self.random_inputs = twins.inference(name, "cuda")
-        self.compiled = torch.compile(module, mode=mode, dynamic=False)
+        self.compiled = compiled(module, options)
 
     def body(self, *inputs: Tensor) -> Tensors:
         outputs = self.compiled(*inputs)
@@ -149,9 +178,9 @@ class Inference:
 class Training:
     """Forward and backward are compiled, and AdamW is libtorch's fused kernel."""
 
-    def __init__(self, name: str, mode: str) -> None:
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
         module, self.random_inputs = twins.training(name, "cuda")
-        self.compiled = torch.compile(module, mode=mode, dynamic=False)
+        self.compiled = compiled(module, options | {"freezing": False})
         self.initial = {each: each.detach().clone() for each in module.parameters()}
         self.optimizer = torch.optim.AdamW(module.parameters(), 1e-4, fused=True, capturable=True)
 
@@ -175,15 +204,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["inference", "training"])
     parser.add_argument("workload")
-    parser.add_argument("contender")
-    parser.add_argument("lock", type=Path, help="a file that all such processes share")
+    parser.add_argument("contender", choices=MODES)
+    parser.add_argument("folder", type=Path, help="one that all such processes share")
     args = parser.parse_args()
     say = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
     os.dup2(2, 1)  # Inductor's compilers inherit it.
     torch.set_num_threads(1)
+    # Inductor's workers use torch's ptxas. With Triton's own, this process would miss their cache,
+    # and compile every choice again, one by one.
+    _set_triton_ptxas_path()
 
-    mode = "max-autotune-no-cudagraphs" if args.contender == AUTOTUNED else "default"
-    subject = (Inference if args.part == "inference" else Training)(args.workload, mode)
+    options = MODES[args.contender] | FASTER_WITH.get((args.workload, args.contender), {})
+    subject = (Inference if args.part == "inference" else Training)(args.workload, options)
     torch.manual_seed(1)
     with torch.device("cuda"):
         batches = [subject.random_inputs() for _ in range(7)]
@@ -192,7 +224,7 @@ def main() -> None:
     torch.conv2d(square @ square, square)
     torch.backends.cudnn.benchmark = True
     start = time.monotonic()
-    with taking_turns(args.lock):
+    with taking_turns(args.folder):
         for _ in range(3):
             subject.body(*batches[-1])
     torch.cuda.synchronize()
