@@ -61,6 +61,17 @@ def compiled(module: nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
     return function
 
 
+def with_head_start(make_events: Callable[[int], object], samples: int) -> object:
+    """Holds the GPU for about 2 ms, while the host enqueues the samples of a choice.
+
+    A GPU that waits for the host adds the time of the launch, which a graph does not pay. On a busy
+    host cuBLAS and cuDNN would then lose to Triton kernels that are slower but launch sooner.
+    """
+    events = make_events(samples)
+    torch.cuda._sleep(4_000_000)
+    return events
+
+
 @contextlib.contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
     """Many processes compile at once, but each must be alone on the GPU while it times a choice."""
@@ -76,10 +87,11 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
     def time_choice(timer: Callable[..., Any], choice: Any, *args: Any, **kwargs: Any) -> Any:
         choice()  # A first call may compile for many seconds, which the others need not wait for.
-        return alone(timer, choice, *args, **kwargs)
+        return alone(timer, choice, *args, **{"benchmark_iters": 25, **kwargs})
 
     timers: list[tuple[Any, str, Callable[..., Any]]] = [
         (benchmarker, "benchmark_gpu", time_choice),
+        (benchmarker, "get_event_pairs", with_head_start),
         # cuDNN times its algorithms in a convolution's first call.
         (extern_kernels, "convolution", alone),
         (torch.ops.aten.convolution_backward.default, "_op", alone),
