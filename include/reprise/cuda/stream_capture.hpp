@@ -83,8 +83,9 @@ class StreamCapture {
 
   /// A generator that only this graph draws from.
   at::Generator stand_in_for(const at::Generator& source) {
-    for (const Draw& draw : draws_) {
-      if (draw.source == source) return draw.stand_in;
+    if (const auto known = current_.find(source.unsafeGetGeneratorImpl());
+        known != current_.end()) {
+      return draws_[known->second].stand_in;
     }
     auto state = c10::make_intrusive<at::CUDAGeneratorState>();
 #if !REPRISE_RANDOM_STATE_PER_CAPTURE
@@ -99,7 +100,23 @@ class StreamCapture {
 #endif
     draws_.push_back(
         {source, at::make_generator<at::CUDAGeneratorImpl>(stream_.device_index(), state)});
+    current_[source.unsafeGetGeneratorImpl()] = draws_.size() - 1;
     return draws_.back().stand_in;
+  }
+
+  /// Makes the next `stand_in_for(source)` a new one, with a `Draw` of its own after the others.
+  void split(const at::Generator& source) { current_.erase(source.unsafeGetGeneratorImpl()); }
+
+  /// The offset within the graph at which the next draw of `stand_in` starts.
+  [[nodiscard]] std::uint64_t position(const at::Generator& stand_in) const {
+    const c10::cuda::CUDAStreamGuard capturing{stream_};
+    return stand_in.get<at::CUDAGeneratorImpl>()->philox_offset_per_thread();
+  }
+
+  /// Sets `position`, to a multiple of four. The last position is the `Draw`'s distance.
+  void seek(const at::Generator& stand_in, std::uint64_t offset) {
+    const c10::cuda::CUDAStreamGuard capturing{stream_};
+    stand_in.get<at::CUDAGeneratorImpl>()->set_philox_offset_per_thread(offset);
   }
 
   /// Call at the end of a capture that is still intact.
@@ -110,6 +127,7 @@ class StreamCapture {
       draw.offset = state.offset_.ptr;
       draw.distance = state.offset_intragraph_;
     }
+    current_.clear();
     return std::exchange(draws_, {});
   }
 
@@ -175,6 +193,7 @@ class StreamCapture {
   std::shared_ptr<at::cuda::CUDAGraph> books_ = std::make_shared<at::cuda::CUDAGraph>(true);
   at::Tensor seeds_;
   std::vector<Draw> draws_;
+  std::map<const c10::GeneratorImpl*, std::size_t> current_;  ///< Each source's index in `draws_`.
   bool open_ = true;
 };
 
