@@ -7,21 +7,17 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <torch/version.h>
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "reprise/cuda/generator_states.hpp"
 #include "reprise/cuda/graph.hpp"
 #include "reprise/cuda/pool.hpp"
 #include "reprise/cuda/stream.hpp"
-
-/// From 2.12 on, libtorch keeps a generator's capture state per capture and makes it on demand.
-#define REPRISE_RANDOM_STATE_PER_CAPTURE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12)
 
 namespace reprise::detail {
 
@@ -56,18 +52,10 @@ class StreamCapture {
  public:
   explicit StreamCapture(Pool& pool) : pool_(&pool) {
     const c10::InferenceMode ordinary{false};
-#if !REPRISE_RANDOM_STATE_PER_CAPTURE
     // Made first: in the pool, it could be a block that the graph has used for something else.
     seeds_ = at::empty({2 * max_generators}, at::device(stream_.device()).dtype(at::kLong));
-    // `capture_begin` would lock every other thread out of the default generator.
-    at::Generator shared = at::cuda::detail::getDefaultCUDAGenerator(stream_.device_index());
-    const std::scoped_lock lock{shared.mutex()};
-    const at::Generator real = shared.graphsafe_get_state();
-    shared.graphsafe_set_state(host_only_generator());
-    const auto put_back = c10::make_scope_exit([&] { shared.graphsafe_set_state(real); });
-#endif
     on_stream_.emplace(stream_);
-    books_->capture_begin(pool.books.id, cudaStreamCaptureModeThreadLocal);
+    states_.begin(pool.books.id, at::cuda::detail::getDefaultCUDAGenerator(stream_.device_index()));
     pool.divert([id = capture_info(stream_).id](cudaStream_t stream) {
       const CaptureInfo info = capture_info(stream);
       return info.status == cudaStreamCaptureStatusActive && info.id == id;
@@ -87,17 +75,13 @@ class StreamCapture {
         known != current_.end()) {
       return draws_[known->second].stand_in;
     }
-    auto state = c10::make_intrusive<at::CUDAGeneratorState>();
-#if !REPRISE_RANDOM_STATE_PER_CAPTURE
     const auto index = static_cast<std::int64_t>(draws_.size());
     if (index == max_generators) {
       raise(Errc::limit_exceeded, "the body draws from more than ", max_generators,
             " generators; use fewer");
     }
-    state->capturing_ = true;
-    state->seed_extragraph_ = seeds_.narrow(0, 2 * index, 1);
-    state->offset_extragraph_ = seeds_.narrow(0, (2 * index) + 1, 1);
-#endif
+    const GeneratorState state = states_.stand_in(source, seeds_.narrow(0, 2 * index, 1),
+                                                  seeds_.narrow(0, (2 * index) + 1, 1));
     draws_.push_back(
         {source, at::make_generator<at::CUDAGeneratorImpl>(stream_.device_index(), state)});
     current_[source.unsafeGetGeneratorImpl()] = draws_.size() - 1;
@@ -121,6 +105,7 @@ class StreamCapture {
 
   /// Call at the end of a capture that is still intact.
   std::vector<Draw> take_draws() {
+    states_.require_no_stray_draw();
     for (Draw& draw : draws_) {
       const auto state = draw.stand_in.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
       draw.seed = state.seed_.ptr;
@@ -143,6 +128,7 @@ class StreamCapture {
     const c10::cuda::CUDAStreamGuard on_stream{stream_};
     auto result = end_capture();
     pool_->end_diversion();
+    states_.end();
     Mute mute;
     const c10::WarningUtils::WarningHandlerGuard quiet{&mute};
     // Another thread that synchronizes the device can break even an empty capture.
@@ -162,22 +148,9 @@ class StreamCapture {
   }
 
  private:
-  static constexpr std::int64_t max_generators = 256;
-
   struct Mute : c10::WarningHandler {
     void process(const c10::Warning& /*empty_graph*/) override {}
   };
-
-#if !REPRISE_RANDOM_STATE_PER_CAPTURE
-  /// `capture_begin` fills in the default generator's seed and offset, which would be two launches
-  /// on the capture stream. This one counts as registered already, and has them on the CPU.
-  [[nodiscard]] at::Generator host_only_generator() const {
-    auto state = c10::make_intrusive<at::CUDAGeneratorState>();
-    state->registered_graphs_.insert(books_.get());
-    state->seed_extragraph_ = state->offset_extragraph_ = at::empty({1}, at::kLong);
-    return at::make_generator<at::CUDAGeneratorImpl>(stream_.device_index(), state);
-  }
-#endif
 
   std::pair<UniqueGraph, cudaError_t> end_capture() {
     cudaGraph_t graph = nullptr;
@@ -190,7 +163,8 @@ class StreamCapture {
   Pool* pool_;
   c10::cuda::CUDAStream stream_ = capture_stream();
   std::optional<c10::cuda::CUDAStreamGuard> on_stream_;
-  std::shared_ptr<at::cuda::CUDAGraph> books_ = std::make_shared<at::cuda::CUDAGraph>(true);
+  GeneratorStates states_;
+  std::shared_ptr<at::cuda::CUDAGraph> books_ = states_.graph();
   at::Tensor seeds_;
   std::vector<Draw> draws_;
   std::map<const c10::GeneratorImpl*, std::size_t> current_;  ///< Each source's index in `draws_`.
