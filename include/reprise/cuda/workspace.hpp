@@ -58,6 +58,26 @@ class Workspace {
 #endif
   }
 
+  /// Whether libtorch uses its caches. From 2.15 on it does so only with
+  /// TORCH_CUBLAS_WORKSPACE_CACHE=1; otherwise each product allocates a workspace and frees it.
+  static bool cached() {
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 15
+    return at::cuda::isCUDABlasWorkspaceCachingEnabled();
+#else
+    return true;
+#endif
+  }
+
+  /// Whether an allocation of `bytes` has the size of one that a product makes for itself.
+  static bool is_temporary([[maybe_unused]] std::size_t bytes) {
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 15
+    return !cached() && (bytes == at::cuda::getChosenWorkspaceSize() ||
+                         bytes == at::cuda::getCUDABlasLtWorkspaceSize());
+#else
+    return false;
+#endif
+  }
+
   /// Takes out every workspace of `stream`.
   static std::vector<Workspace> take(cudaStream_t stream) {
     std::vector<Workspace> taken;

@@ -60,11 +60,14 @@ class HeldBlocks {
   ~HeldBlocks() { release(); }
 
   /// The oldest blocks are let go to stay within `limit`, and `small_limit` for small ones.
+  /// Where each product allocates its workspace there are no lanes, and the half of the budget that
+  /// they would take holds such blocks: up to `limit` again, so that they push out no others.
   void hold(Range freed, cudaStream_t stream, std::size_t limit, std::size_t small_limit) {
     constexpr std::size_t granule = 512;
     const std::size_t size = (freed.size() + granule - 1) / granule * granule;
     if (size > limit) return;
-    Queue& queue = size <= small_block ? small_ : large_;
+    Queue& by_size = size <= small_block ? small_ : large_;
+    Queue& queue = Workspace::is_temporary(freed.size()) ? workspaces_ : by_size;
     // A free block elsewhere may fit better and has to be taken first, or may cover only a part.
     for (int tries = 0; tries < 6; ++tries) {
       const std::size_t gap = queue.first_gap({freed.begin, freed.begin + size}).size();
@@ -75,6 +78,7 @@ class HeldBlocks {
     }
     small_.shrink_to(std::min(small_limit, limit));
     large_.shrink_to(limit - small_.bytes);
+    workspaces_.shrink_to(limit);
     peak_ = std::max(peak_, small_.bytes + large_.bytes);
   }
 
@@ -82,6 +86,7 @@ class HeldBlocks {
     quietly([&] {
       small_.shrink_to(0);
       large_.shrink_to(0);
+      workspaces_.shrink_to(0);
     });
   }
 
@@ -115,6 +120,7 @@ class HeldBlocks {
 
   Queue small_;
   Queue large_;
+  Queue workspaces_;
   std::size_t peak_ = 0;
 };
 
@@ -152,8 +158,9 @@ class WorkspaceLanes {
     return (lanes_->size() - std::min(lanes_->size(), free_lanes)) * Workspace::full_bytes();
   }
 
-  /// Gives the lane for `step`, to be passed to `collect`.
-  std::size_t lend(const Step& step, cudaStream_t stream, bool may_add) {
+  /// Gives the lane for `step`, to be passed to `collect`; none if the product would not use it.
+  std::optional<std::size_t> lend(const Step& step, cudaStream_t stream, bool may_add) {
+    if (!Workspace::cached()) return std::nullopt;
     const Clock seen = clock_of(step);
     std::optional<std::size_t> free;
     std::optional<std::size_t> oldest;
