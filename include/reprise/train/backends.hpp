@@ -32,12 +32,15 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 namespace reprise::detail {
 using NcclBackend = c10d::ProcessGroupNCCL;
-}
+inline constexpr bool nccl_needs_device = false;
+}  // namespace reprise::detail
 #else
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 namespace reprise::detail {
 using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
-}
+/// This one refuses every collective until it is bound to a device, which connects the ranks.
+inline constexpr bool nccl_needs_device = true;
+}  // namespace reprise::detail
 #endif
 #endif
 
@@ -60,6 +63,11 @@ struct JoinOptions {
 namespace detail {
 
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
+
+/// Later releases have several NCCL backends, such as `nccl2` and `nccl-lazy`.
+inline bool is_nccl(const c10d::Backend& backend) {
+  return backend.getBackendName().starts_with("nccl");
+}
 
 inline std::string_view variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
@@ -134,6 +142,9 @@ inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& store, int r
   auto options = NcclBackend::Options::create();
   options->timeout = timeout;
   const auto owner = c10::make_intrusive<NcclBackend>(store, rank, size, options);
+  if constexpr (nccl_needs_device) {
+    owner->setBoundDeviceId(c10::Device{at::kCUDA, c10::cuda::current_device()});
+  }
   return {owner.get(), [owner](c10d::Backend* backend) { quietly([&] { backend->shutdown(); }); }};
 }
 #else

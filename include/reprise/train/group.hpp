@@ -23,7 +23,7 @@ namespace detail {
 class BackendCollectives final : public Collectives {
  public:
   explicit BackendCollectives(std::shared_ptr<c10d::Backend> backend)
-      : backend_(std::move(backend)), nccl_(backend_->getBackendName() == "nccl") {}
+      : backend_(std::move(backend)), nccl_(is_nccl(*backend_)) {}
 
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
   [[nodiscard]] bool capturable() const override { return nccl_; }
