@@ -171,9 +171,12 @@ def headers_version(install: Sequence[Path]) -> tuple[int, ...]:
     return (int(number) // 1000, int(number) % 1000 // 10) if number else ()
 
 
+def header_dirs(prefixes: Iterable[Path]) -> list[Path]:
+    return [prefix / d for prefix in prefixes for d in ("include", "include/cccl")]
+
+
 def holder(header: str, prefixes: Iterable[Path]) -> Path | None:
-    directories = (prefix / d for prefix in prefixes for d in ("include", "include/cccl"))
-    return next((d for d in directories if (d / header).is_file()), None)
+    return next((d for d in header_dirs(prefixes) if (d / header).is_file()), None)
 
 
 def wheels_for(headers: Iterable[str], cuda: str) -> list[str]:
@@ -189,17 +192,21 @@ class CudaClashError(ProbeError):
 
 
 def find_cuda_headers(cuda: str, installs: Sequence[Sequence[Path]]) -> list[Path]:
-    """Include directories of libtorch's CUDA major version: one install if any is complete."""
+    """Include directories of libtorch's CUDA major version: one install if any is complete.
+
+    Another minor version gives only those headers that no install of libtorch's own has.
+    """
     wanted = tuple(map(int, cuda.split(".")))
     versions = [(headers_version(install), install) for install in installs]
     matching = [install for version, install in versions if version[:1] == wanted[:1]]
     exact = [install for version, install in versions if version == wanted]
     loose = [install for version, install in versions if not version]
     pieces = [prefix for install in exact + matching + loose for prefix in install]
-    for prefixes in [*exact, *matching, pieces]:
+    for prefixes in [*(exact or matching), pieces]:
         found = {header: holder(header, prefixes) for header in CUDA_HEADERS}
         if all(found.values()):
-            return unique(filter(None, found.values()))
+            # In the order of the installs, or one that fills a gap would hide a better one.
+            return [d for d in unique(header_dirs(prefixes)) if d in found.values()]
 
     missing = [header for header, directory in found.items() if not directory]
     wheels = wheels_for(missing, cuda)
@@ -337,7 +344,9 @@ def probe(
     defines = [name for name, usable in features.items() if usable and name in exported]
     if nccl_headers and "USE_C10D_NCCL" in defines:
         # Ahead of the toolkit, whose nccl.h may be another release than the one libtorch loads.
-        include_dirs.insert(2, nccl_headers)
+        # A folder with CUDA's headers in it goes last, as those may be of another version.
+        in_toolkit = (nccl_headers / "cuda_runtime_api.h").is_file()
+        include_dirs.insert(len(include_dirs) if in_toolkit else 2, nccl_headers)
     cxx11_abi = bool(search(r"(_ZN3c10\w*cxx11)", parts.get("c10", parts["torch"])))
     return Findings(
         root=str(root),

@@ -157,6 +157,33 @@ class Probe(unittest.TestCase):
         found = self.find(CUDA_HOME=str(cuda(self.toolkit, 12080)))
         self.assertEqual(found.include_dirs[2:], [str(self.top / "usr/cuda-13.1/include")])
 
+    def first_with(self, header, found):
+        return next(Path(d).parent for d in found.include_dirs if (Path(d) / header).is_file())
+
+    def test_another_minor_version_only_fills_gaps(self):
+        libtorch(self.torch)
+        cuda(self.wheel, headers=[h for h in probe.CUDA_HEADERS if "/" not in h])
+        found = self.find(CUDA_HOME=str(cuda(self.toolkit, 13020)))
+        for header in probe.CUDA_HEADERS:
+            expected = self.toolkit if "/" in header else self.wheel
+            self.assertEqual(self.first_with(header, found), expected)
+
+    def test_a_toolkit_that_fills_a_gap_hides_no_wheel(self):
+        libtorch(self.torch, cuda="12.8")
+        runtime = cuda(self.top / "site/nvidia/cuda_runtime", 12080, ["cuda_runtime_api.h"])
+        cublas = cuda(self.top / "site/nvidia/cublas", 12080, ["cublas_v2.h"], runtime=False)
+        found = self.find(CUDA_HOME=str(cuda(self.toolkit, 12040)))
+        self.assertEqual(self.first_with("cuda_runtime_api.h", found), runtime)
+        self.assertEqual(self.first_with("cublas_v2.h", found), cublas)
+
+    def test_nccl_in_a_toolkit_does_not_put_its_cuda_first(self):
+        libtorch(self.torch)
+        cuda(self.wheel)
+        write(self.toolkit / "include/nccl.h")
+        found = self.find(CUDA_HOME=str(cuda(self.toolkit, 13020)))
+        self.assertEqual(self.first_with("cuda_runtime_api.h", found), self.wheel)
+        self.assertEqual(self.first_with("nccl.h", found), self.toolkit)
+
     def test_a_missing_runtime_is_named(self):
         libtorch(self.torch)
         self.refusal("libcudart.so.13", "CUDA_HOME")
