@@ -8,6 +8,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "reprise/cuda/driver.hpp"
 #include "support/test.hpp"
 
 namespace stream_test {
@@ -58,6 +59,29 @@ TEST_CASE("a stream of a device that is not there is an error") {
     CHECK_ERROR(Stream::create(), no_cuda, "Stream::create");
   }
   if (!at::hasCUDA()) CHECK_ERROR(Stream::from_pool(), no_cuda, "Stream::from_pool");
+}
+
+TEST_CASE("a driver that is too old is named, with the version needed and what to do") {
+  using reprise::detail::driver_for_graphs;
+  using reprise::detail::driver_for_kernel;
+  using reprise::detail::driver_for_runtime;
+  const auto complaint = [](int driver, int needed) {
+    return reprise::detail::driver_too_old(driver, needed, "this", "that").value_or("");
+  };
+  CHECK(complaint(12080, driver_for_runtime(13020)) ==
+        "this needs a driver for CUDA 13.0 or later because of that, but this one is for CUDA "
+        "12.8; update the NVIDIA driver, or use a libtorch built for CUDA 12");
+  CHECK(complaint(13000, driver_for_runtime(13020)).empty());
+  CHECK(complaint(0, driver_for_runtime(13020)).empty());
+
+  CHECK(complaint(12020, driver_for_runtime(12080)).empty());
+  CHECK(complaint(12020, driver_for_graphs).ends_with("CUDA 12.2; update the NVIDIA driver"));
+  CHECK(complaint(12030, driver_for_graphs).empty());
+
+  CHECK(complaint(13000, driver_for_kernel(13020, /*is_ptx=*/false)).empty());
+  CHECK(!complaint(12080, driver_for_kernel(13020, /*is_ptx=*/false)).empty());
+  CHECK(complaint(13000, driver_for_kernel(13020, /*is_ptx=*/true)).ends_with("NVIDIA driver"));
+  CHECK(complaint(13020, driver_for_kernel(13020, /*is_ptx=*/true)).empty());
 }
 
 #if REPRISE_HAS_CUDA

@@ -2,6 +2,7 @@
 
 #include "reprise/core/config.hpp"
 #include "reprise/core/result.hpp"
+#include "reprise/cuda/driver.hpp"
 
 #if REPRISE_HAS_CUDA
 #include <c10/cuda/CUDAFunctions.h>
@@ -10,10 +11,23 @@
 
 namespace reprise::detail {
 
-/// Throws `no_cuda`, with the reason, unless this program can make graphs and launch kernels.
+#if REPRISE_HAS_CUDA
+/// Throws `no_cuda` if there is a driver, and it is older than `needed`.
+inline void require_driver(int needed, std::string_view who, std::string_view reason) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) (void)cudaGetLastError();
+  if (const auto message = driver_too_old(driver, needed, who, reason)) {
+    raise(Errc::no_cuda, *message);
+  }
+}
+#endif
+
+/// Throws `no_cuda`, with the reason, unless this program can use a GPU.
 inline void require_cuda(std::string_view who) {
 #if REPRISE_HAS_CUDA
   if (c10::cuda::device_count() > 0) return;
+  // With too old a driver libtorch only warns, once, and then counts no device.
+  require_driver(driver_for_runtime(CUDART_VERSION), who, "libtorch's CUDA runtime");
   raise(Errc::no_cuda, who,
         " needs a CUDA device and libtorch sees none; check the driver and CUDA_VISIBLE_DEVICES");
 #else

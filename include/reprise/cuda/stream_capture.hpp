@@ -29,6 +29,7 @@ inline c10::cuda::CUDAStream capture_stream() {
   static auto* const streams = new std::map<c10::DeviceIndex, Stream>;
   auto found = streams->find(device.index());
   if (found == streams->end()) {
+    require_driver(driver_for_graphs, "a graph", "the calls that edit it");
     found = streams->emplace(device.index(), or_throw(Stream::create(device))).first;
   }
   return c10::cuda::CUDAStream{found->second};

@@ -216,7 +216,10 @@ inline std::shared_ptr<const Module> load_module(std::string_view source,
   key.append(1, '\0').append(source);
   return once_per_process<Module>(key, [&] {
     const c10::cuda::CUDAGuard on_device{device};
-    return std::make_shared<const Module>(compile_source(source, names, architecture));
+    const CompiledSource compiled = compile_source(source, names, architecture);
+    require_driver(driver_for_kernel(nvrtc().release, compiled.is_ptx), "a compiled kernel",
+                   c10::str(compiled.is_ptx ? "the PTX of " : "the cubin of ", nvrtc().path));
+    return std::make_shared<const Module>(compiled);
   });
 }
 #endif

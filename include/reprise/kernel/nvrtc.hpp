@@ -44,6 +44,7 @@ struct Nvrtc {
   GetBytes* ptx = nullptr;
 
   std::string path;
+  int release = 0;  ///< Such as 12080 for CUDA 12.8.
 
   bool bind(const SharedLibrary& from) noexcept {
     return from.bind(version, "nvrtcVersion") && from.bind(error_string, "nvrtcGetErrorString") &&
@@ -111,6 +112,7 @@ inline std::string try_nvrtc(const std::string& path, int wanted_major, Nvrtc& a
     return c10::str("it belongs to CUDA ", major, ", not ", wanted_major);
   }
   std::move(library).keep();
+  api.release = (1000 * major) + (10 * minor);
 
   Dl_info origin{};
   const bool known = dladdr(reinterpret_cast<void*>(api.version), &origin) != 0;
