@@ -48,6 +48,21 @@ void cache_hit(bench::Suite& suite, const std::string& name, reprise::GraphedOpt
   suite.row(name, {us[0], us[1], us[1] - us[0]}, bench::at_most(1));
 }
 
+/// The body writes each of `count` inputs, and each has a destination.
+double many_arguments(int64_t count, bool columns) {
+  const auto parts = [&] { return at::zeros({count, count}, at::kCUDA).unbind(columns ? 1 : 0); };
+  const bench::Body body = [](const Tensors& in) {
+    at::_foreach_add_(in, 1);
+    return in;
+  };
+  const Tensors in = parts();
+  const Tensors out = parts();
+  auto exec = or_throw(reprise::capture(body, in));
+  or_throw(exec.into(in, out));
+  bench::require_close("reprise", out, body(parts()));
+  return bench::medians({[&] { or_throw(exec.into(in, out)); }}, Timing::host).front();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -61,5 +76,15 @@ int main(int argc, char** argv) {
   suite.run("cache_hit", [&] {
     cache_hit(suite, "padded to a bucket", {.buckets = reprise::Buckets{.sizes = {1024, 5120}}});
   });
+
+  suite.table("Host time with written inputs and destinations, us", {"100", "1,000", "ratio"});
+  for (const bool columns : {false, true}) {
+    suite.run("arguments", [&] {
+      const double few = many_arguments(100, columns);
+      const double many = many_arguments(1000, columns);
+      suite.row(columns ? "columns of a matrix" : "rows of a matrix", {few, many, many / few},
+                bench::at_most(15));
+    });
+  }
   return suite.finish();
 }

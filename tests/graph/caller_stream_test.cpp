@@ -31,11 +31,10 @@ TEST_CASE("a stream's handle may differ between two records but no other integer
     record.steps.push_back(std::move(step));
     return record;
   };
-  Record captured = record_of(0x7000, 3);
-  CHECK_EQ(differences(record_of(0, 3), captured).size(), 1);
-  replace_integer(captured, 0x7000, 0);
-  CHECK(differences(record_of(0, 3), captured).empty());
-  CHECK_EQ(differences(record_of(0, 0), captured).size(), 1);
+  const Record captured = record_of(0x7000, 3);
+  CHECK_EQ(differences(record_of(0, 3), captured, {0, 0}).size(), 1);
+  CHECK(differences(record_of(0, 3), captured, {0, 0x7000}).empty());
+  CHECK_EQ(differences(record_of(0, 0), captured, {0, 0x7000}).size(), 1);
 }
 
 #if REPRISE_HAS_CUDA

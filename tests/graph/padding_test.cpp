@@ -128,6 +128,49 @@ GPU_TEST("padding that changes only written state is an error and leaves the sta
   CHECK(same(running_mean, at::zeros({16}, gpu())));
 }
 
+GPU_TEST("padding that writes state is refused whatever the example and the state hold") {
+  struct In {
+    Tensor slots, x;
+  };
+  for (const at::ScalarType dtype : {at::kFloat, at::kLong}) {
+    for (const std::int64_t first : {1, 0}) {
+      const Tensor cache = at::zeros({4, 16}, gpu(dtype));
+      const Tensor expected = cache.clone();
+      auto net = graphed<In>([&](const In& in) { cache.index_copy_(0, in.slots, in.x); },
+                             {.buckets = Buckets{.sizes = {2}}});
+      int refused = 0;
+      for (const Tensor& slots :
+           {at::full({1}, first, gpu(at::kLong)), at::arange(0, 3, 2, gpu(at::kLong)),
+            at::full({1}, 3, gpu(at::kLong))}) {
+        const Tensor x = at::randint(2, 9, {slots.size(0), 16}, gpu(dtype));
+        if (const auto result = net({slots, x})) {
+          expected.index_copy_(0, slots, x);
+        } else {
+          CHECK_ERROR(result, replay_mismatch, "pad");
+          ++refused;
+        }
+        // Two writes to one slot may land in either order.
+        if (first != 0 || slots.size(0) > 1 || slots[0].item<int>() != 0)
+          CHECK(same(cache, expected));
+      }
+      CHECK_GT(refused, 0);
+    }
+  }
+}
+
+GPU_TEST("padding that leaks is refused for an example of zeros and beside a mask") {
+  const auto centred = [](const Tensor& x) { return x - x.mean(0); };
+  CHECK_ERROR(graphed<Tensor>(centred, {.buckets = powers_of_two()})(batch(5) * 0), replay_mismatch,
+              "other values");
+  const auto masked = [&](const Tensor& x) {
+    const Tensor y = centred(x);
+    y.select(1, 0).fill_(-1e9);
+    return y;
+  };
+  CHECK_ERROR(graphed<Tensor>(masked, {.buckets = powers_of_two()})(batch(5) + 3), replay_mismatch,
+              "pad");
+}
+
 GPU_TEST("the comparison of a padded call counts as one call") {
   const Tensor total = at::zeros({16}, gpu());
   auto net =

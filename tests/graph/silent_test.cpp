@@ -239,6 +239,24 @@ GPU_TEST("a raw launch with a frozen argument fails the comparison unless that i
   CHECK_FALSE(captured(body, ramp(), {.verify = false}).report().verified);
 }
 
+GPU_TEST("a frozen argument in a few elements is found beside atomics and masks") {
+  const Tensor x = at::rand({100'000}, gpu());
+  const Tensor bins = at::arange(x.numel(), gpu(at::kLong)) % 1000;
+  for (const bool same_result : {false, true}) {
+    int calls = 0;
+    const auto body = [&](const Tensor& in) {
+      const Tensor bytes = at::zeros_like(in, at::kByte);
+      C10_CUDA_CHECK(
+          cudaMemsetAsync(bytes.data_ptr(), ++calls, 5, c10::cuda::getCurrentCUDAStream()));
+      const Tensor sums = at::zeros_like(in).index_add_(0, bins, in);
+      const Tensor y = bytes + (same_result ? sums : in);
+      y.narrow(0, 9, 1).fill_(-1e9);
+      return std::pair{y, sums};
+    };
+    CHECK_ERROR(reprise::capture(body, x), replay_mismatch);
+  }
+}
+
 GPU_TEST("raw work on the capture's stream is replayed and counted") {
   const auto body = [](const Tensor& x) {
     const Tensor y = at::empty_like(x);

@@ -1,4 +1,9 @@
-unit_sources += files('check_test.cpp', 'dependencies_test.cpp')
+unit_sources += files(
+  'check_test.cpp',
+  'compare_test.cpp',
+  'dependencies_test.cpp',
+  'rollback_test.cpp',
+)
 
 # Without the precompiled header, which has no line tables.
 call_site = executable(

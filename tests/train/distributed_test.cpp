@@ -234,15 +234,17 @@ ISOLATED_GPU_TEST("NCCL reduces each bucket inside the graph") {
   auto reference = make_model(at::kCUDA, false);
   reprise::SGD optimizer{model->parameters(), optim::SGDOptions(0.1).momentum(0.9)};
   optim::SGD stock{reference->parameters(), optim::SGDOptions(0.05).momentum(0.9)};
-  auto step = train_step<Batch>(loss_of(model), optimizer, {.group = group, .bucket_bytes = 512});
+  auto step = train_step<Batch>(loss_of(model), optimizer,
+                                {.graphed = {.recheck = 8}, .group = group, .bucket_bytes = 512});
   for (int i = 0; i < 20; ++i) {
     const Batch batch = batch_number(i, at::kCUDA, i == 10 ? 5 : 16);
     const int before = backend->reductions;
     const at::Tensor loss = or_throw(step(batch));
-    // Only a capture calls NCCL: for the loss, two buckets, and the record of what was used.
+    // Only a capture or a recheck calls NCCL: for the loss, two buckets, and the record of what was
+    // used.
     const int calls = backend->reductions - before;
     if (i > 0) CHECK_EQ(calls % 4, 0);
-    CHECK_EQ(calls > 0, i == 0 || i == 10);
+    CHECK_EQ(calls > 0, i == 0 || i == 7 || i == 10 || i == 16);
     CHECK(test::close(2 * loss, eager_step(reference, stock, batch), 1e-4));
   }
   CHECK(group.wait(10s));

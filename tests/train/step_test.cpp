@@ -312,6 +312,45 @@ ON_BOTH_DEVICES(half, "float16 skips a step that overflows and adapts its loss s
   check.operator()<optim::SGD>();
 }
 
+TEST_CASE("a step's checkpoint loads only into parameters of its shapes") {
+  const auto with_step = [](c10::IntArrayRef shape, const auto& use) {
+    at::Tensor weight = at::zeros(shape).requires_grad_();
+    reprise::SGD optimizer{{weight}, optim::SGDOptions(1)};
+    const auto loss = [&](const at::Tensor& x) { return (weight * x).sum(); };
+    auto step = train_step<at::Tensor>(loss, optimizer, {.accumulate = 2});
+    use(step);
+    return weight;
+  };
+  std::string file;
+  with_step({8, 2}, [&](auto& step) {
+    or_throw(step(at::full({}, 6.0)));
+    file = saved(step);
+  });
+  with_step({2, 8}, [&](auto& step) {
+    CHECK_THROWS_WITH(restore(step, file), doctest::Contains("not that of this training step"));
+    CHECK_EQ(step.accumulated(), 0);
+  });
+
+  // Format version 1 has these two entries only.
+  torch::serialize::InputArchive whole;
+  whole.load_from(file.data(), file.size());
+  torch::serialize::OutputArchive first_version;
+  for (const char* key : {"accumulated", "tensors"}) {
+    c10::IValue value;
+    whole.read(key, value);
+    first_version.write(key, value);
+  }
+  std::ostringstream older;
+  first_version.save_to(older);
+  for (const std::string& each : {file, older.str()}) {
+    const at::Tensor weight = with_step({8, 2}, [&](auto& step) {
+      restore(step, each);
+      or_throw(step(at::full({}, 2.0)));
+    });
+    CHECK(test::same(weight, at::full({8, 2}, -4.0)));
+  }
+}
+
 ON_BOTH_DEVICES(resumes, "a checkpoint loaded into a live step continues as if never stopped") {
   auto model = make_model(device, false);
   reprise::AdamW optimizer{model->parameters(), optim::AdamWOptions(0.01)};

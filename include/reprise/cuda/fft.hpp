@@ -13,9 +13,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <future>
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -55,11 +58,10 @@ struct Cufft {
       return api;
     }
   }
-  raise(Errc::library_not_found,
-        "a graph needs cuFFT plans of its own, but libtorch has not loaded cuFFT as a shared "
-        "library; use a libtorch that does, or keep the FFT outside the graph");
+  return {};
 }
 
+/// Its functions are null where libtorch has cuFFT linked in.
 inline const Cufft& cufft() {
   static const Cufft api = bind_cufft();
   return api;
@@ -83,12 +85,33 @@ inline cudaDataType cufft_type(at::ScalarType dtype) {
         " cannot be captured; convert it to half, single or double precision");
 }
 
-/// Whether cuFFT takes Bluestein's algorithm for `length`: it has a prime factor above 127.
+/// Whether cuFFT takes Bluestein's algorithm for `length`: it has a prime factor above 127. Making
+/// such a plan fails while any thread captures.
 inline bool needs_bluestein(long long length) {
   for (long long factor = 2; factor <= 127; ++factor) {
     while (length > 1 && length % factor == 0) length /= factor;
   }
   return length > 1;
+}
+
+/// A capture that had no warm-up needs such a plan.
+struct NoPlan : std::exception {};
+
+/// For a graph that uses a plan of libtorch's: refuses to launch once that may have left the cache.
+inline Precondition plan_still_cached(c10::DeviceIndex device) {
+  return [device, seen = at::_cufft_get_plan_cache_size(device)]() mutable -> std::optional<Error> {
+    const std::int64_t size = at::_cufft_get_plan_cache_size(device);
+    if (size >= seen && size < at::_cufft_get_plan_cache_max_size(device)) {
+      seen = size;
+      return std::nullopt;
+    }
+    seen = std::numeric_limits<std::int64_t>::max();
+    return make_error(
+        Errc::stale_tensor,
+        "libtorch's cuFFT plan cache is full or was cleared, and a GraphCapture cannot "
+        "own the plan for a length with a prime factor above 127; make the graph with "
+        "reprise::capture");
+  };
 }
 
 /// A plan on the current device. It has no work area of its own, so graphs can share it.
@@ -154,15 +177,17 @@ inline std::shared_ptr<FftPlan> fft_plan(const FftShape& shape) {
   const std::scoped_lock lock{*mutex};
   if (auto plan = (*plans)[key].lock()) return plan;
 
-  // cuFFT has been known to crash when it makes such a plan during a capture, in any mode.
-  if (is_capturing(c10::cuda::getCurrentCUDAStream()) &&
-      std::any_of(shape.lengths.begin(), shape.lengths.end(), needs_bluestein)) {
-    raise(Errc::capture_failed,
-          "an FFT whose length has a prime factor above 127 must be planned before the capture; "
-          "use reprise::capture instead of a GraphCapture, or pad the signal");
-  }
   std::erase_if(*plans, [](const auto& entry) { return entry.second.expired(); });
-  auto plan = std::make_shared<FftPlan>(shape);
+  const auto make = [&] {
+    check_cuda(cudaSetDevice(key.first), "select the device");
+    return std::make_shared<FftPlan>(shape);
+  };
+  // Planning allocates and may launch, which a thread that captures must not.
+  const bool capturing = is_capturing(c10::cuda::getCurrentCUDAStream());
+  if (capturing && std::any_of(shape.lengths.begin(), shape.lengths.end(), needs_bluestein)) {
+    throw NoPlan{};
+  }
+  auto plan = capturing ? std::async(std::launch::async, make).get() : make();
   (*plans)[key] = plan;
   return plan;
 }
@@ -180,14 +205,22 @@ inline void run_cufft(const FftShape& shape, const at::Tensor& in, const at::Ten
   const std::size_t base = stack->size() - op.schema().arguments().size();
   const FftCall call{op.schema().name(), c10::ArrayRef<c10::IValue>(*stack).slice(base)};
   keys = keys & c10::DispatchKeySet{c10::DispatchKeySet::FULL_AFTER, fft_key};
-  if (!call.input().is_cuda() || !call.needs_plans()) return op.redispatchBoxed(keys, stack);
+  if (!call.input().is_cuda() || !call.needs_plans() || cufft().create == nullptr) {
+    return op.redispatchBoxed(keys, stack);
+  }
 
   const c10::cuda::CUDAGuard on_device{call.input().device()};
   // cuFFT needs a current context, which autograd's threads may lack.
   check_cuda(cudaSetDevice(call.input().device().index()), "select the device");
   if (is_capturing(c10::cuda::getCurrentCUDAStream())) {
-    stack->resize(base);
-    stack->emplace_back(call.finish(call.transform(run_cufft)));
+    try {
+      at::Tensor result = call.finish(call.transform(run_cufft));
+      stack->resize(base);
+      stack->emplace_back(std::move(result));
+    } catch (const NoPlan&) {
+      op.redispatchBoxed(keys, stack);
+      watch(plan_still_cached(c10::cuda::current_device()));
+    }
   } else {
     op.redispatchBoxed(keys, stack);
     (void)call.transform(run_cufft);

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include "reprise/cuda/status.hpp"
 
 #if REPRISE_HAS_CUDA
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <mutex>
@@ -32,7 +35,8 @@ class LaunchOrder {
   template <class F>
   void submit(c10::cuda::CUDAStream stream, const F& enqueue) {
     const std::scoped_lock lock{mutex_};
-    if (last_ && *last_ != stream) {
+    // That one handle names another stream in each thread.
+    if (last_ && (*last_ != stream || stream.stream() == cudaStreamPerThread)) {
       if (!record()) {
         raise(Errc::invalid_state,
               "the stream of this graph's previous call is being captured, so the two calls cannot "
@@ -47,6 +51,11 @@ class LaunchOrder {
     // libtorch gives a foreign stream, which may be destroyed at any time, its address as id.
     const bool foreign = stream.id() != 0 && stream.id() % 2 == 0;
     if (several_streams_ || foreign) record();
+  }
+
+  /// Makes the current stream wait for all earlier work, and later work wait for that stream.
+  void join(c10::Device device) {
+    submit(c10::cuda::getCurrentCUDAStream(device.index()), [] {});
   }
 
   /// The host waits for all work given so far.
@@ -65,7 +74,9 @@ class LaunchOrder {
  private:
   bool record() {
     if (recorded_) return true;
-    if (!last_ || is_capturing(*last_)) return false;
+    if (!last_) return false;
+    const c10::cuda::CUDAGuard on_device{last_->device_index()};
+    if (is_capturing(*last_)) return false;
     if (event_ == nullptr) {
       check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
     }
@@ -79,6 +90,16 @@ class LaunchOrder {
   cudaEvent_t event_ = nullptr;
   bool recorded_ = false;
   bool several_streams_ = false;
+};
+
+}  // namespace reprise::detail
+#else
+namespace reprise::detail {
+
+/// Without CUDA all work is done when its call returns.
+struct LaunchOrder {
+  void join(c10::Device /*device*/) {}
+  void drain() {}
 };
 
 }  // namespace reprise::detail

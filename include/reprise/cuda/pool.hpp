@@ -90,7 +90,6 @@ class Pool {
   BookPool books;
   std::optional<Sizing> sizing;
   std::vector<WorkspaceLane> lanes;
-  LaunchOrder order;
 
  private:
   /// Takes a reference to the pool as well.

@@ -92,7 +92,8 @@ class StreamCapture {
   /// Makes the next `stand_in_for(source)` a new one, with a `Draw` of its own after the others.
   void split(const at::Generator& source) { current_.erase(source.unsafeGetGeneratorImpl()); }
 
-  /// The offset within the graph at which the next draw of `stand_in` starts.
+  /// The offset within the graph at which the next draw of a stand-in starts. Its source has one
+  /// too, which only `get_state` and `set_state` use.
   [[nodiscard]] std::uint64_t position(const at::Generator& stand_in) const {
     const c10::cuda::CUDAStreamGuard capturing{stream_};
     return stand_in.get<at::CUDAGeneratorImpl>()->philox_offset_per_thread();

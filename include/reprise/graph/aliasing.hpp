@@ -11,50 +11,33 @@
 
 #include "reprise/graph/executable.hpp"
 #include "reprise/trace/record.hpp"
+#include "reprise/trace/sharing.hpp"
 
 namespace reprise::detail {
 
-/// Ranges of addresses, for quick tests of overlap.
-class RangeSet {
- public:
-  RangeSet() = default;
-  explicit RangeSet(std::vector<Range> ranges) {
-    std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.begin < b.begin; });
-    for (const Range& range : ranges) {
-      if (range.empty()) continue;
-      if (!ranges_.empty() && range.begin <= ranges_.back().end) {
-        ranges_.back().end = std::max(ranges_.back().end, range.end);
-      } else {
-        ranges_.push_back(range);
-      }
+/// Notes in `graph` the inputs for which a view and a copy are not the same to the body.
+[[gnu::cold]] inline void find_stride_followers(Executable& graph, const Record& record) {
+  std::vector<bool> follows = graph.written;
+  std::vector<bool> reshaped(follows.size());
+  for (std::size_t s = 0; s < record.steps.size(); ++s) {
+    const Step& step = record.steps[s];
+    const bool raw = step.name == "aten::as_strided";
+    if (!raw && !is_any_of(step.name, {"aten::reshape", "aten::reshape_as", "aten::flatten",
+                                       "aten::ravel", "aten::contiguous"})) {
+      continue;
+    }
+    for (const std::uint32_t index : step.buffers) {
+      if (record.buffers[index].origin != Origin::input) continue;
+      const std::size_t i = ~record.buffers[index].identity;
+      reshaped[i] = true;
+      follows[i] = follows[i] || raw || !step.writes.empty();
     }
   }
-
-  [[nodiscard]] bool overlaps(Range range) const {
-    const auto next = std::partition_point(ranges_.begin(), ranges_.end(),
-                                           [&](Range other) { return other.end <= range.begin; });
-    return next != ranges_.end() && next->overlaps(range);
+  for (std::size_t i = 0; i < follows.size(); ++i) {
+    if (!follows[i] || graph.input.slots[i].kind != LeafKind::tensor) continue;
+    graph.follows_strides.push_back(i);
+    graph.reshapes = graph.reshapes || reshaped[i];
   }
-
- private:
-  std::vector<Range> ranges_;
-};
-
-/// Whether two tensors may share an element. Column blocks of one matrix do not.
-inline bool may_share(const at::Tensor& a, const at::Tensor& b) {
-  const Range first = range_of(a);
-  const Range second = range_of(b);
-  if (!first.overlaps(second)) return false;
-  if (a.dim() == 0 || b.dim() == 0) return true;
-  // If both repeat with one period, it is enough that they keep apart within it.
-  const auto period = static_cast<std::uintptr_t>(a.stride(0) * a.element_size());
-  if (period == 0 || period != static_cast<std::uintptr_t>(b.stride(0) * b.element_size())) {
-    return true;
-  }
-  const std::uintptr_t width_a = first.size() - ((a.size(0) - 1) * period);
-  const std::uintptr_t width_b = second.size() - ((b.size(0) - 1) * period);
-  const std::uintptr_t shift = (second.begin % period + period - first.begin % period) % period;
-  return shift < width_a || shift + width_b > period;
 }
 
 [[noreturn, gnu::cold]] inline void refuse_overlap(const std::string& name,
@@ -80,16 +63,14 @@ inline bool is_view_of(const at::Tensor& tensor, const at::Tensor& buffer) {
 /// Which memory a graph uses, and which arguments it therefore has to refuse.
 class AliasRules {
  public:
-  /// `written` tells which copied inputs the body writes to.
-  [[gnu::cold]] AliasRules(const Executable& graph, const Record& record, std::vector<bool> written)
-      : graph_(&graph), written_(std::move(written)) {
+  [[gnu::cold]] AliasRules(const Executable& graph, const Record& record) : graph_(&graph) {
     const RangeSet lasting = map_outside(record);
     std::vector<Range> buffers;
     for (std::size_t i = 0; i < graph.input_buffers.size(); ++i) {
       const at::Tensor& buffer = graph.input_buffers[i];
       const bool copied = graph.input.slots[i].kind != LeafKind::in_place;
       if (copied) buffers.push_back(range_of(buffer));
-      if (copied ? written_[i] : was_written(record, buffer)) changed_inputs_.push_back(i);
+      if (copied ? graph.written[i] : was_written(record, buffer)) changed_inputs_.push_back(i);
     }
     own_inputs_ = RangeSet{buffers};
 
@@ -112,7 +93,7 @@ class AliasRules {
     own_buffers_ = RangeSet{std::move(buffers)};
   }
 
-  [[nodiscard]] bool copies_back(std::size_t input) const { return written_[input]; }
+  [[nodiscard]] bool writes_state() const { return !outside_written_.empty(); }
   /// The inputs that the body writes to, `InPlace` ones included.
   [[nodiscard]] const std::vector<std::size_t>& changed_inputs() const { return changed_inputs_; }
   /// The input that an `InPlace` output is, if any.
@@ -128,47 +109,75 @@ class AliasRules {
     return own_inputs_.overlaps(range);
   }
 
-  void check_written_input(const Flat& in, std::size_t i) const {
+  void check_written_inputs(const Flat& in) const {
     const Signature& input = graph_->input;
-    const at::Tensor& tensor = *in.leaves[i].tensor;
-    const Range range = range_of(tensor);
-    require_distinct_elements(tensor, input, i);
-    if (own_buffers_.overlaps(range)) refuse_overlap(input.name(i), "the graph's own buffers");
-    if (outside_used_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
-    for (std::size_t j = 0; j < in.leaves.size(); ++j) {
-      if (j != i && in.leaves[j].tensor != nullptr && may_share(tensor, *in.leaves[j].tensor)) {
-        refuse_overlap(input.name(i), input.name(j));
-      }
+    NumberedTensors written;
+    for (const std::size_t i : changed_inputs_) {
+      const at::Tensor& tensor = *in.leaves[i].tensor;
+      if (!graph_->written[i] || is_view_of(tensor, graph_->input_buffers[i])) continue;
+      const Range range = range_of(tensor);
+      require_distinct_elements(tensor, input, i);
+      if (own_buffers_.overlaps(range)) refuse_overlap(input.name(i), "the graph's own buffers");
+      if (outside_used_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
+      written.push_back({&tensor, i});
+    }
+    if (written.empty()) return;
+    if (const auto pair = find_shared(written, tensors_of(in), true)) {
+      refuse_overlap(input.name(pair->first), input.name(pair->second));
     }
   }
 
-  void check_destination(const Flat& in, const Flat& out, std::size_t i) const {
+  /// Whether `into` has to copy output `i` to its destination.
+  [[nodiscard]] bool is_copied_out(const Flat& out, std::size_t i) const {
+    return graph_->output.slots[i].kind != LeafKind::in_place &&
+           !is_view_of(*out.leaves[i].tensor, graph_->output_buffers[i]);
+  }
+
+  void check_destinations(const Flat& in, const Flat& out) const {
     const Signature& output = graph_->output;
-    const at::Tensor& to = *out.leaves[i].tensor;
-    require_distinct_elements(to, output, i);
-    if (at::GradMode::is_enabled() && to.requires_grad() && to.is_leaf()) {
-      raise(Errc::invalid_argument, output.name(i),
-            " is a leaf that requires grad; write to it under a NoGradGuard");
+    NumberedTensors destinations;
+    bool own = false;
+    for (std::size_t i = 0; i < out.leaves.size(); ++i) {
+      if (!is_copied_out(out, i)) continue;
+      const at::Tensor& to = *out.leaves[i].tensor;
+      require_distinct_elements(to, output, i);
+      if (at::GradMode::is_enabled() && to.requires_grad() && to.is_leaf()) {
+        raise(Errc::invalid_argument, output.name(i),
+              " is a leaf that requires grad; write to it under a NoGradGuard");
+      }
+      own = own || own_buffers_.overlaps(range_of(to));
+      destinations.push_back({&to, i});
     }
     // Feeding a result back into `inputs()` is fine, unless the last copy also reads from there.
-    const bool own = own_buffers_.overlaps(range_of(to));
+    NumberedTensors sources;
     for (std::size_t j = 0; own && j < graph_->output_buffers.size(); ++j) {
-      if (may_share(to, graph_->output_buffers[j])) {
-        refuse_overlap(output.name(i), "the graph's own buffers");
-      }
+      sources.push_back({&graph_->output_buffers[j], j});
     }
-    for (std::size_t j = 0; j < i; ++j) {
-      if (may_share(to, *out.leaves[j].tensor)) refuse_overlap(output.name(i), output.name(j));
+    if (const auto pair = find_shared(destinations, sources, false)) {
+      refuse_overlap(output.name(pair->first), "the graph's own buffers");
     }
+    if (const auto pair = find_shared(destinations, destinations, true)) {
+      refuse_overlap(output.name(pair->first), output.name(pair->second));
+    }
+    NumberedTensors written;
     for (const std::size_t j : changed_inputs_) {
-      if (written_[j] &&
-          (may_share(to, *in.leaves[j].tensor) || may_share(to, graph_->input_buffers[j]))) {
-        refuse_overlap(output.name(i), graph_->input.name(j));
-      }
+      if (!graph_->written[j]) continue;
+      written.append({{in.leaves[j].tensor, j}, {&graph_->input_buffers[j], j}});
+    }
+    if (const auto pair = find_shared(destinations, written, false)) {
+      refuse_overlap(output.name(pair->first), graph_->input.name(pair->second));
     }
   }
 
  private:
+  static NumberedTensors tensors_of(const Flat& flat) {
+    NumberedTensors tensors;
+    for (std::size_t i = 0; i < flat.leaves.size(); ++i) {
+      if (flat.leaves[i].tensor != nullptr) tensors.push_back({flat.leaves[i].tensor, i});
+    }
+    return tensors;
+  }
+
   /// Gives all the memory that outlasts a call.
   RangeSet map_outside(const Record& record) {
     std::vector<Range> outside;
@@ -190,7 +199,6 @@ class AliasRules {
   }
 
   const Executable* graph_;
-  std::vector<bool> written_;
   std::vector<std::size_t> changed_inputs_;
   std::vector<std::optional<std::size_t>> passed_through_;
   RangeSet outside_used_;

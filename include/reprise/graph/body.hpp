@@ -59,6 +59,8 @@ class Body {
 
   PathsOf input_paths;
   PathsOf output_paths;
+  /// The user has been told that it rounds a `Value`.
+  bool warned = false;
 
  private:
   virtual Bundled invoke(at::Tensor* inputs, c10::IntArrayRef extents) = 0;

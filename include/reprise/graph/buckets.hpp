@@ -121,6 +121,7 @@ class BucketPlan {
     for (std::size_t i = 0; i < exact.slots.size(); ++i) {
       Slot& slot = exact.slots[i];
       pad(i, buckets, slot.sizes.data(), std::ssize(slot.sizes), &slot.pads);
+      for (const Pad& each : slot.pads) require_fits(each, slot.dtype, i);
       if (!slot.pads.empty()) slot.strides = dense_strides(*in.leaves[i].tensor, slot.sizes);
     }
     return exact;
@@ -198,6 +199,17 @@ class BucketPlan {
     if (!axis.buckets.fields.empty()) return axis.buckets.sizes.front();
     raise(Errc::input_mismatch, "no copied input has a dimension ", axis.buckets.dim,
           " to pad; correct Buckets::dim");
+  }
+
+  void require_fits(const Pad& pad, at::ScalarType dtype, std::size_t i) const {
+    const auto fits = attempt(Errc::invalid_argument, "", [&] {
+      if (dtype == at::kHalf) (void)pad.value.toHalf();
+      if (dtype == at::kBFloat16) (void)pad.value.toBFloat16();
+      (void)at::scalar_tensor(pad.value, dtype);
+    });
+    if (fits) return;
+    raise(Errc::invalid_argument, "Buckets::pad is ", pad.value, ", which ", name(i), " of dtype ",
+          dtype, " cannot hold; choose a value in its range");
   }
 
   [[nodiscard]] std::string name(std::size_t i) const {

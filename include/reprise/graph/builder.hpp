@@ -23,6 +23,8 @@ struct SharedPool {
   std::weak_ptr<void> pool;
 #endif
   std::size_t bytes = 0;
+  /// Of all calls of its instance, eager ones and those of graphs with their own pool included.
+  std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();
 
   [[nodiscard]] bool is_open() const { return !pool.expired(); }
 };
@@ -48,13 +50,15 @@ class Builder {
         options_(&rehearsal.options()),
         signature_(&signature),
         example_(&example),
-        shared_(shared) {}
+        shared_(shared),
+        order_(shared != nullptr ? shared->order : std::make_shared<LaunchOrder>()) {}
 
   [[gnu::cold]] std::shared_ptr<Executable> build() {
     rehearsal_->require_settled(*signature_, *example_);
     choose_pool();
     bool try_overlap = wants_overlap();
     int mismatches = 0;
+    int disturbances = 0;
     // The run that is captured must be the body's last, or its leftovers would not be the graph's.
     while (true) {
       std::unique_ptr<Replayer> replayer = capture_patiently(try_overlap);
@@ -68,6 +72,16 @@ class Builder {
       const std::optional<std::string> mismatch = verify(*replayer);
       if (!mismatch) return finish(std::move(replayer));
 
+      if (const auto disturbed = rehearsal_->disturbance()) {
+        if (++disturbances == 3) {
+          replayer->report.verified = false;
+          replayer->report.notes.push_back("not compared with eager: others keep writing to " +
+                                           *disturbed);
+          return finish(std::move(replayer));
+        }
+        rehearsal_->require_settled(*signature_, *example_);
+        continue;
+      }
       if (++mismatches == 3) {
         raise(Errc::replay_mismatch, "a replay differs from the eager call: ", *mismatch,
               "; some work is missing from the graph or depends on the host (a raw launch on "
@@ -93,7 +107,6 @@ class Builder {
     // What outlives the call would be overwritten by the other graphs of a shared pool.
     if (std::any_of(buffers.begin(), buffers.end(), is_leftover)) shared_ = nullptr;
     if (shared_ != nullptr) pool_ = shared_->pool.lock();
-    if (pool_) pool_->order.drain();
   }
 
   bool wants_overlap() {
@@ -121,8 +134,7 @@ class Builder {
         } else if (thrown.code() == Errc::out_of_memory && std::exchange(try_overlap, false)) {
           blockers_ = {"there is no memory for it"};
         } else if (changed_late_ == 1 ||
-                   (has_any_of(thrown.what(), {"generator not in capture mode"}) &&
-                    rehearsal_->take_over_default_generator())) {
+                   (Rehearsal::is_raw_draw(thrown) && rehearsal_->take_over_default_generator())) {
           changed_late_ *= 2;
           rehearsal_->require_settled(*signature_, *example_);
         } else {
@@ -134,35 +146,16 @@ class Builder {
 
   std::unique_ptr<Replayer> capture(bool try_overlap) {
     const Run& eager = rehearsal_->last();
-    Body& body = rehearsal_->body();
-    const c10::cuda::CUDAStream stream = capture_stream();
-    Captured captured = [&] {
-      // A raw launch on a stream that was not forked runs for real.
-      const auto undo = c10::make_scope_exit([&] { quietly([&] { rehearsal_->restore(); }); });
-      Session session{
-          pool_ ? pool_ : std::make_shared<Pool>(),
-          *signature_,
-          *example_,
-          {try_overlap ? options_->overlap_memory : 0, eager.record.backward, shared_ != nullptr}};
-      session.recorder().renew_accumulators(eager.record, stream);
-      Bundled outputs;
-      try {
-        const auto swap = rehearsal_->swap_default(session, session.recorder());
-        outputs = body.run(session.inputs(), signature_->extents);
-      } catch (const Exception& thrown) {
-        throw Exception{session.explain(thrown.error())};
-      }
-      return session.finish(std::move(outputs), body.output_paths);
-    }();
+    Captured captured = rehearsal_->capture(
+        pool_ ? pool_ : std::make_shared<Pool>(), *signature_, *example_,
+        {try_overlap ? options_->overlap_memory : 0, eager.record.backward, shared_ != nullptr});
 
-    // An extension's operator may take the current stream's handle as a number.
-    replace_integer(captured.record, reinterpret_cast<std::intptr_t>(stream.stream()),
-                    reinterpret_cast<std::intptr_t>(rehearsal_->bench().stream()));
-    if (const auto changes = differences(eager.record, captured.record); !changes.empty()) {
+    const std::pair streams{rehearsal_->bench().stream_handle(),
+                            reinterpret_cast<std::int64_t>(capture_stream().stream())};
+    if (const auto changes = differences(eager.record, captured.record, streams);
+        !changes.empty()) {
       // TorchScript may fuse after runs that agreed. Any other late change would come again.
-      const auto& steps = captured.record.steps;
-      const bool fused = std::any_of(steps.begin(), steps.end(), [](auto& s) { return s.fused; });
-      if (fused && changed_late_ == 0) changed_late_ = 1;
+      if (any_fused(captured.record.steps) && changed_late_ == 0) changed_late_ = 1;
       throw Exception{changes.front()};
     }
     require_work(captured);
@@ -185,6 +178,7 @@ class Builder {
 
     auto replayer =
         std::make_unique<Replayer>(*signature_, std::move(captured), std::move(written));
+    replayer->order = order_;
     for (const Buffer& buffer : leftovers) {
       if (is_leftover(buffer))
         replayer->liveness.watch_leftover(buffer);  // Inputs' gradients are gone.
@@ -249,7 +243,7 @@ class Builder {
     report.chain_us = chain_us_;
     report.overlapped_us = overlapped_us_;
     report.blockers = blockers_;
-    if (options_->verify && !report.verified) {
+    if (options_->verify && !rehearsal_->can_undo()) {
       report.notes.emplace_back(
           "not compared with eager: rollback is off and the body writes state");
     }
@@ -259,9 +253,14 @@ class Builder {
     }
     if (shared_ != nullptr) {
       replayer->release_buffers();
-      *shared_ = {replayer->pool(), report.pool_bytes};
+      shared_->pool = replayer->pool();
+      shared_->bytes = report.pool_bytes;
     } else {
       load_inputs(*signature_, *example_, replayer->input_buffers);
+    }
+    if (for_cache_) {
+      replayer->outline =
+          outline_of(rehearsal_->last().record, rehearsal_->bench().stream_handle());
     }
     rehearsal_->bench().synchronize();
     return publish(std::move(replayer));
@@ -272,6 +271,8 @@ class Builder {
   const Signature* signature_;
   const Flat* example_;
   SharedPool* shared_;
+  std::shared_ptr<LaunchOrder> order_;
+  bool for_cache_ = shared_ != nullptr;
   std::shared_ptr<Pool> pool_;  ///< The shared one, if it exists already.
   std::vector<Range> integers_;
   std::vector<std::string> blockers_;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -75,7 +76,10 @@ class Instances {
  public:
   std::size_t of_current_stream(c10::Device device, std::size_t count) {
     if (count == 1) return 0;
-    const c10::Stream stream = c10::impl::VirtualGuardImpl{device.type()}.getStream(device);
+    const c10::Stream current = c10::impl::VirtualGuardImpl{device.type()}.getStream(device);
+    // The id of `cudaStreamPerThread`, which names another stream in each thread.
+    const bool per_thread = current.id() == 2;
+    const std::pair stream{current, per_thread ? std::this_thread::get_id() : std::thread::id{}};
     auto found = std::find(streams_.begin(), streams_.end(), stream);
     if (found == streams_.end()) {
       if (streams_.size() == 256) streams_.clear();
@@ -85,7 +89,7 @@ class Instances {
   }
 
  private:
-  std::vector<c10::Stream> streams_;
+  std::vector<std::pair<c10::Stream, std::thread::id>> streams_;
 };
 
 }  // namespace reprise::detail

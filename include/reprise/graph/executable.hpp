@@ -1,12 +1,15 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "reprise/cuda/launch_order.hpp"
 #include "reprise/graph/report.hpp"
 #include "reprise/graph/signature.hpp"
+#include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
 
@@ -28,8 +31,10 @@ class Executable {
   virtual void replay() = 0;
   /// Whether a call would give `stale_tensor` or `host_tensor`.
   [[nodiscard]] virtual bool is_stale() const = 0;
-  /// The host waits for the calls made so far.
-  virtual void drain() = 0;
+  /// Throws what `call` would, and launches nothing.
+  virtual void admit(const Flat& in) = 0;
+  /// Makes backward through the results of a call throw.
+  virtual void guard_gradients(const Flat& in, const Tensors& out) const = 0;
   [[nodiscard]] virtual std::string dot() const = 0;
 
   Signature input;
@@ -37,6 +42,22 @@ class Executable {
   std::optional<at::ScalarType> autocast = autocast_mode();
   Report report;
   bool shares_pool = false;
+  /// Shared by all graphs whose calls may use the same memory.
+  std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();
+  /// What the body did, for a recheck.
+  Outline outline;
+  /// It writes, or may write, memory that outlasts a call.
+  bool stateful = false;
+  /// Some nodes came from no operator.
+  bool has_unseen_work = false;
+  /// For each input, whether it is a copied one that the body writes.
+  std::vector<bool> written;
+  /// The copied inputs whose strides may decide what is written.
+  std::vector<std::size_t> follows_strides;
+  /// One of those goes through an operator that gives a view or a copy.
+  bool reshapes = false;
+  /// For other layouts of those, whether the graph serves them.
+  std::map<std::vector<std::int64_t>, bool> layouts;
   /// The graph's own buffers.
   Tensors input_buffers;
   Tensors output_buffers;

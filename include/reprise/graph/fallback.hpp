@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/core/error.hpp"
+#include "reprise/graph/graphed_options.hpp"
 
 namespace reprise::detail {
 
@@ -24,7 +24,7 @@ class FallbackNotices {
     if (told_.size() == 64 || std::find(told_.begin(), told_.end(), reason) != told_.end()) return;
     told_.push_back(std::move(reason));
     if (callback) {
-      callback(error);
+      call_option("GraphedOptions::on_fallback", [&] { callback(error); });
     } else {
       TORCH_WARN("reprise runs a body eagerly, as it cannot be captured: ", error);
     }

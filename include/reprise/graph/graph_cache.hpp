@@ -2,26 +2,41 @@
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
+#include <chrono>
 #include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <shared_mutex>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "reprise/graph/builder.hpp"
 #include "reprise/graph/cache_key.hpp"
+#include "reprise/graph/eager_gate.hpp"
 #include "reprise/graph/fallback.hpp"
 #include "reprise/graph/graphed_options.hpp"
 #include "reprise/graph/padding.hpp"
+#include "reprise/graph/probation.hpp"
+#include "reprise/graph/recheck.hpp"
+#include "reprise/graph/strides.hpp"
 
 namespace reprise::detail {
 
 inline bool disabled_by_environment() {
   const char* value = std::getenv("REPRISE_DISABLE");  // NOLINT(concurrency-mt-unsafe)
   return value != nullptr && !is_any_of(value, {"", "0"});
+}
+
+/// `GraphedOptions::recheck` as REPRISE_RECHECK has it; nothing if that is not a count.
+inline std::optional<std::size_t> recheck_interval(std::size_t option) {
+  const char* value = std::getenv("REPRISE_RECHECK");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view text = value != nullptr ? value : "";
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), option);
+  return text.empty() || (error == std::errc{} && end == text.end()) ? std::optional{option}
+                                                                     : std::nullopt;
 }
 
 /// A `Graphed` without its types.
@@ -31,37 +46,53 @@ class GraphCache {
       : body_(std::move(body)),
         options_(std::move(options)),
         enabled_(REPRISE_HAS_CUDA != 0 && options_.enabled && !disabled_by_environment()),
-        admission_(credit()),
-        pools_(std::max<std::size_t>(options_.instances, 1)) {}
+        recheck_(recheck_interval(options_.recheck)),
+        admission_(credit()) {}
 
   /// With `run` false it only makes the graph, whatever the admission policy says.
   void call(Flat& in, Bundled& out, bool run) {
     const c10::Device device = device_for(in);
-    const bool nested = inside_capture(device);
+    EagerGate::Call call{gate_};
+    const bool captured = inside_capture(device);
+    const bool nested = captured || call.interrupts();
     const bool graphable = enabled_ && device.is_cuda() && !nested;
     require_valid(in, device, graphable);
 
     CacheKey key;
-    if (graphable) options_.key.append_to(key);
+    if (graphable) append_host_state(key);
+    const bool recursive = graphable && call.move_outer_aside();
     // Inside a capture the body may be this very object's, whose lock is held.
     std::unique_lock lock{nested ? plan_mutex_ : mutex_};
     const BucketPlan* plan = (nested ? nested_plans_ : plans_).find(options_.buckets, in, *body_);
     const std::optional<Fit> fit =
         plan != nullptr ? plan->fit(in) : std::optional<Fit>{std::in_place};
-    if (graphable && fit && is_graphable(in)) {
-      const std::size_t instance = instances_.of_current_stream(device, pools_.size());
-      append_call(key, in, plan, *fit);
-      key.append({device.index(), static_cast<std::int64_t>(instance)});
-      if (serve({in, out, device, plan, *fit, instance, key, run})) return;
+    LaunchOrder* order = nullptr;
+    if (graphable) {
+      if (std::exchange(clear_due_, false)) forget();
+      if (stateful_) wait_for_eager_calls();
+      const std::size_t instance = instances_.of_current_stream(device, options_.instances);
+      SharedPool& pool = pools_[{instance, device.index()}];
+      order = pool.order.get();
+      if (recursive) order->join(device);
+      if (fit && is_graphable(in)) {
+        append_call(key, in, plan, *fit);
+        key.append({device.index(), static_cast<std::int64_t>(instance)});
+        Request request{in, out, device, plan, *fit, pool, key, run};
+        if (serve(request)) return;
+      }
     }
     if (!run) return;
 
-    // Eager calls may run side by side, but not beside a warm-up, which would roll them back.
-    std::shared_lock gate{gate_, std::defer_lock};
-    if (graphable) gate.lock();
+    if (order != nullptr) {
+      order->join(device);
+      call.begin_eager();
+    }
     lock.unlock();
+    const auto publish = c10::make_scope_exit([&] {
+      if (order != nullptr) quietly([&] { order->join(device); });
+    });
     out = run_eagerly(*body_, in, device);
-    if (!nested) ++eager_calls_;
+    if (!captured) ++eager_calls_;
   }
 
   [[nodiscard]] GraphedStats stats() const {
@@ -81,9 +112,11 @@ class GraphCache {
 
   void clear() {
     const std::scoped_lock lock{mutex_};
-    graphs_.clear();
-    histories_.clear();
-    admission_ = Admission{credit()};
+    if (EagerGate::Call{gate_}.interrupts() && enabled_) {
+      clear_due_ = true;  // The call that this one interrupts may be using a graph.
+    } else {
+      forget();
+    }
   }
 
  private:
@@ -93,9 +126,13 @@ class GraphCache {
     c10::Device device;
     const BucketPlan* plan;
     const Fit& fit;
-    std::size_t instance;
+    SharedPool& pool;
     const CacheKey& key;
     bool run;
+    /// How to cut the outputs, where the check of the padding holds for this call only.
+    std::optional<CutRule> own_rule{};
+    /// The body has run as the call, and `out` has its results.
+    bool has_run = false;
   };
 
   /// What is known of a signature, whether or not it has a graph.
@@ -104,10 +141,17 @@ class GraphCache {
     std::optional<Error> failure{};
     std::optional<Error> padding_failure{};
     std::vector<CutRule> rules{};
+    std::size_t doubtful_checks = 0;
+    Probation probation{};
+    /// The calls of the probation that have been counted as fallbacks.
+    std::size_t counted = 0;
+    bool captured = false;
 
-    [[nodiscard]] CutRule* rule_for(const Fit& fit) {
-      const auto found = std::find_if(rules.begin(), rules.end(),
-                                      [&](const CutRule& rule) { return rule.covers(fit); });
+    [[nodiscard]] CutRule* rule_for(Request& request) {
+      if (request.own_rule) return &*request.own_rule;
+      const auto found = std::find_if(rules.begin(), rules.end(), [&](const CutRule& rule) {
+        return rule.covers(request.fit);
+      });
       return found == rules.end() ? nullptr : &*found;
     }
   };
@@ -118,9 +162,47 @@ class GraphCache {
     /// Null if the graph has a pool of its own.
     const SharedPool* pool = nullptr;
     std::size_t replays = 0;
+    /// Those since the body last ran.
+    std::size_t unchecked = 0;
   };
 
   static constexpr std::size_t max_histories = 4096;
+  static constexpr std::size_t max_doubtful_checks = 4;
+
+  void forget() {
+    graphs_.clear();
+    histories_.clear();
+    admission_ = Admission{credit()};
+  }
+
+  void append_host_state(CacheKey& key) const {
+    options_.key.append_to(key);
+    // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
+    std::int64_t count = 0;
+    bool last = false;
+    for (const ModuleRef& module : options_.modules) {
+      module.for_each_mode([&](bool training) {
+        if (std::exchange(last, training) != training) key.push_back(count);
+        ++count;
+      });
+    }
+  }
+
+  /// Calls that write the same state must not be enqueued at the same time.
+  void wait_for_eager_calls() {
+    if (gate_.close(std::chrono::seconds{10})) return;
+    raise(Errc::invalid_state,
+          "an eager call of this Graphed has kept this one waiting for ten seconds; a body that "
+          "writes state must not wait for another thread's call of its own Graphed");
+  }
+
+  /// Waits for all calls, which a warm-up would roll back. False if an eager one does not return.
+  [[nodiscard]] EagerGate::Closed quiesce() {
+    EagerGate::Closed closed = gate_.close(std::chrono::seconds{1});
+    if (!closed) return closed;
+    for (auto& [instance, pool] : pools_) pool.order->drain();
+    return closed;
+  }
 
   [[nodiscard]] std::size_t credit() const {
     std::size_t combinations = std::max<std::size_t>(options_.instances, 1);
@@ -129,9 +211,20 @@ class GraphCache {
   }
 
   void require_valid(const Flat& in, c10::Device device, bool graphable) const {
-    if (options_.instances == 0 || options_.max_graphs == 0) {
-      raise(Errc::invalid_argument, "GraphedOptions::instances and max_graphs are ",
-            options_.instances, " and ", options_.max_graphs, "; both must be at least 1");
+    if (const auto instances = static_cast<std::ptrdiff_t>(options_.instances); instances < 1) {
+      raise(Errc::invalid_argument, "GraphedOptions::instances is ", instances,
+            "; make it at least 1");
+    }
+    if (options_.max_graphs == 0) {
+      raise(Errc::invalid_argument, "GraphedOptions::max_graphs is 0; make it at least 1");
+    }
+    if (!recheck_) {
+      raise(Errc::invalid_argument,
+            "REPRISE_RECHECK is not a count; set it to 1 to check every call, or unset it");
+    }
+    for (const ModuleRef& module : options_.modules) {
+      if (!module.is_null()) continue;
+      raise(Errc::invalid_argument, "one of GraphedOptions::modules is null; make it first");
     }
     for (std::size_t i = 0; i < in.leaves.size(); ++i) {
       const at::Tensor* tensor = in.leaves[i].tensor;
@@ -147,24 +240,25 @@ class GraphCache {
   }
 
   /// False if the call is to run eagerly.
-  bool serve(const Request& request) {
+  bool serve(Request& request) {
     const bool padded = request.fit.padded();
     for (bool fresh = false;; fresh = true) {
       Entry* entry = graphs_.find(request.key);
-      CutRule* rule = entry != nullptr && padded ? entry->history->rule_for(request.fit) : nullptr;
+      CutRule* rule = entry != nullptr && padded ? entry->history->rule_for(request) : nullptr;
       if (entry == nullptr || (padded && rule == nullptr)) {
-        bool has_run = false;
-        if (!prepare(request, entry, has_run)) return has_run;
+        if (!prepare(request, entry)) return request.has_run;
         continue;
       }
       if (!request.run) return true;
+      if (!serves_strides(*entry->graph, request.in)) return false;
+      const Cuts* cuts = padded ? &rule->cuts(request.fit) : nullptr;
+      // A recheck does not wait for another thread's capture, but leaves it to a later call.
+      std::optional<CaptureLock> right;
+      const bool due = !fresh && *recheck_ != 0 && entry->unchecked + 1 >= *recheck_ &&
+                       right.emplace(std::try_to_lock).owns();
       try {
-        const Cuts* cuts = padded ? &rule->cuts(request.fit) : nullptr;
-        entry->graph->call(request.in, request.out.tensors, cuts);
-        request.out.extents = entry->graph->output.extents;
-        ++stats_.replays;
-        admission_.on_replay(++entry->replays);
-        return true;
+        due ? entry->graph->admit(request.in)
+            : entry->graph->call(request.in, request.out.tensors, cuts);
       } catch (const Exception& thrown) {
         request.out.tensors.clear();
         // Arguments that alias each other are no trouble for an eager call.
@@ -175,65 +269,145 @@ class GraphCache {
         // The others would keep the old weights in memory until their own next call.
         graphs_.erase_if([](const Entry& other) { return other.graph->is_stale(); });
         if (newborn) return false;
+        continue;
       }
+      admission_.on_replay(++entry->replays);
+      if (due) {
+        run_recheck(request, *entry, cuts);
+      } else {
+        request.out.extents = entry->graph->output.extents;
+        ++entry->unchecked;
+      }
+      ++stats_.replays;
+      return true;
     }
   }
 
+  bool serves_strides(Executable& graph, const Flat& in) {
+    const std::vector<std::int64_t> layouts = doubtful_layouts(graph, in);
+    if (layouts.empty()) return true;
+    if (!graph.layouts.contains(layouts)) {
+      const EagerGate::Closed alone = quiesce();
+      if (!alone) return false;
+      const bool harmless = strides_are_harmless(graph, *body_, in, options_.capture);
+      graph.layouts[layouts] = harmless;
+    }
+    return graph.layouts[layouts];
+  }
+
+  [[gnu::cold]] void run_recheck(const Request& request, Entry& entry, const Cuts* cuts) {
+    const Rechecked found = recheck(*entry.graph, *body_, request.in, request.out, cuts,
+                                    options_.capture.rollback, entry.unchecked);
+    if (found.change) {
+      forget();  // The other graphs have frozen the same state.
+      throw Exception{*found.change};
+    }
+    if (!found.replayed) ++stats_.rechecks;
+    entry.unchecked = 0;
+    if (found.outdated) graphs_.erase(request.key);
+  }
+
   /// Makes the graph, or the rule for this padding, or both. False if the call is not to be
-  /// replayed; `has_run` tells whether it has run already, and has its outputs.
-  [[gnu::cold]] bool prepare(const Request& request, Entry* entry, bool& has_run) {
+  /// replayed.
+  [[gnu::cold]] bool prepare(Request& request, Entry* entry) {
     const std::shared_ptr<History> history =
         entry != nullptr ? entry->history : history_of(request);
-    const bool needs_rule = request.fit.padded() && history->rule_for(request.fit) == nullptr;
+    const bool needs_rule = request.fit.padded() && history->rule_for(request) == nullptr;
     if (history->failure) return give_up(*history->failure, request);
     if (needs_rule && history->padding_failure) return give_up(*history->padding_failure, request);
-    if (entry == nullptr && request.run &&
-        history->eager_calls < options_.eager_calls + admission_.patience()) {
-      ++history->eager_calls;
-      return false;
+    if (entry == nullptr && request.run) {
+      const std::size_t waited = history->eager_calls;
+      if (waited < options_.eager_calls || waited - options_.eager_calls < admission_.patience()) {
+        ++history->eager_calls;
+        return false;
+      }
+      if (options_.fallback && !history->probation.passed())
+        return run_on_probation(request, *history);
+    }
+    const EagerGate::Closed alone = quiesce();
+    if (!alone) {
+      if (request.run) return false;
+      raise(Errc::invalid_state,
+            "an eager call of this Graphed does not return; prepare again later");
     }
 
     std::optional<Error>* blame = &history->failure;
     const auto made = attempt(Errc::capture_failed, "the capture failed", [&] {
-      const std::scoped_lock exclusive{gate_};
-      for (const auto& [key, other] : graphs_) other.graph->drain();
       const Flat& in = request.in;
       const Signature exact = signature_of("input", in, body_->input_paths, request.device);
+      const Signature padded =
+          request.plan != nullptr ? request.plan->padded(exact, in, request.fit.buckets) : exact;
       Rehearsal rehearsal{*body_, request.device, options_.capture};
       try {
-        if (request.plan == nullptr) return add_graph(rehearsal, exact, request, history);
+        if (request.plan == nullptr) return add_graph(rehearsal, exact, request, history), true;
         rehearsal.require_settled(exact, in);
       } catch (const Exception&) {
         if (!request.run || !rehearsal.first_run_stands()) throw;
         request.out = rehearsal.commit_first_run(in);
-        has_run = true;
-        return;
+        request.pool.order->join(request.device);
+        request.has_run = true;
+        ++eager_calls_;
+        return false;
       }
-      const Signature padded = request.plan->padded(exact, in, request.fit.buckets);
       if (needs_rule) {
         blame = &history->padding_failure;
-        if (history->rules.size() == 1024) history->rules.clear();
-        history->rules.push_back(
-            check_padding(rehearsal, exact, padded, in, request.fit, options_.pad_random));
+        auto verdict =
+            check_padding(rehearsal, exact, padded, in, request.fit, options_.pad_random);
+        if (!verdict) return false;
+        keep(*std::move(verdict), request, *history);
         blame = &history->failure;
       }
-      if (entry != nullptr) return;
+      if (entry != nullptr) return true;
       const auto reservation = reserve_largest(rehearsal, exact, request);
-      add_graph(rehearsal, padded, request, history);
+      return add_graph(rehearsal, padded, request, history), true;
     });
-
-    if (has_run) {
+    if (made && *made) return entry != nullptr || enforce_limits(request, *history);
+    if (made) {
       admission_.on_capture();
-      ++eager_calls_;
       return false;
     }
-    if (made) return entry != nullptr || enforce_limits(request, *history);
     if (is_lasting(made.error().code())) {
       *blame = made.error();
     } else if (options_.fallback) {
       admission_.on_capture();
     }
     return give_up(made.error(), request);
+  }
+
+  static void keep(PaddingVerdict verdict, Request& request, History& history) {
+    if (verdict.doubtful && ++history.doubtful_checks < max_doubtful_checks) {
+      request.own_rule = std::move(verdict.rule);
+      return;
+    }
+    if (history.rules.size() == 1024) history.rules.clear();
+    history.rules.push_back(std::move(verdict.rule));
+  }
+
+  /// Serves the call eagerly, and learns from it whether the body can be captured.
+  [[gnu::cold]] bool run_on_probation(Request& request, History& history) {
+    const Flat& in = request.in;
+    std::optional<RecordedCall> call;
+    const auto begun = attempt(Errc::capture_failed, "the capture failed", [&] {
+      (void)signature_of("input", in, body_->input_paths, request.device);
+      call.emplace(request.device, false);
+    });
+    if (!begun) return give_up(history.failure.emplace(begun.error()), request);
+    if (history.probation.calls() == 0) admission_.on_capture();
+    request.pool.order->join(request.device);
+    call->run(*body_, in, eager_inputs(in, request.device));
+    request.out = call->outputs;
+    request.has_run = true;
+    ++eager_calls_;
+
+    const std::optional<Error> obstacle = call->obstacle();
+    history.failure = history.probation.add({at::DimVector{c10::IntArrayRef{request.fit.sizes}},
+                                             call->outline(), obstacle, call->kept});
+    call.reset();
+    if (!history.failure && !obstacle) return false;
+    stats_.fallbacks +=
+        history.probation.calls() - std::exchange(history.counted, history.probation.calls());
+    notices_.tell(history.failure ? *history.failure : *obstacle, options_.on_fallback);
+    return false;
   }
 
   /// Whether trying again would fail again. A body may throw on one call's data only.
@@ -252,16 +426,12 @@ class GraphCache {
     return result;
   }
 
-  SharedPool& pool_for(const Request& request) {
-    return pools_[request.instance][request.device.index()];
-  }
-
   /// A pool that has grown by small steps is too fragmented for a large graph, so a new one is
   /// sized by capturing the largest bucket. The result keeps the pool open.
   std::shared_ptr<Executable> reserve_largest(Rehearsal& rehearsal, const Signature& exact,
                                               const Request& request) {
     const std::vector<std::int64_t> largest = request.plan->largest();
-    SharedPool& pool = pool_for(request);
+    SharedPool& pool = request.pool;
     if (pool.is_open() || options_.max_bytes != 0 || !rehearsal.can_undo() ||
         c10::IntArrayRef{largest} == c10::IntArrayRef{request.fit.buckets}) {
       return nullptr;
@@ -276,13 +446,16 @@ class GraphCache {
 
   void add_graph(Rehearsal& rehearsal, const Signature& signature, const Request& request,
                  const std::shared_ptr<History>& history) {
-    SharedPool& pool = pool_for(request);
+    SharedPool& pool = request.pool;
     auto graph = build_graph(rehearsal, signature, request.in, &pool);
     const bool shares = graph->shares_pool;
+    stateful_ = stateful_ || graph->stateful;
     graphs_[request.key] = {std::move(graph), history, shares ? &pool : nullptr};
     history->eager_calls = 0;
     ++stats_.captures;
-    if (request.run) admission_.on_capture();
+    // A probation has been charged for already.
+    const bool paid = history->probation.passed() && !std::exchange(history->captured, true);
+    if (request.run && !paid) admission_.on_capture();
   }
 
   /// Evicts the least recently used graphs. False if the new one is too large by itself.
@@ -328,9 +501,13 @@ class GraphCache {
   std::unique_ptr<Body> body_;
   GraphedOptions options_;
   bool enabled_;
-  mutable std::mutex mutex_;
-  std::mutex plan_mutex_;  ///< For `nested_plans_`.
-  std::shared_mutex gate_;
+  std::optional<std::size_t> recheck_;
+  /// Recursive, for a body or a callback that asks for `stats`.
+  mutable std::recursive_mutex mutex_;
+  std::recursive_mutex plan_mutex_;  ///< For `nested_plans_`.
+  EagerGate gate_;
+  bool stateful_ = false;  ///< Some graph has written memory that outlasts a call.
+  bool clear_due_ = false;
   Admission admission_;
   GraphedStats stats_;
   std::atomic<std::size_t> eager_calls_ = 0;
@@ -339,7 +516,7 @@ class GraphCache {
   Instances instances_;
   FallbackNotices notices_;
   /// For each instance and device.
-  std::vector<std::map<c10::DeviceIndex, SharedPool>> pools_;
+  std::map<std::pair<std::size_t, c10::DeviceIndex>, SharedPool> pools_;
   LruMap<std::shared_ptr<History>> histories_;
   LruMap<Entry> graphs_;
 };

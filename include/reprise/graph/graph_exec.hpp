@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "reprise/graph/builder.hpp"
+#include "reprise/graph/strides.hpp"
 
 namespace reprise {
 namespace detail {
@@ -37,20 +38,21 @@ class Exec {
   /// Gives the extents that go with `out`, which live in `eager` if the body ran inline.
   c10::IntArrayRef call(const Flat& in, Tensors& out, Extents& eager) {
     first().input.check(in);
-    if (inside_capture(first().input.device)) {
+    if (runs_inline()) {
       Bundled result = run_inline(in);
       out = std::move(result.tensors);
       return eager = std::move(result.extents);
     }
     const std::scoped_lock lock{mutex_};
     Executable& graph = graph_for_mode(&in);
+    require_strides(graph, in);
     graph.call(in, out, nullptr);
     return graph.output.extents;
   }
 
   void call_into(const Flat& in, const Flat& out) {
     first().input.check(in);
-    if (inside_capture(first().input.device)) {
+    if (runs_inline()) {
       first().output.check(out);
       const Bundled result = run_inline(in);
       for (std::size_t i = 0; i < out.leaves.size(); ++i) {
@@ -61,12 +63,13 @@ class Exec {
     const std::scoped_lock lock{mutex_};
     Executable& graph = graph_for_mode(&in);
     graph.output.check(out);
+    require_strides(graph, in);
     graph.call_into(in, out);
   }
 
   void replay() {
     Executable& graph = first();
-    if (inside_capture(graph.input.device)) {
+    if (runs_inline()) {
       const auto kind = [&](std::size_t i) { return graph.input.slots[i].kind; };
       const Bundled result = run_inline(view_of(graph.input_buffers, graph.input.extents, kind));
       const c10::InferenceMode unchecked{graph.output_buffers.empty() ||
@@ -83,6 +86,11 @@ class Exec {
   }
 
  private:
+  [[nodiscard]] bool runs_inline() const {
+    if (!body_) leave_real_call("calls a graph made by GraphCapture");
+    return inside_capture(first().input.device);
+  }
+
   Bundled run_inline(const Flat& in) {
     if (!body_) {
       raise(Errc::invalid_state,
@@ -104,7 +112,28 @@ class Exec {
     for (const auto& graph : graphs_) {
       if (graph->autocast == mode) return *graph;
     }
-    return *graphs_.emplace_back(build_graph(*body_, *in, options_));
+    first().order->drain();
+    Executable& made = *graphs_.emplace_back(build_graph(*body_, *in, options_));
+    made.order = first().order;
+    return made;
+  }
+
+  void require_strides(Executable& graph, const Flat& in) {
+    const std::vector<std::int64_t> layouts = doubtful_layouts(graph, in);
+    if (layouts.empty()) return;
+    if (!graph.layouts.contains(layouts)) {
+      if (body_) graph.order->drain();
+      const bool harmless =
+          body_ ? strides_are_harmless(graph, *body_, in, options_) : !graph.reshapes;
+      graph.layouts[layouts] = harmless;
+    }
+    if (graph.layouts[layouts]) return;
+    const auto i = static_cast<std::size_t>(~layouts.front());
+    raise(
+        Errc::input_mismatch, graph.input.name(i), " has strides ", in.leaves[i].tensor->strides(),
+        " but was captured with ", c10::IntArrayRef{graph.input.slots[i].strides},
+        ", which decides whether the body works on a view or on a copy of it; pass those strides, "
+        "or use reprise::graphed");
   }
 
   std::unique_ptr<Body> body_;  // First: running graphs may use memory that only it keeps.

@@ -45,7 +45,7 @@ class Graphed {
         detail::flatten(examples[i], flat);
         detail::Bundled unused;
         cache_->call(flat, unused, false);
-        if (progress) progress(i + 1, examples.size());
+        if (progress) detail::call_option("`progress`", [&] { progress(i + 1, examples.size()); });
       }
     });
   }

@@ -9,9 +9,23 @@
 
 #include "reprise/graph/buckets.hpp"
 #include "reprise/graph/cache_policy.hpp"
+#include "reprise/graph/modules.hpp"
 #include "reprise/graph/options.hpp"
 
 namespace reprise {
+namespace detail {
+
+/// Runs the callback of the option `name`, and blames that for what it throws.
+template <class F>
+void call_option(std::string_view name, const F& callback) {
+  try {
+    callback();
+  } catch (...) {
+    throw Exception{current_error(Errc::invalid_argument, c10::str(name, " threw"))};
+  }
+}
+
+}  // namespace detail
 
 /// A callback that gives host state: a number, an enumerator, or a string or vector of those.
 class GraphKey {
@@ -33,7 +47,7 @@ class GraphKey {
 
   /// For reprise's own use: calls the callback.
   void append_to(detail::CacheKey& key) const {
-    if (append_) append_(key);
+    if (append_) detail::call_option("GraphedOptions::key", [&] { append_(key); });
   }
 
  private:
@@ -71,11 +85,16 @@ struct GraphedOptions {
   std::size_t instances = 1;
   /// Pad a body that draws random numbers, although that changes which ones it gets.
   bool pad_random = false;
-  /// Run a body that cannot be captured eagerly, instead of giving the error.
+  /// Run a body that cannot be captured eagerly, instead of giving the error. Calls are eager
+  /// until they have shown that the body keeps no state on the host.
   bool fallback = false;
-  /// Told each reason for falling back, once. It must not call the same `Graphed`. The default is
-  /// libtorch's warning.
+  /// Told each reason for falling back, once. The default is libtorch's warning.
   std::function<void(const Error&)> on_fallback{};
+  /// Their `train()` and `eval()` flags, and those of their submodules, select the graph.
+  std::vector<ModuleRef> modules{};
+  /// Every n-th call of a graph runs the body instead, and compares what it does with what was
+  /// captured. 0 is never. The variable REPRISE_RECHECK overrides it.
+  std::size_t recheck = 1000;
 };
 
 /// Each call that succeeds counts as one replay or one eager call.
@@ -89,6 +108,8 @@ struct GraphedStats {
   /// The graphs that exist now, and the device memory of their pools.
   std::size_t graphs = 0;
   std::size_t bytes = 0;
+  /// The replays for which the body ran, to be compared with the graph.
+  std::size_t rechecks = 0;
 };
 
 }  // namespace reprise

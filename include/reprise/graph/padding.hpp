@@ -81,76 +81,97 @@ class CutRule {
   bool regular_ = true;       ///< Every dimension that changed follows an axis.
 };
 
-/// The relative error that other shapes, and so other kernels, can cause in this run.
-inline double precision_of(const Record& record) {
-  double precision = 0;
-  for (const Buffer& buffer : record.buffers) {
-    if (buffer.used && buffer.device.is_cuda()) {
-      precision = std::max(precision, rounding_tolerance(buffer.dtype));
+/// Whether an integer input holds its pad value. A padded index then names the same place as a real
+/// one, and the real write may hide the padding's.
+[[gnu::cold]] inline bool holds_pad_value(const Signature& padded, const Flat& in) {
+  for (std::size_t i = 0; i < padded.slots.size(); ++i) {
+    if (!c10::isIntegralType(padded.slots[i].dtype, false)) continue;
+    for (const Pad& pad : padded.slots[i].pads) {
+      if (in.leaves[i].tensor->eq(pad.value).any().item<bool>()) return true;
     }
   }
-  // cuDNN multiplies floats with ten bits of mantissa by default, and cuBLAS on request.
-  const auto reduced = [](const Step& step) {
-    return has_any_of(step.name, {"conv", "lstm", "gru", "rnn"});
-  };
-  bool tf32 = true;
-  quietly([&] { tf32 = at::globalContext().allowTF32CuBLAS(); });
-  tf32 = tf32 || std::any_of(record.steps.begin(), record.steps.end(), reduced);
-  return tf32 && precision >= rounding_tolerance(at::kFloat) ? std::max(precision, 4e-3)
-                                                             : precision;
+  return false;
 }
 
+/// What `check_padding` found.
+struct PaddingVerdict {
+  CutRule rule;
+  /// It holds for this call, but another's values could show more.
+  bool doubtful;
+};
+
 /// Compares a padded run with an unpadded one, and throws if they differ. The rehearsal has
-/// settled on `exact`.
-[[gnu::cold]] inline CutRule check_padding(Rehearsal& rehearsal, const Signature& exact,
-                                           const Signature& padded, const Flat& in, const Fit& fit,
-                                           bool allow_random) {
+/// settled on `exact`. Gives nothing if others wrote to what the body reads meanwhile.
+[[gnu::cold]] inline std::optional<PaddingVerdict> check_padding(Rehearsal& rehearsal,
+                                                                 const Signature& exact,
+                                                                 const Signature& padded,
+                                                                 const Flat& in, const Fit& fit,
+                                                                 bool allow_random) {
   const auto refuse = [&](const std::string& what) {
     raise(Errc::replay_mismatch, "padding from ", c10::IntArrayRef{fit.sizes}, " to ",
           c10::IntArrayRef{fit.buckets}, " changes the answer: ", what,
           "; mask the padding out with Buckets::true_size, choose another pad value, or do without "
           "buckets");
   };
-  const bool random = !rehearsal.last().draws.empty();
+  const bool random = rehearsal.last().is_random();
   if (random && !allow_random) {
     raise(Errc::invalid_argument,
           "the body draws random numbers, and padding changes which ones; accept that with "
           "GraphedOptions::pad_random, or do without buckets");
   }
-  const Run repeat = rehearsal.last();
-  rehearsal.run(padded, in, false);
-  Run wide = rehearsal.last();
-  // Once more, now that all the state which either shape writes is known.
-  rehearsal.run(exact, in, false);
-  const Run& narrow = rehearsal.last();
-
-  if (wide.outputs.extents != narrow.outputs.extents) refuse("the number of outputs differs");
   Cuts exact_sizes;
   Cuts padded_sizes;
-  for (std::size_t i = 0; i < wide.outputs.tensors.size(); ++i) {
-    at::Tensor& output = wide.outputs.tensors[i];
-    const c10::IntArrayRef sizes = narrow.outputs.tensors[i].sizes();
-    if (sizes.size() != output.sizes().size() ||
-        !std::equal(sizes.begin(), sizes.end(), output.sizes().begin(), std::less_equal<>{})) {
-      refuse(c10::str(narrow.output_signature->name(i), " has shape ", output.sizes(),
-                      ", which cannot be cut to ", sizes));
+  // The last run was an unpadded one on `call`.
+  const auto compare = [&](const Flat& call, bool vary_state) -> std::optional<std::string> {
+    const Run repeat = rehearsal.last();
+    rehearsal.run(padded, call, false, vary_state);
+    Run wide = rehearsal.last();
+    // Once more, now that all the state which either shape writes is known.
+    rehearsal.run(exact, call, false, vary_state);
+    const Run& narrow = rehearsal.last();
+    if (wide.outputs.extents != narrow.outputs.extents) refuse("the number of outputs differs");
+    exact_sizes.clear();
+    padded_sizes.clear();
+    for (std::size_t i = 0; i < wide.outputs.tensors.size(); ++i) {
+      at::Tensor& output = wide.outputs.tensors[i];
+      const c10::IntArrayRef sizes = narrow.outputs.tensors[i].sizes();
+      if (sizes.size() != output.sizes().size() ||
+          !std::equal(sizes.begin(), sizes.end(), output.sizes().begin(), std::less_equal<>{})) {
+        refuse(c10::str(narrow.output_signature->name(i), " has shape ", output.sizes(),
+                        ", which cannot be cut to ", sizes));
+      }
+      exact_sizes.emplace_back(sizes);
+      padded_sizes.emplace_back(output.sizes());
+      output = corner(output, sizes);
     }
-    exact_sizes.emplace_back(sizes);
-    padded_sizes.emplace_back(output.sizes());
-    output = corner(output, sizes);
-  }
-  for (std::size_t i = 0; i < wide.inputs.size(); ++i) {
-    if (wide.inputs[i].defined()) wide.inputs[i] = corner(wide.inputs[i], exact.slots[i].sizes);
-  }
-  if (!random && rehearsal.can_undo()) {
+    for (std::size_t i = 0; i < wide.inputs.size(); ++i) {
+      if (wide.inputs[i].defined()) wide.inputs[i] = corner(wide.inputs[i], exact.slots[i].sizes);
+    }
+    if (random || !rehearsal.can_undo()) return std::nullopt;
     Reference reference;
     reference.update(rehearsal.results_of(repeat, exact), false);
     reference.update(rehearsal.results_of(narrow, exact), true);
-    const auto mismatch =
-        reference.mismatch(rehearsal.results_of(wide, exact), precision_of(narrow.record));
-    if (mismatch) refuse(*mismatch);
+    return reference.mismatch(rehearsal.results_of(wide, exact), {precision_of(narrow.record)});
+  };
+
+  std::optional<std::string> mismatch = compare(in, false);
+  const auto& state = rehearsal.last().state;
+  const bool writes = std::any_of(state.begin(), state.end(), [](auto& s) { return s.defined(); });
+  const auto bland = [](const Leaf& leaf) {
+    return VariedCall::varies(leaf) && is_bland(*leaf.tensor);
+  };
+  // Zeros that are mixed with zeros, or written over zeros, show nothing.
+  if (!mismatch && !random && rehearsal.can_undo() &&
+      (writes || std::any_of(in.leaves.begin(), in.leaves.end(), bland))) {
+    const VariedCall other{in};
+    rehearsal.run(exact, other.flat, false, writes);
+    mismatch = compare(other.flat, writes);
+    if (mismatch) *mismatch += ", with other values than this call's in the inputs and the state";
   }
-  return {fit, std::move(exact_sizes), padded_sizes};
+  if (mismatch && rehearsal.disturbance()) return std::nullopt;
+  if (mismatch) refuse(*mismatch);
+  return PaddingVerdict{{fit, std::move(exact_sizes), padded_sizes},
+                        writes && holds_pad_value(padded, in)};
 }
 
 }  // namespace reprise::detail

@@ -17,6 +17,7 @@
 
 #include "reprise/graph/aliasing.hpp"
 #include "reprise/graph/attribution.hpp"
+#include "reprise/graph/draws.hpp"
 #include "reprise/graph/executable.hpp"
 #include "reprise/graph/memory_nodes.hpp"
 #include "reprise/graph/staging.hpp"
@@ -40,16 +41,16 @@ struct Form {
 /// after it for the outputs. It is destroyed under the `CaptureLock`.
 class Replayer final : public Executable {
  public:
-  /// `written` tells which copied inputs the body writes to.
-  [[gnu::cold]] Replayer(const Signature& signature, Captured captured, std::vector<bool> written)
+  /// `writes` tells which copied inputs the body writes to.
+  [[gnu::cold]] Replayer(const Signature& signature, Captured captured, std::vector<bool> writes)
       : Executable(signature, std::move(captured.output_signature)),
+        draws(std::move(captured.draws), captured.record),
         pool_(std::move(captured.pool)),
         keep_alive_(std::move(captured.record.keep_alive)),
         preconditions_(std::move(captured.record.preconditions)),
-        draws_(std::move(captured.draws)),
         attribution_(attribute(captured)) {
     keep_alive_.push_back(std::move(captured.keepsake));
-    std::erase_if(draws_, [](const Draw& draw) { return draw.distance == 0; });
+    written = std::move(writes);
     output_buffers = std::move(captured.outputs.tensors);
     for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
@@ -57,7 +58,10 @@ class Replayer final : public Executable {
     }
     liveness.watch(captured.record);
     hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
-    aliases_.emplace(*this, captured.record, std::move(written));
+    aliases_.emplace(*this, captured.record);
+    has_unseen_work = attribution_.unattributed > 0;
+    stateful = aliases_->writes_state() || has_unseen_work;
+    find_stride_followers(*this, captured.record);
     add_copy_nodes(captured.graph);
     chain = std::make_shared<const Graph>(std::move(captured.graph));
     report.unattributed_nodes = attribution_.unattributed;
@@ -67,7 +71,7 @@ class Replayer final : public Executable {
   }
 
   ~Replayer() override {
-    quietly([&] { drain(); });
+    quietly([&] { order->drain(); });
     input_buffers.clear();  // They are the base class's, and would outlive the pool.
     output_buffers.clear();
   }
@@ -93,7 +97,7 @@ class Replayer final : public Executable {
     report.prioritized = form_->prioritized;
     chain.reset();
     attribution_.tasks = {};
-    seed_from = {};
+    draws.start_of = {};
   }
 
   /// Lets other graphs of the pool use the memory of the input and output buffers, and stops
@@ -133,22 +137,32 @@ class Replayer final : public Executable {
       out_.stage.add({&out[i], &output_buffers[i]});
     }
     launch(&in);
-    if (at::GradMode::is_enabled()) guard_gradients(in, [&](std::size_t i) { return &out[i]; });
+    guard_gradients(in, out);
+  }
+
+  void admit(const Flat& in) override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    stage_inputs(in);
+    temporaries_.clear();
+    check();
+  }
+
+  void guard_gradients(const Flat& in, const Tensors& out) const override {
+    if (at::GradMode::is_enabled()) guard_each(in, [&](std::size_t i) { return &out[i]; });
   }
 
   void call_into(const Flat& in, const Flat& out) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     stage_inputs(in);
+    aliases_->check_destinations(in, out);
     for (std::size_t i = 0; i < output.slots.size(); ++i) {
-      const at::Tensor& to = *out.leaves[i].tensor;
-      if (output.slots[i].kind == LeafKind::in_place || is_view_of(to, output_buffers[i])) continue;
-      aliases_->check_destination(in, out, i);
-      out_.stage.add({&to, &output_buffers[i]});
+      if (aliases_->is_copied_out(out, i))
+        out_.stage.add({out.leaves[i].tensor, &output_buffers[i]});
     }
     launch(&in);
     for (const Leaf& leaf : out.leaves) bump_version(*leaf.tensor);
     if (!at::GradMode::is_enabled()) return;
-    guard_gradients(in, [&](std::size_t i) {
+    guard_each(in, [&](std::size_t i) {
       const at::Tensor* to = out.leaves[i].tensor;
       return to->is_view() ? &static_cast<const at::Tensor&>(to->_base()) : to;
     });
@@ -159,7 +173,7 @@ class Replayer final : public Executable {
     in_.stage.clear();
     out_.stage.clear();
     // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
-    if (!bare_ && draws_.empty() && form_->graph->editable()) {
+    if (!bare_ && draws.numbers() == 0 && form_->graph->editable()) {
       std::vector<NodeId> copies = in_.ids;
       copies.insert(copies.end(), out_.ids.begin(), out_.ids.end());
       bare_ = form_->graph->instantiate_without(copies, form_->prioritized);
@@ -168,12 +182,7 @@ class Replayer final : public Executable {
   }
 
   [[nodiscard]] bool is_stale() const override {
-    return !attempt(Errc::stale_tensor, "", [&] { liveness.check(); });
-  }
-
-  void drain() override {
-    const c10::cuda::CUDAGuard on_device{input.device};
-    pool_->order.drain();
+    return !attempt(Errc::stale_tensor, "", [&] { liveness.check(), draws.check(); });
   }
 
   [[nodiscard]] std::string dot() const override {
@@ -192,8 +201,7 @@ class Replayer final : public Executable {
   Liveness liveness;
   /// The graph as captured, until tuning is over.
   std::shared_ptr<const Graph> chain;
-  /// While tuning, gives the seeds instead of the real generators.
-  std::function<Philox(const at::Generator&)> seed_from;
+  Draws draws;
 
  private:
   struct Side {
@@ -239,9 +247,9 @@ class Replayer final : public Executable {
       if (slot.kind == LeafKind::in_place) continue;
       in_ranks.insert(in_ranks.end(), std::max<std::size_t>(slot.pads.size(), 1),
                       std::ssize(slot.sizes));
-      if (aliases_->copies_back(i)) out_ranks.push_back(std::ssize(slot.sizes));
+      if (written[i]) out_ranks.push_back(std::ssize(slot.sizes));
     }
-    in_ranks.insert(in_ranks.end(), 2 * draws_.size(), 0);
+    in_ranks.insert(in_ranks.end(), draws.numbers(), 0);
     for (const Slot& slot : output.slots) {
       if (slot.kind != LeafKind::in_place) out_ranks.push_back(std::ssize(slot.sizes));
     }
@@ -261,6 +269,7 @@ class Replayer final : public Executable {
     in_.stage.clear();
     out_.stage.clear();
     temporaries_.clear();
+    aliases_->check_written_inputs(in);
     for (std::size_t i = 0; i < in.leaves.size(); ++i) {
       const Leaf& leaf = in.leaves[i];
       const at::Tensor& buffer = input_buffers[i];
@@ -272,8 +281,7 @@ class Replayer final : public Executable {
       const at::Tensor* from = leaf.tensor;
       const bool own = aliases_->check_source(in, i);
       if (own && is_view_of(*from, buffer) && !from->is_conj() && !from->is_neg()) continue;
-      if (aliases_->copies_back(i)) {
-        aliases_->check_written_input(in, i);
+      if (written[i]) {
         out_.stage.add({from, &buffer});
       } else if (own || from->is_conj() || from->is_neg() || from->_is_zerotensor()) {
         from = &temporaries_.emplace_back(from->detach().clone());
@@ -307,17 +315,20 @@ class Replayer final : public Executable {
     in_.stage.add({rest, &from, &pads.back().value});
   }
 
-  void launch(const Flat* in) {
-    RECORD_USER_SCOPE("reprise::replay");
+  void check() const {
     liveness.check();
+    draws.check();
     for (const Precondition& precondition : preconditions_) {
       if (auto error = precondition()) throw Exception{*std::move(error)};
     }
-    for (Draw& draw : draws_) {
-      const Philox start = seed_from ? seed_from(draw.source) : reserve(draw.source, draw.distance);
-      in_.stage.add_number(draw.seed, start.seed, sizeof start.seed);
-      in_.stage.add_number(draw.offset, start.offset, sizeof start.offset);
-    }
+  }
+
+  void launch(const Flat* in) {
+    RECORD_USER_SCOPE("reprise::replay");
+    check();
+    if (draws.enqueues()) order->join(input.device);
+    draws.stage(in_.stage);
+
     const c10::DeviceIndex device = input.device.index();
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     const bool bare = in == nullptr && bare_;
@@ -326,7 +337,7 @@ class Replayer final : public Executable {
       in_.stage.update(exec, in_.nodes);
       out_.stage.update(exec, out_.nodes);
     }
-    pool_->order.submit(stream, [&] {
+    order->submit(stream, [&] {
       if (!report.staging_kernels) in_.stage.run_plainly(device);
       check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
       if (!report.staging_kernels) out_.stage.run_plainly(device);
@@ -337,8 +348,7 @@ class Replayer final : public Executable {
     }
   }
 
-  void guard_gradients(const Flat& in,
-                       c10::function_ref<const at::Tensor*(std::size_t)> result) const {
+  void guard_each(const Flat& in, c10::function_ref<const at::Tensor*(std::size_t)> result) const {
     const bool tracked = std::any_of(in.leaves.begin(), in.leaves.end(), [](const Leaf& leaf) {
       return leaf.tensor != nullptr && leaf.tensor->requires_grad();
     });
@@ -352,7 +362,6 @@ class Replayer final : public Executable {
   std::shared_ptr<Pool> pool_;
   std::vector<std::shared_ptr<const void>> keep_alive_;
   std::vector<Precondition> preconditions_;
-  std::vector<Draw> draws_;
   Attribution attribution_;
   std::optional<AliasRules> aliases_;
   /// It was captured without grad mode, so its outputs do not tell whether they would have
@@ -368,7 +377,7 @@ class Replayer final : public Executable {
 /// Gives `replayer` to an owner who may drop it at any time, on any thread.
 inline std::shared_ptr<Executable> publish(std::unique_ptr<Replayer> replayer) {
   replayer->finish_tuning();
-  replayer->pool()->order.drain();
+  replayer->order->drain();
   return {replayer.release(), [](Replayer* dropped) {
             // Another thread may be capturing in CUDA's global mode, unknown to reprise.
             using Relaxed = c10::cuda::CUDAStreamCaptureModeGuard;
@@ -376,9 +385,8 @@ inline std::shared_ptr<Executable> publish(std::unique_ptr<Replayer> replayer) {
             quietly([&] {
               // Even if freeing has to wait: the caller may now free memory that the graph uses.
               const Relaxed relaxed{cudaStreamCaptureModeRelaxed};
-              if (dropped->pool()->order.can_drain()) dropped->drain();
-              possible =
-                  !inside_capture(dropped->input.device) && dropped->pool()->order.can_drain();
+              if (dropped->order->can_drain()) dropped->order->drain();
+              possible = !inside_capture(dropped->input.device) && dropped->order->can_drain();
             });
             CaptureLock::when_idle(
                 [dropped] {

@@ -66,8 +66,7 @@ class Session final : public Hooks {
     lanes_->enter(capture_->stream());
     if (options.shared) inputs_ = allocate_inputs(signature, example);
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
-      const bool in_place = signature.slots[i].kind == LeafKind::in_place;
-      recorder_->add_input(inputs_[i], in_place ? Origin::in_place : Origin::input, i);
+      recorder_->add_input(inputs_[i], signature.slots[i].kind, i);
     }
     listener_.emplace([this](const BlockEvent& event) { on_block(event); });
     scope_.emplace(recorder_);
@@ -80,6 +79,7 @@ class Session final : public Hooks {
   [[nodiscard]] Recorder& recorder() const { return *recorder_; }
 
   at::Generator stand_in_for(const at::Generator& source) override {
+    const Unrecorded unrecorded;
     return source.device().is_cuda() ? capture_->stand_in_for(source) : source;
   }
 
@@ -94,6 +94,9 @@ class Session final : public Hooks {
     }
     for (const c10::Stream stream : record.streams) join(c10::cuda::CUDAStream{stream});
     const bool intact = capture_info(capture_->stream()).status == cudaStreamCaptureStatusActive;
+    if (intact) {
+      for (const auto& [source, start] : starts_) begin_draw(source);
+    }
     std::vector<Draw> draws = intact ? capture_->take_draws() : std::vector<Draw>{};
     auto [graph, status] = capture_->close();
     if (status == cudaErrorStreamCaptureUnjoined) {
@@ -133,6 +136,11 @@ class Session final : public Hooks {
     const bool forbidden = has_any_of(text, {"not permitted when stream is capturing"});
     if (breaker_ && (forbidden || !has_any_of(text, {"previous error during capture"}))) {
       return breaker_->error();
+    }
+    if (has_any_of(text, {"get_offset", "set_offset"}) && has_any_of(text, {"capture"})) {
+      return make_error(Errc::capture_failed,
+                        "the body calls a generator's get_offset or set_offset, which libtorch "
+                        "forbids in a capture; use get_state and set_state");
     }
     if (forbidden) return sync_obstacle("a call in the body, outside any operator,").error();
     return invalidated && has_any_of(text, {"captur"}) ? broken(text) : thrown;
@@ -176,6 +184,55 @@ class Session final : public Hooks {
       return;
     }
     or_throw(or_throw(Event::record(branch.unwrap())).wait(capture_->stream().unwrap()));
+  }
+
+  /// In a capture, `get_state` and `set_state` use a second offset of the generator, which eager
+  /// draws leave alone. It is kept in step with the stand-in's, so the body can go back to a draw.
+  void begin_draw(const at::Generator& source) override {
+    const std::uint64_t now = capture_->position(source);
+    const std::uint64_t start = start_of(source, now);
+    if (now < start) {
+      raise(Errc::host_value_changes,
+            "the body sets a generator to a state from before the call; a replay would not, so do "
+            "that before each call instead");
+    }
+    capture_->seek(capture_->stand_in_for(source), now - start);
+  }
+
+  void end_draw(const at::Generator& source) override {
+    std::uint64_t& start = start_of(source, 0);
+    const std::uint64_t now = start + capture_->position(capture_->stand_in_for(source));
+    capture_->seek(source, now);
+    // After a reseeding, the first recurrent network takes a seed from between two draws.
+    if (recorder_->record().rnn_dropout && source == default_generator(signature_->device) &&
+        !std::exchange(met_rnn_, true)) {
+      capture_->split(source);
+      start = now;
+    }
+  }
+
+  std::uint64_t& start_of(const at::Generator& source, std::uint64_t otherwise) {
+    for (auto& [known, start] : starts_) {
+      if (known == source) return start;
+    }
+    return starts_.emplace_back(source, otherwise).second;
+  }
+
+  /// libtorch would note the capture stream in the buffer's books. Whoever frees the buffer then
+  /// records an event there, which fails if any capture is under way.
+  bool copy_pinned(const at::Tensor& to, const at::Tensor& from) override {
+    if (to.dtype() != from.dtype() || to.sizes() != from.sizes() ||
+        !(to.strides() == from.strides() || (to.is_contiguous() && from.is_contiguous())) ||
+        !to.is_non_overlapping_and_dense() || to.is_conj() != from.is_conj() ||
+        to.is_neg() != from.is_neg() ||
+        (at::GradMode::is_enabled() && (to.requires_grad() || from.requires_grad()))) {
+      return false;
+    }
+    check_cuda(cudaMemcpyAsync(to.data_ptr(), from.const_data_ptr(), to.nbytes(), cudaMemcpyDefault,
+                               c10::cuda::getCurrentCUDAStream(signature_->device.index())),
+               "copy pinned memory");
+    if (!to.is_inference()) to.unsafeGetTensorImpl()->bump_version();
+    return true;
   }
 
   void on_block(const BlockEvent& event) {
@@ -282,6 +339,9 @@ class Session final : public Hooks {
   HeldBlocks held_;
   std::map<std::thread::id, Open> open_;
   std::vector<Span> spans_;
+  /// For each generator, the position that its stand-in's first draw stands for.
+  std::vector<std::pair<at::Generator, std::uint64_t>> starts_;
+  bool met_rnn_ = false;
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;
   std::vector<BlockEvent> freed_;  ///< Since the current step began.

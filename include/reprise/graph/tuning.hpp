@@ -54,7 +54,7 @@ class Trials {
         inputs_(allocate_inputs(replayer.input, example)),
         flat_(view_of(inputs_, example.extents,
                       [&](std::size_t i) { return example.leaves[i].kind; })) {
-    replayer.seed_from = [&rehearsal](const at::Generator& source) {
+    replayer.draws.start_of = [&rehearsal](const at::Generator& source) {
       return rehearsal.start_of(source);
     };
   }
@@ -79,12 +79,12 @@ class Trials {
     if (auto found = eager.mismatch(replayed)) return found;
     if (!eager.noisy() || !replayer_->attribution().any_opaque) return std::nullopt;
 
-    // Eager runs also differ where a raw launch gets a new argument each time. Replays then agree
-    // with each other, which they would not if a kernel were the cause.
+    // Eager runs also differ where a raw launch gets a new argument each time. Replays then vary
+    // less than they do, which they would not if a kernel were the cause.
     Reference replays;
     replays.update(replayed, false);
-    for (int i = 0; i < 4 && !replays.noisy(); ++i) replays.update(results(), true);
-    return replays.noisy() ? std::nullopt : replays.mismatch(eager.results(), 0);
+    for (int i = 0; i < 4; ++i) replays.update(results(), true);
+    return replays.mismatch(eager.results(), {.tipping = false});
   }
 
   /// The median latency of a call in each form, in microseconds. The forms take turns.

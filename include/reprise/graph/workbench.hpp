@@ -5,7 +5,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
+#include <utility>
 
+#include "reprise/cuda/fft.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/graph/body.hpp"
@@ -23,8 +26,24 @@ inline bool inside_capture([[maybe_unused]] c10::Device device) {
   return recording();
 }
 
-/// Runs the body as the user would, with each `Value` on `device`.
-inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
+/// While this thread makes a `RecordedCall`, where to note why its recording ended early.
+inline std::optional<Error>*& real_call() {
+  static thread_local std::optional<Error>* interruption = nullptr;
+  return interruption;
+}
+
+/// For what cannot be part of a graph. A call that is recorded only to judge its body must still
+/// succeed, so it goes on unrecorded, with `what` as its obstacle.
+inline void leave_real_call(std::string_view what) {
+  if (real_call() == nullptr) return;
+  *std::exchange(real_call(), nullptr) =
+      make_error(Errc::invalid_state, "the body ", what,
+                 ", which a graph cannot do; move that out of the body");
+  c10::impl::tls_set_dispatch_key_included(recording_key, false);
+}
+
+/// The caller's own tensors, with each `Value` on `device`.
+inline Tensors eager_inputs(const Flat& in, c10::Device device) {
   Tensors tensors;
   for (const Leaf& leaf : in.leaves) {
     if (leaf.tensor == nullptr && !recording() && inside_capture(device)) {
@@ -34,7 +53,12 @@ inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
     }
     tensors.push_back(leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, device));
   }
-  return body.run(std::move(tensors), in.extents);
+  return tensors;
+}
+
+/// Runs the body as the user would.
+inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
+  return body.run(eager_inputs(in, device), in.extents);
 }
 
 /// Throws `no_cuda` unless a graph can be made on `device`.
@@ -52,6 +76,7 @@ class Workbench {
  public:
   explicit Workbench(c10::Device device) : device_(device) {
     if (auto* recorder = dynamic_cast<Recorder*>(active_interceptor())) recorder->clean_up();
+    leave_real_call("makes a graph");
     if (inside_capture(device)) {
       raise(
           Errc::invalid_state,
@@ -62,6 +87,7 @@ class Workbench {
 #if REPRISE_HAS_CUDA
     require_native_allocator();
     lock_.emplace();
+    register_fft();
     scope_.emplace(c10::cuda::getCurrentCUDAStream(device.index()));
     // To autograd's threads that handle means another stream, which nothing orders with this one.
     if (stream() == cudaStreamPerThread) backward_here_.emplace();
@@ -79,6 +105,14 @@ class Workbench {
   /// The caller's, even while the capture stream is current.
   [[nodiscard]] cudaStream_t stream() const { return scope_->current_stream(); }
 #endif
+
+  /// That stream as a number; 0 for the CPU.
+  [[nodiscard]] std::int64_t stream_handle() const {
+#if REPRISE_HAS_CUDA
+    if (scope_) return reinterpret_cast<std::intptr_t>(stream());
+#endif
+    return 0;
+  }
 
   /// The host waits for the caller's stream.
   void synchronize() const {

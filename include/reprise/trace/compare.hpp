@@ -3,51 +3,75 @@
 // How far apart two results may be and still count as equal.
 
 #include <ATen/ATen.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace reprise::detail {
 
-struct Distance {
-  double error =
-      0;  ///< The largest difference. NaN equals NaN and is infinitely far from the rest.
-  double scale = 0;           ///< The largest finite magnitude in the reference.
-  std::int64_t outliers = 0;  ///< Elements that differ by more than the given limit.
-};
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
 
-/// For tensors of one shape and dtype. The host waits.
-[[gnu::cold]] inline Distance distance(const at::Tensor& reference, const at::Tensor& other,
-                                       std::optional<double> limit = {}) {
-  Distance result;
-  const at::Tensor a = reference.contiguous().view(-1).as_strided({reference.numel()}, {1});
-  const at::Tensor b = other.contiguous().view(-1).as_strided({other.numel()}, {1});
-  if (a.numel() == 0 || at::equal(a.view(at::kByte), b.view(at::kByte))) return result;
-
-  constexpr double infinity = std::numeric_limits<double>::infinity();
-  constexpr std::int64_t chunk = std::int64_t{1} << 21U;  // Bounds the temporaries.
-  const auto widen = [](const at::Tensor& part) {
-    return (part.is_complex() ? at::view_as_real(part) : part).to(at::kDouble);
-  };
-  for (std::int64_t start = 0; start < a.numel(); start += chunk) {
-    const at::Tensor x = widen(a.slice(0, start, start + chunk));
-    const at::Tensor y = widen(b.slice(0, start, start + chunk));
-    const at::Tensor gap = (x - y).abs().masked_fill((x == y) | (x.isnan() & y.isnan()), 0);
-    result.error = std::max(result.error, gap.nan_to_num(infinity, infinity).max().item<double>());
-    if (limit) result.outliers += (gap > *limit).sum().item<std::int64_t>();
-    result.scale = std::max(result.scale, x.abs().nan_to_num(0, 0).max().item<double>());
-  }
-  // Large integers may differ by less than a double can show.
-  if (c10::isIntegralType(a.scalar_type(), true)) result.error = std::max(result.error, 1.0);
-  return result;
+/// The real numbers of `tensor`, in one dimension.
+inline at::Tensor numbers_of(const at::Tensor& tensor) {
+  const at::Tensor flat = tensor.detach().contiguous().view(-1).as_strided({tensor.numel()}, {1});
+  return flat.is_complex() ? at::view_as_real(flat).view(-1) : flat;
 }
 
-/// The error, relative to a tensor's largest magnitude, that a different order of summation can
-/// cause in a whole model that computes in `dtype`.
+/// Calls `visit` with parts of `count` elements that are small enough for temporaries.
+inline void for_each_chunk(std::int64_t count,
+                           c10::function_ref<void(std::int64_t, std::int64_t)> visit) {
+  constexpr std::int64_t chunk = std::int64_t{1} << 21U;
+  for (std::int64_t begin = 0; begin < count; begin += chunk) {
+    visit(begin, std::min(count, begin + chunk));
+  }
+}
+
+/// For tensors of one shape and dtype. The host waits.
+inline bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  return a.numel() == 0 || at::equal(numbers_of(a).view(at::kByte), numbers_of(b).view(at::kByte));
+}
+
+/// The magnitudes that the rounding errors of a result are relative to.
+struct Scale {
+  double top = 0;  ///< The largest finite one.
+  /// The largest without masks: large values in a narrow band, far above all others.
+  double bulk = 0;
+};
+
+[[gnu::cold]] inline Scale scale_of(const at::Tensor& tensor) {
+  constexpr double band = 32;
+  constexpr double smallest_mask = 100;
+  const at::Tensor numbers = numbers_of(tensor);
+  // The largest magnitude below `limit`, and the smallest that is not.
+  const auto around = [&](double limit) {
+    std::pair found{0.0, infinity};
+    for_each_chunk(numbers.numel(), [&](std::int64_t begin, std::int64_t end) {
+      const at::Tensor x = numbers.slice(0, begin, end).to(at::kDouble).abs().nan_to_num(0, 0);
+      const at::Tensor below = x < limit;
+      found.first = std::max(found.first, (x * below).max().item<double>());
+      found.second = std::min(found.second, x.masked_fill(below, infinity).min().item<double>());
+    });
+    return found;
+  };
+  const double top = around(infinity).first;
+  for (double bulk = top;;) {
+    if (bulk < smallest_mask) return {top, bulk};
+    const auto [next, bottom] = around(bulk / band);
+    if (bottom < std::max(band * next, smallest_mask)) return {top, bulk};
+    bulk = next;
+  }
+}
+
+/// The error, relative to a result's `Scale`, that a different order of summation can cause in a
+/// whole model that computes in `dtype`.
 inline double rounding_tolerance(at::ScalarType dtype) {
   switch (c10::toRealValueType(dtype)) {
     case at::kDouble:
@@ -63,19 +87,62 @@ inline double rounding_tolerance(at::ScalarType dtype) {
   }
 }
 
+struct Distance {
+  /// The largest difference. NaN equals NaN, and is infinitely far from the rest.
+  double error = 0;
+  double scale = 0;
+  std::int64_t beyond_rounding = 0;  ///< Elements that rounding does not explain.
+  std::int64_t beyond_noise = 0;     ///< Those of them that the noise does not explain either.
+};
+
+/// For tensors of one shape and dtype. `noise` is the largest error between repeated runs.
+[[gnu::cold]] inline Distance distance(const at::Tensor& reference, const at::Tensor& other,
+                                       double tolerance, double noise) {
+  if (same_bits(reference, other)) return {};
+  const Scale scale = scale_of(reference);
+  Distance result{.scale = scale.bulk > 0 ? scale.bulk : scale.top};
+  const at::Tensor a = numbers_of(reference);
+  const at::Tensor b = numbers_of(other);
+  for_each_chunk(a.numel(), [&](std::int64_t begin, std::int64_t end) {
+    const at::Tensor x = a.slice(0, begin, end).to(at::kDouble);
+    const at::Tensor y = b.slice(0, begin, end).to(at::kDouble);
+    at::Tensor gap = (x - y).abs().masked_fill((x == y) | (x.isnan() & y.isnan()), 0);
+    gap = gap.nan_to_num(infinity, infinity);
+    // Large integers may differ by less than a double can show.
+    if (!a.is_floating_point()) gap = gap.maximum(a.slice(0, begin, end) != b.slice(0, begin, end));
+    const at::Tensor rounding =
+        (4 * x.abs().nan_to_num(0, 0)).clamp(scale.bulk, scale.top) * tolerance;
+    const at::Tensor beyond = gap > rounding + (8 * rounding.clamp_max(noise));
+    result.error = std::max(result.error, gap.max().item<double>());
+    result.beyond_rounding += beyond.sum().item<std::int64_t>();
+    result.beyond_noise += (beyond & (gap > 8 * noise)).sum().item<std::int64_t>();
+  });
+  return result;
+}
+
 /// A tensor that a run produced or changed.
 struct Observed {
   std::string label;
   at::Tensor value;
+  /// It depends on an operator that adds in no fixed order, so runs may agree only by chance.
+  bool unordered = false;
 };
 
-/// Eager results, and how much they vary by themselves from run to run.
+/// What a comparison allows beyond the variation that the reference has shown.
+struct Leeway {
+  /// Other kernels ran, so every result may differ by rounding at this relative precision.
+  std::optional<double> precision{};
+  /// Noise may tip a few elements over a threshold, as in Adam's first step or an argmax.
+  bool tipping = true;
+};
+
+/// The results of some runs, and how much each varies by itself.
 class Reference {
  public:
   [[nodiscard]] const std::vector<Observed>& results() const { return results_; }
 
   [[nodiscard]] bool noisy() const {
-    return std::any_of(noise_.begin(), noise_.end(), [](double noise) { return noise > 0; });
+    return std::any_of(noise_.begin(), noise_.end(), [](auto& noise) { return noise.error > 0; });
   }
 
   /// Takes `results` as the reference. With `repeat`, they come from the same work as the last.
@@ -83,17 +150,19 @@ class Reference {
     if (!repeat) noise_.clear();
     noise_.resize(results.size());
     for (std::size_t i = 0; repeat && i < std::min(results.size(), results_.size()); ++i) {
-      if (!comparable(results[i].value, results_[i].value)) continue;
-      noise_[i] = std::max(noise_[i], distance(results_[i].value, results[i].value).error);
+      const at::Tensor& before = results_[i].value;
+      if (!comparable(results[i].value, before)) continue;
+      const Distance found =
+          distance(before, results[i].value, rounding_tolerance(before.scalar_type()), 0);
+      noise_[i].error = std::max(noise_[i].error, found.error);
+      noise_[i].beyond_rounding = std::max(noise_[i].beyond_rounding, found.beyond_rounding);
     }
     results_ = std::move(results);
   }
 
-  /// Describes the first result that is too far off. Without `precision` the same kernels are
-  /// taken to have run, so only operators that are not deterministic excuse a difference; with it,
-  /// rounding at that relative precision does too.
+  /// Describes the first result that is too far off. One that repeats itself must be equal.
   [[nodiscard]] std::optional<std::string> mismatch(const std::vector<Observed>& results,
-                                                    std::optional<double> precision = {}) const {
+                                                    Leeway leeway = {}) const {
     for (std::size_t i = 0; i < std::min(results.size(), results_.size()); ++i) {
       const at::Tensor& expected = results_[i].value;
       const at::Tensor& actual = results[i].value;
@@ -102,18 +171,20 @@ class Reference {
         return c10::str(results_[i].label, " has shape ", actual.sizes(), " instead of ",
                         expected.sizes());
       }
+      const Distance& noise = noise_[i];
+      const bool varies = noise.error > 0 || results_[i].unordered || results[i].unordered;
       double tolerance = rounding_tolerance(expected.scalar_type());
-      if (tolerance > 0 && precision) tolerance = std::max(tolerance, *precision);
-      if (!precision && !noisy()) tolerance /= 8;  // Two runs may have agreed by chance.
-      const Distance found = distance(expected, actual);
-      const double limit = std::max(8 * noise_[i], tolerance * found.scale);
-      if (found.error <= limit) continue;
-      // Noise can tip a few elements over a threshold, as in Adam's first step or an argmax.
-      if (noisy() && std::isfinite(found.error) &&
-          distance(expected, actual, limit).outliers * 100 <= expected.numel())
+      if (tolerance > 0 && leeway.precision) tolerance = std::max(tolerance, *leeway.precision);
+      if (!varies && !leeway.precision) tolerance = 0;
+      const Distance found = distance(expected, actual, tolerance, noise.error);
+      const bool may_tip = varies && leeway.tipping && std::isfinite(found.error);
+      const std::int64_t few = may_tip ? std::min<std::int64_t>(expected.numel() / 100, 8) : 0;
+      if (found.beyond_noise <= few && found.beyond_rounding <= (4 * noise.beyond_rounding) + few) {
         continue;
+      }
       return c10::str(results_[i].label, " is off by ", found.error, " where values reach ",
-                      found.scale);
+                      found.scale, ", in ", found.beyond_rounding, " of ", expected.numel(),
+                      " elements");
     }
     return std::nullopt;
   }
@@ -125,7 +196,7 @@ class Reference {
   }
 
   std::vector<Observed> results_;
-  std::vector<double> noise_;
+  std::vector<Distance> noise_;
 };
 
 }  // namespace reprise::detail

@@ -49,10 +49,10 @@ inline std::uint64_t mix(std::uint64_t digest, std::uint64_t value) {
   return digest ^ (digest >> 29U);
 }
 
-/// Changes with dtype, sizes, strides or storage offset.
-inline std::uint64_t layout_digest(const c10::TensorImpl& tensor) {
+/// Changes with dtype, sizes, strides or, if it is to count, storage offset.
+inline std::uint64_t layout_digest(const c10::TensorImpl& tensor, bool with_offset = true) {
   auto digest = static_cast<std::uint64_t>(tensor.dtype().toScalarType()) +
-                (static_cast<std::uint64_t>(tensor.storage_offset()) << 8U);
+                (with_offset ? static_cast<std::uint64_t>(tensor.storage_offset()) << 8U : 0);
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   for (std::size_t i = 0; i < sizes.size(); ++i) {

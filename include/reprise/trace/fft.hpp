@@ -79,16 +79,17 @@ inline std::optional<FftLayout> strided_layout(const FftShape& shape, at::IntArr
 }
 
 /// Unstable, as in libtorch: the order of equal strides shows in the result's.
-inline void sort_outermost_first(std::int64_t* first, std::int64_t* last, const at::Tensor& x) {
+inline void sort_outermost_first(std::vector<std::int64_t>::iterator first,
+                                 std::vector<std::int64_t>::iterator last, const at::Tensor& x) {
   std::sort(first, last, [&](auto a, auto b) { return x.stride(a) > x.stride(b); });
 }
 
 /// One batched transform over `dims`. Its result has `sizes`, and those dimensions innermost.
 inline at::Tensor fft_pass(const at::Tensor& x, at::IntArrayRef dims, at::IntArrayRef sizes,
                            at::ScalarType to, bool forward, RunFft run) {
-  at::DimVector order(sizes.size());
+  std::vector<std::int64_t> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
-  auto* const signal = std::partition(order.begin(), order.end(), [&](std::int64_t dim) {
+  const auto signal = std::partition(order.begin(), order.end(), [&](std::int64_t dim) {
     return std::find(dims.begin(), dims.end(), dim) == dims.end();
   });
   sort_outermost_first(order.begin(), signal, x);
@@ -126,7 +127,7 @@ inline at::Tensor fft_pass(const at::Tensor& x, at::IntArrayRef dims, at::IntArr
 
 /// Complex to complex over any number of dimensions, the innermost ones first.
 inline at::Tensor fft_passes(at::Tensor x, at::IntArrayRef dims, bool forward, RunFft run) {
-  for (at::DimVector left(dims); !left.empty();) {
+  for (std::vector<std::int64_t> left = dims.vec(); !left.empty();) {
     sort_outermost_first(left.begin(), left.end(), x);
     const std::size_t later = left.size() - std::min(left.size(), max_fft_rank);
     x = fft_pass(x, at::IntArrayRef{left}.slice(later), x.sizes(), x.scalar_type(), forward, run);

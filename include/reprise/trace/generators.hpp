@@ -1,6 +1,6 @@
 #pragma once
 
-// While a body is recorded, its random operators draw from stand-ins, so the user's generators stay
+// While a body is recorded, its random operators draw from stand-ins, so the user's generators end
 // where they were and other threads can go on using them.
 
 #include <ATen/Context.h>
@@ -8,7 +8,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -44,13 +47,64 @@ inline at::Generator default_generator(c10::Device device) {
   return at::globalContext().defaultGenerator(device);
 }
 
+inline std::uint64_t offset_of(at::Generator generator) {
+  const std::scoped_lock lock{generator.mutex()};
+  return generator.get_offset();
+}
+
+/// As `set_offset`, which would also make cuDNN's recurrent networks rebuild their dropout state.
+/// The caller holds the generator's mutex.
+inline void move_to(const at::Generator& generator, std::uint64_t offset) {
+  generator.graphsafe_get_state().set_offset(offset);
+}
+
+/// Lets a body save and restore a generator whose draws go to a stand-in. After each draw the real
+/// generator is given a new offset, a bookmark, that stands for the stand-in's position.
+class Bookmarks {
+ public:
+  static constexpr std::uint64_t spacing = 4;  // Offsets are multiples of four.
+
+  explicit Bookmarks(std::uint64_t first) : positions_{{first, 0}} {}
+
+  /// Other threads only move the generator on, so the bookmark at or before `offset` counts.
+  /// Nothing if the generator was set to before the run.
+  [[nodiscard]] std::optional<std::uint64_t> position(std::uint64_t offset) const {
+    const auto next = positions_.upper_bound(offset);
+    if (next == positions_.begin()) return std::nullopt;
+    return std::prev(next)->second;
+  }
+
+  /// The offset that stands for `position` from now on, where the generator is at `offset`.
+  std::uint64_t add(std::uint64_t offset, std::uint64_t position) {
+    shared_ = shared_with_others(offset);
+    const std::uint64_t bookmark = std::max(offset, positions_.rbegin()->first) + spacing;
+    positions_[bookmark] = position;
+    return bookmark;
+  }
+
+  /// Whether somebody else has drawn from the generator, which is at `offset`.
+  [[nodiscard]] bool shared_with_others(std::uint64_t offset) const {
+    return shared_ || !positions_.contains(offset);
+  }
+
+  [[nodiscard]] bool any_draw() const { return positions_.size() > 1; }
+
+ private:
+  std::map<std::uint64_t, std::uint64_t> positions_;
+  bool shared_ = false;
+};
+
 /// Gives every warm-up run the same random numbers, and leaves the generators as they were.
 class RehearsalGenerators {
  public:
   struct Entry {
     at::Generator source;
-    at::Generator origin;    ///< A copy from before the first run.
-    at::Generator stand_in;  ///< Of the current run; undefined until it draws.
+    at::Generator origin;      ///< A copy from before the first run.
+    at::Generator stand_in{};  ///< Of the current run; undefined until it draws.
+    std::optional<Bookmarks> bookmarks{};
+    std::uint64_t home = 0;      ///< Where `source` was before it got bookmarks.
+    std::uint64_t distance = 0;  ///< How far the latest run moved it.
+    bool drawn = false;
   };
 
   /// Call before a run.
@@ -58,11 +112,12 @@ class RehearsalGenerators {
     const std::scoped_lock lock{process().random};
     for (Entry& entry : entries_) {
       entry.stand_in = {};
-      // Reseeding puts the offset back to 0, which only shows if it was not there already.
-      if (entry.source.device().is_cuda() && offset(entry.source) == 0) {
-        set_offset(entry.source, marker);
-        marked_.push_back(entry.source);
-      }
+      if (!entry.drawn || !entry.source.device().is_cuda()) continue;
+      // Reseeding, or restoring an older state, only shows if the generator was not there already.
+      const std::scoped_lock own{entry.source.mutex()};
+      entry.home = entry.source.get_offset();
+      entry.bookmarks.emplace(entry.home + Bookmarks::spacing);
+      move_to(entry.source, entry.home + Bookmarks::spacing);
     }
   }
 
@@ -72,7 +127,7 @@ class RehearsalGenerators {
     if (known != entries_.end()) return *known;
     const Unrecorded unrecorded;
     const std::scoped_lock lock{process().random, source.mutex()};
-    return entries_.emplace_back(Entry{source, source.clone(), {}});
+    return entries_.emplace_back(Entry{source, source.clone()});
   }
 
   /// CPU generators cannot be swapped; they draw for real and `finish_run` puts them back.
@@ -82,58 +137,86 @@ class RehearsalGenerators {
     return entry.stand_in;
   }
 
+  /// Moves the stand-in to where the body has set `source`.
+  void begin_draw(const at::Generator& source) {
+    Entry& entry = enroll(source);
+    const std::uint64_t offset = offset_of(source);
+    if (!entry.bookmarks) entry.bookmarks.emplace(entry.home = offset);
+    entry.stand_in.set_offset(entry.origin.get_offset() +
+                              entry.bookmarks->position(offset).value_or(0));
+    reseeded_ = reseeded_ || was_reseeded(entry, offset);
+  }
+
+  void end_draw(const at::Generator& source) {
+    Entry& entry = enroll(source);
+    const std::scoped_lock lock{entry.source.mutex()};
+    const std::uint64_t offset = source.get_offset();
+    const std::uint64_t position = entry.stand_in.get_offset() - entry.origin.get_offset();
+    if (!entry.bookmarks || entry.bookmarks->position(offset).value_or(0) == position) return;
+    move_to(source, entry.bookmarks->add(offset, position));
+  }
+
   /// Call after a run. Tells whether the body reseeded a generator that it draws from.
   bool finish_run() {
     const std::scoped_lock lock{process().random};
-    bool reseeded = false;
     for (Entry& entry : entries_) {
-      if (!entry.stand_in.defined()) continue;
-      const bool moved_back =
-          entry.source.current_seed() != entry.origin.current_seed() ||
-          (entry.source.device().is_cuda() &&
-           offset(entry.source) < std::max(offset(entry.origin), is_marked(entry) ? marker : 0));
-      reseeded = reseeded || moved_back;
-      if (moved_back || entry.source.device().is_cpu()) put_back(entry);
+      entry.distance = 0;
+      if (entry.source.device().is_cuda()) {
+        finish_run(entry);
+      } else if (entry.stand_in.defined()) {
+        reseeded_ = reseeded_ || entry.source.current_seed() != entry.origin.current_seed();
+        put_back(entry);
+      }
     }
-    for (at::Generator& source : std::exchange(marked_, {})) {
-      if (offset(source) == marker) set_offset(source, 0);
-    }
-    return reseeded;
+    return std::exchange(reseeded_, false);
   }
 
   static void put_back(Entry& entry) {
     const std::scoped_lock lock{entry.source.mutex()};
-    entry.source.set_state(entry.origin.get_state());
+    const bool cuda = entry.source.device().is_cuda();
+    (cuda ? entry.source.graphsafe_get_state() : entry.source).set_state(entry.origin.get_state());
   }
 
   /// The CUDA generators that the latest run drew from, each with how far it moved.
   [[nodiscard]] std::vector<std::pair<at::Generator, std::uint64_t>> draws() const {
     std::vector<std::pair<at::Generator, std::uint64_t>> result;
     for (const Entry& entry : entries_) {
-      if (!entry.stand_in.defined() || !entry.source.device().is_cuda()) continue;
-      const std::uint64_t distance = offset(entry.stand_in) - offset(entry.origin);
-      if (distance > 0) result.emplace_back(entry.source, distance);
+      if (entry.stand_in.defined() && entry.drawn)
+        result.emplace_back(entry.source, entry.distance);
     }
     return result;
   }
 
  private:
-  static constexpr std::uint64_t marker = 4;  // Offsets are multiples of four.
+  static bool was_reseeded(const Entry& entry, std::uint64_t offset) {
+    return entry.source.current_seed() != entry.origin.current_seed() ||
+           offset < entry.origin.get_offset() ||
+           (entry.bookmarks && !entry.bookmarks->position(offset));
+  }
 
-  static std::uint64_t offset(at::Generator generator) {
-    const std::scoped_lock lock{generator.mutex()};
-    return generator.get_offset();
-  }
-  static void set_offset(at::Generator& generator, std::uint64_t value) {
-    const std::scoped_lock lock{generator.mutex()};
-    generator.set_offset(value);
-  }
-  [[nodiscard]] bool is_marked(const Entry& entry) const {
-    return std::find(marked_.begin(), marked_.end(), entry.source) != marked_.end();
+  void finish_run(Entry& entry) {
+    const std::uint64_t offset = offset_of(entry.source);
+    if (entry.stand_in.defined()) {
+      const bool marked = entry.bookmarks && entry.bookmarks->any_draw();
+      entry.distance = marked ? entry.bookmarks->position(offset).value_or(0)
+                              : entry.stand_in.get_offset() - entry.origin.get_offset();
+      entry.drawn = entry.drawn || marked || entry.distance > 0;
+      reseeded_ = reseeded_ || was_reseeded(entry, offset);
+    }
+    if (entry.stand_in.defined() && reseeded_) {
+      put_back(entry);
+    } else if (entry.bookmarks) {
+      const std::scoped_lock lock{entry.source.mutex()};
+      // What others drew meanwhile must not come again.
+      if (!entry.bookmarks->shared_with_others(entry.source.get_offset())) {
+        move_to(entry.source, entry.home);
+      }
+    }
+    entry.bookmarks.reset();
   }
 
   std::vector<Entry> entries_;
-  std::vector<at::Generator> marked_;
+  bool reseeded_ = false;
 };
 
 struct Philox {
@@ -146,7 +229,7 @@ inline Philox reserve(at::Generator& generator, std::uint64_t distance) {
   const std::scoped_lock swap_lock{process().random};
   const std::scoped_lock lock{generator.mutex()};
   const Philox start{generator.current_seed(), generator.get_offset()};
-  generator.set_offset(start.offset + distance);
+  move_to(generator, start.offset + distance);
   return start;
 }
 

@@ -17,8 +17,15 @@ class Hooks {
   Hooks& operator=(const Hooks&) = delete;
   virtual ~Hooks() = default;
 
-  /// What `source` draws from instead of its own state.
+  /// What `source` draws from instead of its own state; itself, to draw for real.
   virtual at::Generator stand_in_for(const at::Generator& source) = 0;
+
+  /// Around an operator for which the CUDA generator `source` is swapped for its stand-in.
+  virtual void begin_draw(const at::Generator& /*source*/) {}
+  virtual void end_draw(const at::Generator& /*source*/) {}
+
+  /// Enqueues a copy between pinned and device memory in libtorch's place, if it tells so.
+  virtual bool copy_pinned(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }
   /// Outside memory is about to be used.
   virtual void on_access(const at::Tensor& /*tensor*/, const Buffer& /*buffer*/, Access /*how*/) {}
   virtual void begin_step(c10::Stream /*stream*/) {}

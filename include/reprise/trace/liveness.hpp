@@ -18,7 +18,7 @@ class Liveness {
   /// Watches the outside memory of `record` that is still there and not yet watched.
   [[gnu::cold]] void watch(const Record& record) {
     for (const Buffer& buffer : record.buffers) {
-      if (buffer.origin != Origin::outside || buffer.range.empty()) continue;
+      if (buffer.origin != Origin::outside || buffer.range.empty() || buffer.rnn_dropout) continue;
       auto storage = buffer.storage.lock();
       if (!storage || range_of(*storage) != buffer.range || !ids_.insert(buffer.id()).second) {
         continue;

@@ -54,6 +54,7 @@ inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin ori
   std::vector<Obstacle> found;
   for (const Buffer& buffer : record.buffers) {
     if (buffer.origin != Origin::outside || !buffer.used || device.is_cpu()) continue;
+    if (buffer.rnn_dropout) continue;
     const bool gone = buffer.storage.expired();
     if (!buffer.device.is_cpu()) {
       if (!gone || buffer.borrowed || buffer.range.empty()) continue;

@@ -65,6 +65,10 @@ struct OperatorFacts {
   bool product = false;
   /// May use state that no argument shows, so nothing may run beside it.
   bool barrier = false;
+  /// May add floating-point numbers with atomics, and so in no fixed order.
+  bool unordered = false;
+  /// Computes by element, and casts a 0-dim operand to the dtype of the others first.
+  bool casts_scalars = false;
 
   /// The argument called `wanted`, or null.
   [[nodiscard]] const c10::IValue* find(c10::ArrayRef<c10::IValue> arguments,
@@ -85,7 +89,12 @@ struct OperatorFacts {
   }
 
   [[nodiscard]] bool draws(c10::ArrayRef<c10::IValue> arguments) const {
-    if (!seeded || !trains(arguments)) return false;
+    return seeded && drops_out(arguments);
+  }
+
+  /// False if an argument switches this call's dropout off.
+  [[nodiscard]] bool drops_out(c10::ArrayRef<c10::IValue> arguments) const {
+    if (!trains(arguments)) return false;
     for (const std::string_view rate : {"dropout", "dropout_p"}) {
       const c10::IValue* value = find(arguments, rate);
       if (value != nullptr && value->isDouble() && value->toDouble() == 0) return false;
@@ -162,6 +171,19 @@ struct OperatorFacts {
                                      "cholesky", "solve", "geqrf", "ormqr"}) &&
                    !has_any_of(name, {"_norm", "linalg_matmul", "resolve_"}));
 
+  const auto takes = [&](std::string_view wanted) {
+    return std::any_of(schema.arguments().begin(), schema.arguments().end(),
+                       [&](const c10::Argument& argument) { return argument.name() == wanted; });
+  };
+  facts.unordered =
+      !builtin || name == "put_" || (name.starts_with("scatter") && takes("reduce")) ||
+      has_any_of(name, {"index_add", "index_reduce", "scatter_add", "cumsum", "cumprod", "histc",
+                        "ctc_loss", "nll_loss2d", "sparse", "conv_transpose", "n_transpose"}) ||
+      (has_any_of(name, {"backward"}) && has_any_of(name, {"conv", "attention", "embedding", "pool",
+                                                           "upsample", "pad", "grid_s", "rnn"}));
+  facts.casts_scalars = (op.hasTag(at::Tag::pointwise) || name.starts_with("multiply") ||
+                         name.starts_with("divide") || name.starts_with("subtract")) &&
+                        !has_any_of(name, {"where", "fill", "clone"});
   const bool fills = is_any_of(
       name, {"zero_", "fill_", "copy_", "normal_", "uniform_", "_foreach_zero_", "_foreach_copy_"});
   for (const c10::Argument& argument : schema.arguments()) {
@@ -171,8 +193,7 @@ struct OperatorFacts {
     } else if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       access = fills || (builtin && argument.is_out()) ? Access::overwrite : Access::write;
     }
-    const bool hidden =
-        is_any_of(argument.name(), {"running_mean", "running_var", "dropout_state"});
+    const bool hidden = is_any_of(argument.name(), {"running_mean", "running_var"});
     facts.parameters.push_back(
         {intern(argument.name()), access, hidden && !has_any_of(name, {"backward"})});
   }

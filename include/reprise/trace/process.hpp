@@ -77,17 +77,26 @@ inline Process& process() {
 /// The right to capture. Whoever gives it up runs the clean-up that was put off meanwhile.
 class CaptureLock {
  public:
-  [[nodiscard]] CaptureLock() {
-    process().capture.lock();
+  /// A thread that has the right already just goes on having it.
+  [[nodiscard]] CaptureLock() : owns_(!held_here()) {
+    if (owns_) process().capture.lock();
     held_here() = true;
+  }
+  /// Does not wait; `owns` tells whether it has the right.
+  [[nodiscard]] explicit CaptureLock(std::try_to_lock_t /*tag*/)
+      : owns_(!held_here() && process().capture.try_lock()) {
+    if (owns_) held_here() = true;
   }
   CaptureLock(const CaptureLock&) = delete;
   CaptureLock& operator=(const CaptureLock&) = delete;
   ~CaptureLock() {
+    if (!owns_) return;
     held_here() = false;
     process().capture.unlock();
     run_deferred();
   }
+
+  [[nodiscard]] bool owns() const { return owns_; }
 
   /// Runs `work` now if nothing is being captured and `possible` is true, or else after the next
   /// capture: freeing a graph or a pool would break a capture that is under way.
@@ -124,6 +133,8 @@ class CaptureLock {
       }
     });
   }
+
+  bool owns_;
 };
 
 }  // namespace reprise::detail

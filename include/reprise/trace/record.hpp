@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "reprise/core/result.hpp"
@@ -56,6 +58,10 @@ struct Buffer {
   bool written_by_host = false;
   /// A 0-dim CPU tensor that would stay on the host if the body ran on a GPU.
   bool constant = false;
+  /// Holds a `Value`, or one number computed from it.
+  bool from_value = false;
+  /// The dropout state of cuDNN's recurrent networks, which libtorch replaces when it sees fit.
+  bool rnn_dropout = false;
 
   [[nodiscard]] bool written() const { return !writer.empty(); }
   [[nodiscard]] const c10::StorageImpl* id() const { return storage._unsafe_get_target(); }
@@ -87,6 +93,8 @@ struct Step {
   std::string_view barrier{};
   /// A fused TorchScript kernel: it writes what it allocates, and reads what its launch names.
   bool fused = false;
+  /// It may add floating-point numbers in no fixed order.
+  bool unordered = false;
 };
 
 struct Obstacle {
@@ -101,6 +109,12 @@ struct Obstacle {
   }
 };
 
+/// What cuDNN's recurrent networks drew their dropout masks from.
+struct RnnDropoutUse {
+  WeakTensor state;
+  double rate;
+};
+
 struct Record {
   std::vector<Step> steps;
   std::vector<Buffer> buffers;
@@ -109,7 +123,66 @@ struct Record {
   std::vector<Precondition> preconditions;
   std::vector<std::shared_ptr<const void>> keep_alive;
   bool backward = false;
+  std::optional<RnnDropoutUse> rnn_dropout;
+  /// The generator had been reseeded, so libtorch made that state anew.
+  bool rnn_dropout_rebuilt = false;
+  /// The first operator that rounded a `Value` to 16 bits, and to which dtype.
+  std::optional<std::pair<std::string_view, at::ScalarType>> rounded_value;
 };
+
+/// The storages whose contents depend on a step that adds in no fixed order.
+[[gnu::cold]] inline std::unordered_set<const c10::StorageImpl*> unordered_storages(
+    const Record& record) {
+  std::unordered_set<const c10::StorageImpl*> found;
+  for (std::size_t i = 0; i < record.steps.size(); ++i) {
+    const Step& step = record.steps[i];
+    const auto known = [&](std::uint32_t index) {
+      return found.contains(record.buffers[index].id());
+    };
+    if (!step.unordered && std::none_of(step.buffers.begin(), step.buffers.end(), known)) continue;
+    for (const std::uint32_t index : step.buffers) {
+      const Buffer& buffer = record.buffers[index];
+      const auto hits = [&](Range range) { return range.overlaps(buffer.range); };
+      if ((buffer.origin == Origin::local && buffer.identity == i) ||
+          std::any_of(step.writes.begin(), step.writes.end(), hits)) {
+        found.insert(buffer.id());
+      }
+    }
+  }
+  return found;
+}
+
+/// The name of the argument that stands for a pinned buffer, and its contents.
+inline constexpr std::string_view pinned_argument = "pinned buffer";
+
+/// The operators and host values of one run: all that two runs are compared by.
+struct Outline {
+  std::vector<Step> steps;
+  /// The handle of the stream that was current, which an extension's operator may take as a number.
+  std::int64_t stream = 0;
+};
+
+/// To compare with another call's. Between calls the user may refill a pinned buffer.
+[[gnu::cold]] inline Outline outline_of(const Record& record, std::int64_t stream) {
+  Outline outline{{}, stream};
+  for (const Step& step : record.steps) {
+    outline.steps.push_back({.name = step.name, .arguments = step.arguments, .fused = step.fused});
+    for (Argument& argument : outline.steps.back().arguments) {
+      if (argument.name == pinned_argument) argument.digest = 0;
+    }
+  }
+  return outline;
+}
+
+inline bool any_fused(const std::vector<Step>& steps) {
+  return std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.fused; });
+}
+
+/// Whether to give up on a body whose runs have differed so often. The first run may set things up,
+/// and TorchScript's executor has needed five; but then the last two are not `alike` in length.
+inline bool never_settles(std::size_t disagreements, bool alike) {
+  return disagreements >= (alike ? 3 : 7);
+}
 
 inline bool was_written(const Record& record, const at::Tensor& tensor) {
   return std::any_of(record.buffers.begin(), record.buffers.end(), [&](const Buffer& buffer) {
@@ -126,26 +199,18 @@ inline void forget_addresses(Record& record, Range range) {
   }
 }
 
-/// Makes `differences` take each integer argument that is `from` for `to`.
-inline void replace_integer(Record& record, std::int64_t from, std::int64_t to) {
-  for (Step& step : record.steps) {
-    for (Argument& argument : step.arguments) {
-      if (!argument.shown.isInt() || argument.shown.toInt() != from) continue;
-      argument.shown = to;
-      argument.digest = digest_of(argument.shown);
-    }
-  }
-}
-
-/// Every way in which a graph of `first` would not do what `second` did.
-[[gnu::cold]] inline std::vector<Error> differences(const Record& first, const Record& second) {
+/// Every way in which a graph of `first` would not do what `second` did. Each is a `Record` or an
+/// `Outline`, and `streams` are the handles that count as equal.
+template <class Run>
+[[gnu::cold]] std::vector<Error> differences(const Run& first, const Run& second,
+                                             std::pair<std::int64_t, std::int64_t> streams) {
   std::vector<Error> errors;
   const auto add = [&](Error error) {
     if (errors.size() < 16 && std::find(errors.begin(), errors.end(), error) == errors.end()) {
       errors.push_back(std::move(error));
     }
   };
-  const auto name_at = [](const Record& record, std::size_t i) -> std::string_view {
+  const auto name_at = [](const Run& record, std::size_t i) -> std::string_view {
     return i < record.steps.size() ? record.steps[i].name : "nothing";
   };
   for (std::size_t i = 0; i < std::max(first.steps.size(), second.steps.size()); ++i) {
@@ -162,6 +227,10 @@ inline void replace_integer(Record& record, std::int64_t from, std::int64_t to) 
       const Argument& a = first.steps[i].arguments[j];
       const Argument& b = second.steps[i].arguments[j];
       if (a.digest == b.digest && a.address == b.address) continue;
+      if (a.shown.isInt() && b.shown.isInt() &&
+          std::pair{a.shown.toInt(), b.shown.toInt()} == streams) {
+        continue;
+      }
       const std::string subject = c10::str("argument `", a.name, "` of ", first.steps[i].name);
       if (!a.shown.isNone() || !b.shown.isNone()) {
         add(make_error(Errc::host_value_changes, subject, " changes between runs of the body (",
@@ -181,6 +250,10 @@ inline void replace_integer(Record& record, std::int64_t from, std::int64_t to) 
     }
   }
   return errors;
+}
+
+inline std::vector<Error> differences(const Outline& first, const Outline& second) {
+  return differences(first, second, {first.stream, second.stream});
 }
 
 }  // namespace reprise::detail

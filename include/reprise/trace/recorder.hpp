@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/trace/fft.hpp"
 #include "reprise/trace/generators.hpp"
 #include "reprise/trace/scribe.hpp"
 
@@ -144,7 +145,7 @@ class Recorder final : public Scribe {
     return device.is_cuda() && !device.has_index() ? device_ : device;
   }
 
-  /// Judges a `copy_` between host and device. Tells whether it was done here, as a fill.
+  /// Judges a `copy_` between host and device. Tells whether it was done here.
   bool handle_transfer(Frame& frame, c10::ArrayRef<c10::IValue> arguments) {
     const at::Tensor& to = arguments[0].toTensor();
     const at::Tensor& from = arguments[1].toTensor();
@@ -155,12 +156,12 @@ class Recorder final : public Scribe {
     const at::Tensor& host = upload ? from : to;
     const std::uint32_t index = touch(frame, host, Access::none, false);
     std::optional<Obstacle> obstacle;
-    bool fill = false;
+    bool done = false;
     hook([&] {
       const bool asynchronous = arguments[2].toBool() && host.is_pinned();
       const Buffer& buffer = record_.buffers[index];
-      fill = upload && !asynchronous && from.dim() == 0 && !from.requires_grad();
-      if (fill) {
+      done = upload && !asynchronous && from.dim() == 0 && !from.requires_grad();
+      if (done) {
         frame.step.arguments.push_back({"src", digest_contents(from), 0, from.item()});
         to.fill_(from.to(to.scalar_type()).item());
         return;
@@ -172,10 +173,11 @@ class Recorder final : public Scribe {
       // A body that fills its pinned buffer through a pointer shows by the changing contents.
       const bool contents = upload && !buffer.written();
       frame.step.arguments.push_back(
-          {"pinned buffer", contents ? digest_contents(host) : 0, range_of(host).begin});
+          {pinned_argument, contents ? digest_contents(host) : 0, range_of(host).begin});
+      done = hooks_->copy_pinned(to, from);
     });
     if (obstacle) report(*std::move(obstacle));
-    return fill;
+    return done;
   }
 
   void judge(Frame& frame, bool top_level, const OperatorFacts& facts,
@@ -211,6 +213,10 @@ class Recorder final : public Scribe {
     const auto arguments = c10::ArrayRef<c10::IValue>(stack).slice(base);
     const c10::Device where = device_of(arguments);
     if (facts.barrier) frame.step.barrier = facts.name;
+    frame.step.unordered |= facts.unordered && !takes_integers(arguments, facts);
+    if (facts.base_name == "_cudnn_init_dropout_state") {
+      hook([&] { record_.rnn_dropout_rebuilt = true; });
+    }
     note_arguments(frame, top_level, facts, arguments, where.is_cuda());
     judge(frame, top_level, facts, arguments, where);
     if (facts.base_name == "copy_" && !device_.is_cpu() && handle_transfer(frame, arguments)) {
@@ -219,24 +225,52 @@ class Recorder final : public Scribe {
     }
     if (facts.product && where.is_cuda()) hook([&] { hooks_->on_product(frame.step); });
 
-    std::unique_lock random_lock{process().random, std::defer_lock};
-    std::optional<GeneratorSwap> swap;
-    const c10::IValue* named = facts.find(arguments, "generator");
-    const bool custom = named != nullptr && named->isGenerator();
-    const bool may_draw = facts.draws(arguments) || (facts.base_name.empty() && where.is_cuda());
-    if (may_draw && (custom || !frame.swapped) && (where.is_cpu() || where == device_)) {
-      const at::Generator source = custom ? named->toGenerator() : default_generator(where);
-      at::Generator stand_in;
-      hook([&] { stand_in = hooks_->stand_in_for(source); });
-      if (source.device().is_cuda() && (swaps_default_ || source != default_generator(device_))) {
-        if (swaps_default_) random_lock.lock();
-        swap.emplace(source, stand_in);
-      }
+    if (device_.is_cuda() && is_any_of(facts.base_name, {"_fft_r2c", "_fft_c2r", "_fft_c2c"})) {
+      keys = keys.add(fft_key);
     }
-    const bool outer = std::exchange(frame.swapped, frame.swapped || (swap && !custom));
-    const auto unmark = c10::make_scope_exit([&] { frame.swapped = outer; });
-    op.redispatchBoxed(keys, &stack);
-    note_results(frame, c10::ArrayRef<c10::IValue>(stack).slice(base), top_level);
+    const c10::IValue* named = facts.find(arguments, "generator");
+    const bool may_draw = facts.draws(arguments) || (facts.base_name.empty() && where.is_cuda());
+    const auto redispatch = [&] { op.redispatchBoxed(keys, &stack); };
+    if (may_draw && (where.is_cpu() || where == device_)) {
+      const bool custom = named != nullptr && named->isGenerator();
+      draw(frame, custom ? named->toGenerator() : default_generator(where), redispatch);
+    } else {
+      redispatch();
+    }
+    const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
+    note_results(frame, results, top_level);
+    if (top_level) follow_values(frame.step, facts, results);
+  }
+
+  /// Sums of integers are exact in any order.
+  static bool takes_integers(c10::ArrayRef<c10::IValue> arguments, const OperatorFacts& facts) {
+    return !facts.base_name.empty() && !arguments.empty() && arguments[0].isTensor() &&
+           arguments[0].toTensor().defined() &&
+           c10::isIntegralType(arguments[0].toTensor().scalar_type(), true);
+  }
+
+  /// Runs an operator that may draw from `source`, with that swapped for its stand-in.
+  void draw(Frame& frame, const at::Generator& source, c10::function_ref<void()> work) {
+    const c10::GeneratorImpl* id = source.unsafeGetGeneratorImpl();
+    if (std::find(frame.swapped.begin(), frame.swapped.end(), id) != frame.swapped.end()) {
+      return work();
+    }
+    at::Generator stand_in;
+    hook([&] { stand_in = hooks_->stand_in_for(source); });
+    if (!source.device().is_cuda() || stand_in == source ||
+        (!swaps_default_ && source == default_generator(device_))) {
+      return work();
+    }
+    std::unique_lock lock{process().random, std::defer_lock};
+    if (swaps_default_) lock.lock();
+    hook([&] { hooks_->begin_draw(source); });
+    {
+      const GeneratorSwap swap{source, stand_in};
+      frame.swapped.push_back(id);
+      const auto unmark = c10::make_scope_exit([&] { frame.swapped.pop_back(); });
+      work();
+    }
+    hook([&] { hooks_->end_draw(source); });
   }
 
   /// Makes two steps of one, so that weight gradients can run beside input gradients.

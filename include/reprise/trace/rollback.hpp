@@ -1,155 +1,329 @@
 #pragma once
 
 #include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
 
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "reprise/trace/record.hpp"
+#include "reprise/trace/variation.hpp"
 
 namespace reprise::detail {
 
-inline at::Tensor bytes_at(Range range, c10::Device device) {
-  const auto options = at::device(device).dtype(at::kByte);
-  return at::for_blob(pointer_to(range.begin), {static_cast<std::int64_t>(range.size())})
-      .options(options)
-      .target_device(device)
-      .make_tensor();
-}
-
 /// Saves outside memory before a body changes it, and puts it back. It keeps none of it alive.
+///
+/// Memory that operators only read is watched, since a raw launch may write to it unseen. But so
+/// may another thread or stream, so a change there is only suspect, and is left in place until the
+/// caller has found out whose it is.
 class Rollback {
  public:
   /// Gives that many uninitialized bytes on a device.
   using Allocate = std::function<at::Tensor(std::size_t, c10::Device)>;
+  using Label = c10::function_ref<std::string()>;
 
-  /// Memory that is only read is saved too, up to this much: a raw kernel may write to it unseen.
-  static constexpr std::size_t precaution_limit = std::size_t{1} << 30U;
+  static constexpr std::size_t watch_limit = std::size_t{1} << 30U;
 
   explicit Rollback(Allocate allocate) : allocate_(std::move(allocate)) {}
 
-  /// Saves `tensor` unless it is saved already. `label` names it in errors.
-  void save(const at::Tensor& tensor, bool written, c10::function_ref<std::string()> label) {
-    c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
-    Range range = range_of(tensor);
-    if (range.empty()) return;
-    auto& siblings = by_storage_[storage];
-    for (const std::size_t index : siblings) {
-      Region& region = regions_[index];
-      if (!region.range.contains(range)) continue;
-      region.written |= written;
+  /// Saves the elements of `tensor`, which the body is about to write. `label` names it in errors.
+  void save(const at::Tensor& tensor, Label label) {
+    Region region = region_of(tensor);
+    if (region.range.empty()) return;
+    Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
+    const auto holds = [&](std::size_t i) {
+      return regions_[i].whose == Whose::body && regions_[i].covers(region);
+    };
+    if (std::any_of(siblings.first.begin(), siblings.first.end(), holds)) return;
+    for (auto [same, end] = siblings.by_address.equal_range(region.range.begin); same != end;
+         ++same) {
+      Region& known = regions_[same->second];
+      if (!known.covers(region) || !region.covers(known)) continue;
+      known.whose = Whose::body;
       return;
     }
-    if (siblings.size() >= 8) range = range_of(*storage);
-    if (!written && precaution_bytes_ + range.size() > precaution_limit) return;
-
-    Region region{WeakStorage{c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)},
-                  range,
-                  tensor.device(),
-                  tensor.scalar_type(),
-                  label(),
-                  {},
-                  written,
-                  tensor.is_cuda() && storage->allocator() == nullptr};
-    try {
-      region.before = copy_of(region);
-    } catch (const c10::OutOfMemoryError&) {
-      if (written) throw;
-      precaution_bytes_ = precaution_limit;
-      return;
-    }
-    if (!written) precaution_bytes_ += range.size();
-    siblings.push_back(regions_.size());
-    regions_.push_back(std::move(region));
+    region.whose = Whose::body;
+    add(std::move(region), label);
   }
 
-  /// Marks as written what changed though no operator said so, and gives those regions' labels.
-  std::vector<std::string> find_unseen_writes() {
-    std::vector<std::string> labels;
-    for (Region& region : regions_) {
-      if (region.written || overlaps_written(region)) continue;
-      with_memory(region, [&](const at::Tensor& memory) {
-        region.written = !at::equal(memory, region.before);
-      });
-      if (region.written) labels.push_back(region.label);
+  /// Saves `tensor` in case it is written unseen; unless `always`, only up to `watch_limit` in all.
+  void watch(const at::Tensor& tensor, bool always, Label label) {
+    Region region = region_of(tensor);
+    if (region.range.empty()) return;
+    const Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
+    const auto holds = [&](std::size_t i) { return regions_[i].covers(region); };
+    if (siblings.whole || std::any_of(siblings.first.begin(), siblings.first.end(), holds)) return;
+    const bool widen = siblings.first.size() == few;
+    if (widen) region.widen(range_of(*tensor.storage().unsafeGetStorageImpl()));
+    region.provisional = overlaps_written(region);
+    const std::size_t bytes = region.bytes();
+    if (!always && watched_bytes_ + bytes > watch_limit) return;
+    try {
+      add(std::move(region), label);
+      by_storage_[tensor.storage().unsafeGetStorageImpl()].whole = widen;
+      if (!always) watched_bytes_ += bytes;
+    } catch (const c10::OutOfMemoryError&) {
+      if (always) throw;
+      watched_bytes_ = watch_limit;
     }
-    return labels;
+  }
+
+  /// Makes suspects of the watched regions that have changed, and tells whether there are any.
+  /// With `late`, the same work has run before without changing them. It comes after `restore`, as
+  /// do the other functions that look for changes.
+  bool find_suspects(bool late) {
+    for (Region& region : regions_) {
+      if (region.whose == Whose::nobody && std::exchange(region.provisional, false)) {
+        region.before = copy_of(region);
+      } else if (region.whose == Whose::nobody && differs(region, region.before)) {
+        region.whose = Whose::suspect;
+        region.late = late;
+      }
+      if (region.whose == Whose::suspect) region.seen = copy_of(region);
+    }
+    return suspect().has_value();
+  }
+
+  /// The label of a suspect, if there is any.
+  [[nodiscard]] std::optional<std::string> suspect() const {
+    for (const Region& region : regions_) {
+      if (region.whose == Whose::suspect) return region.label;
+    }
+    return std::nullopt;
+  }
+
+  /// Leaves to others the suspects that have `changed` since they were last seen, or have not.
+  void acquit(bool changed) {
+    for (Region& region : regions_) {
+      if (region.whose != Whose::suspect) continue;
+      const bool theirs = differs(region, region.seen) == changed;
+      region.seen = copy_of(region);
+      if (theirs) leave_to_others(region);
+    }
+  }
+
+  /// Undoes the suspects' changes, so that one more run can show whether it repeats them.
+  void put_on_trial() {
+    for (Region& region : regions_) {
+      if (region.whose != Whose::suspect) continue;
+      region.whose = Whose::on_trial;
+      write(region, region.before);
+    }
+  }
+
+  /// After that run: a change that came again is the body's, and any other is put back. Gives the
+  /// label of a region that the body had written once before it was saved.
+  std::optional<std::string> end_trial() {
+    std::optional<std::string> missed;
+    for (Region& region : regions_) {
+      if (region.whose != Whose::on_trial) continue;
+      if (differs(region, region.before)) {
+        region.whose = Whose::body;
+        if (region.late) missed = region.label;
+      } else {
+        write(region, region.seen);
+        leave_to_others(region);
+      }
+    }
+    return missed;
+  }
+
+  /// The label of a watched region that has changed since it was saved or last asked about.
+  std::optional<std::string> find_disturbance() {
+    std::optional<std::string> label;
+    for (Region& region : regions_) {
+      if (region.whose == Whose::body || region.provisional || !differs(region, region.before)) {
+        continue;
+      }
+      region.seen = copy_of(region);
+      leave_to_others(region);
+      label = region.label;
+    }
+    return label;
   }
 
   /// The present contents of each region; undefined for those that are not written or are gone.
   [[nodiscard]] std::vector<at::Tensor> contents() const {
     std::vector<at::Tensor> result;
     for (const Region& region : regions_) {
-      at::Tensor copy = region.written ? copy_of(region) : at::Tensor{};
-      const bool whole = region.range.size() % c10::elementSize(region.dtype) == 0;
-      const bool typed = copy.defined() && whole && !c10::isQIntType(region.dtype);
-      result.push_back(typed ? copy.view(region.dtype) : copy);
+      result.push_back(region.whose == Whose::body ? typed(region, copy_of(region)) : at::Tensor{});
     }
     return result;
   }
 
-  /// Writes back what `contents` gave.
+  /// Writes back what `contents` gave after the first run, and the raw writes found in that run.
   void apply(c10::ArrayRef<at::Tensor> contents) const {
     for (std::size_t i = 0; i < contents.size(); ++i) {
-      if (!contents[i].defined()) continue;
-      with_memory(regions_[i],
-                  [&](const at::Tensor& to) { to.copy_(contents[i].view(at::kByte)); });
+      const Region& region = regions_[i];
+      if (region.whose == Whose::body)
+        write(region, contents[i].defined() ? contents[i] : region.seen);
+    }
+  }
+
+  /// Gives what the body writes other values, until `restore`. Integers keep theirs if they are
+  /// `read`, since they may be indices.
+  void vary(c10::function_ref<bool(Range)> read) const {
+    for (const Region& region : regions_) {
+      if (region.whose != Whose::body || !region.before.defined()) continue;
+      const at::Tensor values = typed(region, region.before);
+      if (values.is_floating_point() || values.is_complex() || !read(region.range)) {
+        write(region, varied(values));
+      }
     }
   }
 
   /// Enqueues the copies back. Regions may overlap, and the one saved first has the oldest bytes.
   void restore() const {
     for (auto region = regions_.rbegin(); region != regions_.rend(); ++region) {
-      if (!region->written) continue;
-      with_memory(*region, [&](const at::Tensor& memory) { memory.copy_(region->before); });
+      if (region->whose == Whose::body) write(*region, region->before);
     }
   }
 
   [[nodiscard]] const std::string& label(std::size_t index) const { return regions_[index].label; }
+  [[nodiscard]] const c10::StorageImpl* storage(std::size_t index) const {
+    return regions_[index].storage._unsafe_get_target();
+  }
 
  private:
+  /// Who has written to a region.
+  enum class Whose : std::uint8_t { nobody, suspect, on_trial, body, others };
+
+  /// The bytes of a tensor's elements, without the gaps between them.
   struct Region {
     WeakStorage storage;
     Range range;
     c10::Device device;
     at::ScalarType dtype;
-    std::string label;
-    at::Tensor before;
-    bool written;
     /// The user's own device memory, which outlives the tensor that wrapped it.
     bool borrowed;
+    at::DimVector sizes{};
+    at::DimVector strides{};
+    std::string label{};
+    at::Tensor before{};
+    at::Tensor seen{};  ///< Of a suspect, at the last look.
+    Whose whose = Whose::nobody;
+    bool late = false;
+    /// It was saved after the body had written a part of it.
+    bool provisional = false;
+
+    void widen(Range whole) {
+      range = whole;
+      sizes = {static_cast<std::int64_t>(whole.size())};
+      strides = {1};
+    }
+    [[nodiscard]] std::size_t bytes() const {
+      return static_cast<std::size_t>(c10::multiply_integers(sizes));
+    }
+    [[nodiscard]] bool covers(const Region& other) const {
+      return sizes.size() == 1
+                 ? range.contains(other.range)
+                 : range == other.range && sizes == other.sizes && strides == other.strides;
+    }
   };
+
+  /// The regions of one storage. A body may write thousands, so only a few are searched.
+  static constexpr std::size_t few = 8;
+  struct Siblings {
+    std::vector<std::size_t> first;
+    std::unordered_multimap<std::uintptr_t, std::size_t> by_address;
+    bool whole = false;  ///< One of them watches all of it.
+  };
+
+  static Region region_of(const at::Tensor& tensor) {
+    c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+    Region region{WeakStorage{c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)},
+                  {},
+                  tensor.device(),
+                  tensor.scalar_type(),
+                  tensor.is_cuda() && storage->allocator() == nullptr};
+    region.widen(range_of(tensor));
+    if (!is_plain(tensor) || tensor.is_non_overlapping_and_dense() ||
+        tensor.nbytes() >= region.range.size() ||
+        at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+      return region;
+    }
+    region.sizes = tensor.sizes();
+    region.strides = tensor.strides();
+    for (std::int64_t& stride : region.strides) stride *= tensor.element_size();
+    region.sizes.push_back(tensor.element_size());
+    region.strides.push_back(1);
+    return region;
+  }
+
+  void add(Region region, Label label) {
+    region.label = label();
+    region.before = copy_of(region);
+    Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
+    if (siblings.first.size() < few) siblings.first.push_back(regions_.size());
+    siblings.by_address.emplace(region.range.begin, regions_.size());
+    regions_.push_back(std::move(region));
+  }
+
+  static void leave_to_others(Region& region) {
+    region.whose = Whose::others;
+    region.before = std::exchange(region.seen, {});
+  }
 
   static void with_memory(const Region& region, c10::function_ref<void(const at::Tensor&)> use) {
     const auto storage = region.storage.lock();
-    if (region.borrowed || (storage && range_of(*storage).contains(region.range))) {
-      use(bytes_at(region.range, region.device));
-    }
+    if (!region.borrowed && !(storage && range_of(*storage).contains(region.range))) return;
+    use(at::for_blob(pointer_to(region.range.begin), region.sizes)
+            .strides(region.strides)
+            .options(at::device(region.device).dtype(at::kByte))
+            .target_device(region.device)
+            .make_tensor());
   }
 
   [[nodiscard]] at::Tensor copy_of(const Region& region) const {
     at::Tensor copy;
     with_memory(region, [&](const at::Tensor& memory) {
       const c10::InferenceMode ordinary{false};
-      copy = allocate_(region.range.size(), region.device).copy_(memory);
+      copy = allocate_(region.bytes(), region.device);
+      copy.view(region.sizes).copy_(memory);
     });
     return copy;
   }
 
+  static void write(const Region& region, const at::Tensor& copy) {
+    if (!copy.defined()) return;
+    with_memory(region, [&](const at::Tensor& memory) {
+      memory.copy_(copy.view(at::kByte).view(region.sizes));
+    });
+  }
+
+  static bool differs(const Region& region, const at::Tensor& copy) {
+    bool found = false;
+    with_memory(region, [&](const at::Tensor& memory) {
+      found = copy.defined() && !at::equal(memory, copy.view(region.sizes));
+    });
+    return found;
+  }
+
+  static at::Tensor typed(const Region& region, const at::Tensor& copy) {
+    const bool whole = region.bytes() % c10::elementSize(region.dtype) == 0;
+    return copy.defined() && whole && !c10::isQIntType(region.dtype) ? copy.view(region.dtype)
+                                                                     : copy;
+  }
+
   [[nodiscard]] bool overlaps_written(const Region& region) const {
-    const auto& siblings = by_storage_.at(region.storage._unsafe_get_target());
-    return std::any_of(siblings.begin(), siblings.end(), [&](std::size_t index) {
-      return regions_[index].written && regions_[index].range.overlaps(region.range);
+    const auto& siblings = by_storage_.at(region.storage._unsafe_get_target()).by_address;
+    return std::any_of(siblings.begin(), siblings.end(), [&](const auto& sibling) {
+      const Region& other = regions_[sibling.second];
+      return other.whose == Whose::body && other.range.overlaps(region.range);
     });
   }
 
   Allocate allocate_;
   std::vector<Region> regions_;
-  std::unordered_map<const c10::StorageImpl*, std::vector<std::size_t>> by_storage_;
-  std::size_t precaution_bytes_ = 0;
+  std::unordered_map<const c10::StorageImpl*, Siblings> by_storage_;
+  std::size_t watched_bytes_ = 0;
 };
 
 }  // namespace reprise::detail

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/leaf.hpp"
 #include "reprise/trace/autograd.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/hooks.hpp"
@@ -25,8 +26,10 @@ class Scribe : public Interceptor {
   Scribe(c10::Device device, Hooks& hooks, bool refuse)
       : device_(device), hooks_(&hooks), refuse_(refuse) {}
 
-  void add_input(const at::Tensor& tensor, Origin origin, std::size_t position) {
-    ledger_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
+  void add_input(const at::Tensor& tensor, LeafKind kind, std::size_t position) {
+    const Origin origin = kind == LeafKind::in_place ? Origin::in_place : Origin::input;
+    const auto index = ledger_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
+    record_.buffers[index].from_value = kind == LeafKind::value && tensor.dtype() != at::kBool;
   }
 
   /// The outputs count as the arguments of a last step, so two runs must agree on them as well.
@@ -105,7 +108,8 @@ class Scribe : public Interceptor {
     bool works_on_device = false;
     bool writes_arguments = false;
     bool reads_data = false;  ///< As opposed to constants; for CPU runs only.
-    bool swapped = false;
+    /// The generators that an operator of this step has swapped for their stand-ins.
+    c10::SmallVector<const c10::GeneratorImpl*, 2> swapped;
     bool reported = false;
     std::vector<std::pair<std::uint32_t, Range>> host_reads;
     /// Pinned buffers that the device, not the host, reads or writes.
@@ -199,7 +203,10 @@ class Scribe : public Interceptor {
       // Attention's seeds are on the CPU in eager mode, and on the device in a capture.
       if (name.starts_with("philox_") || tensor.is_nested()) return;
       hook([&] {
-        argument.digest = mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl()));
+        // Where an input lies in its storage is the caller's business.
+        const bool placed = literal || record_.buffers[index].origin != Origin::input;
+        argument.digest =
+            mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl(), placed));
         if (literal || (feeds_device && tensor.is_cpu() && access < Access::write)) {
           argument.digest = mix(argument.digest, digest_contents(tensor));
           if (tensor.dim() == 0 && tensor.has_storage() && !tensor._is_zerotensor()) {
@@ -242,6 +249,10 @@ class Scribe : public Interceptor {
       const bool trained = parameter.written_in_training && facts.trains(arguments);
       const Access access = trained ? Access::write : parameter.access;
       const std::size_t before = frame.step.arguments.size();
+      if (parameter.name == "dropout_state") {
+        if (facts.drops_out(arguments)) note_rnn_dropout(frame, facts, arguments, arguments[i]);
+        continue;
+      }
       for_each_tensor(arguments[i], [&](const at::Tensor& whole) {
         if (!is_plain(whole)) frame.step.barrier = facts.name;
         if (top_level) {
@@ -259,6 +270,39 @@ class Scribe : public Interceptor {
         frame.step.arguments.push_back(
             {parameter.name, digest_of(arguments[i]), 0, shown ? arguments[i] : c10::IValue{}});
       }
+    }
+  }
+
+  void note_rnn_dropout(Frame& frame, const OperatorFacts& facts,
+                        c10::ArrayRef<c10::IValue> arguments, const c10::IValue& state) {
+    const c10::IValue* rate = facts.find(arguments, "dropout");
+    for_each_tensor(state, [&](const at::Tensor& tensor) {
+      const std::uint32_t index = touch(frame, tensor, Access::write, false);
+      const std::scoped_lock lock{mutex_};
+      record_.buffers[index].rnn_dropout = true;
+      if (rate == nullptr || !rate->isDouble() || record_.rnn_dropout) return;
+      record_.rnn_dropout = {WeakTensor{tensor.getIntrusivePtr()}, rate->toDouble()};
+    });
+  }
+
+  /// Follows the numbers that come from a `Value`, and notes where one is rounded to 16 bits.
+  void follow_values(const Step& step, const OperatorFacts& facts,
+                     c10::ArrayRef<c10::IValue> results) {
+    const std::scoped_lock lock{mutex_};
+    const auto from_value = [&](std::uint32_t index) { return record_.buffers[index].from_value; };
+    if (results.empty() || !results.front().isTensor() ||
+        std::none_of(step.buffers.begin(), step.buffers.end(), from_value)) {
+      return;
+    }
+    const at::Tensor& result = results.front().toTensor();
+    if (!result.defined() || !is_plain(result)) return;
+    const at::ScalarType dtype = result.scalar_type();
+    const bool narrow = dtype == at::kHalf || dtype == at::kBFloat16;
+    if (result.dim() == 0 && !narrow && dtype != at::kBool && ledger_.knows(result)) {
+      Buffer& buffer = record_.buffers[ledger_.enter(result, Origin::local, step.name, 0)];
+      buffer.from_value = buffer.from_value || buffer.origin == Origin::local;
+    } else if (narrow && facts.casts_scalars && !record_.rounded_value) {
+      record_.rounded_value = {step.name, dtype};
     }
   }
 

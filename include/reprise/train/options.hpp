@@ -19,25 +19,6 @@
 
 namespace reprise {
 
-/// A `torch::nn::Module`, however it is held. One given by reference must outlive the step.
-class ModuleRef {
- public:
-  // NOLINTBEGIN(google-explicit-constructor)
-  template <std::derived_from<torch::nn::Module> M>
-  ModuleRef(std::shared_ptr<M> module) : module_(std::move(module)) {}
-  template <class M>
-  ModuleRef(const torch::nn::ModuleHolder<M>& holder)
-      : module_(holder.is_empty() ? nullptr : holder.ptr()) {}
-  ModuleRef(const torch::nn::Module& module) : module_(std::shared_ptr<void>{}, &module) {}
-  // NOLINTEND(google-explicit-constructor)
-  ModuleRef(const torch::nn::Module&&) = delete;
-
-  [[nodiscard]] const torch::nn::Module* get() const noexcept { return module_.get(); }
-
- private:
-  std::shared_ptr<const torch::nn::Module> module_;
-};
-
 struct TrainOptions {
   /// Scales the gradients down, on the device, so that their joint 2-norm is at most this.
   std::optional<double> clip_norm{};
@@ -71,7 +52,7 @@ inline void require_valid(const TrainOptions& options, const torch::optim::Optim
           "buckets would pad the batch and so change its gradients; leave graphed.buckets empty, "
           "and each batch size gets a graph of its own");
   for (const ModuleRef& module : options.modules) {
-    require(module.get() != nullptr, "one of the modules is null; make it before the step");
+    require(!module.is_null(), "one of the modules is null; make it before the step");
   }
   require(dynamic_cast<const torch::optim::LBFGS*>(&optimizer) == nullptr ||
               (options.accumulate == 1 && options.autocast != at::kHalf),

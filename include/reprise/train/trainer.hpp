@@ -57,6 +57,7 @@ class Trainer {
     GraphedOptions options = options_.graphed;
     options.buckets = {};
     options.key = [this] { return key(); };
+    options.modules.insert(options.modules.end(), options_.modules.begin(), options_.modules.end());
     return options;
   }
 
@@ -79,6 +80,7 @@ class Trainer {
   }
 
   void step(Evaluate evaluate) {
+    leave_real_call("takes a training step");
     if (recording()) {
       raise(Errc::invalid_state,
             "a training step makes its own graphs and cannot be part of another; call it outside");
@@ -146,6 +148,7 @@ class Trainer {
     lay_out();
     archive.write("accumulated", c10::IValue{accumulated_});
     archive.write("tensors", c10::IValue{carried(accumulated_)});
+    archive.write("shapes", c10::IValue{shapes(accumulated_)});
   }
 
   void load(torch::serialize::InputArchive& archive) {
@@ -159,6 +162,10 @@ class Trainer {
     const auto to = carried(fits ? count.toInt() : 0);
     fits = fits && std::equal(to.begin(), to.end(), from.begin(), from.end(),
                               [](const auto& a, const auto& b) { return a.sizes() == b.sizes(); });
+    // Files of the first release have no shapes.
+    if (c10::IValue saved; fits && archive.try_read("shapes", saved)) {
+      fits = saved.isIntList() && saved.toIntVector() == shapes(count.toInt());
+    }
     if (!fits) {
       raise(Errc::invalid_argument,
             "the checkpoint is not that of this training step; load one saved from a step with the "
@@ -184,16 +191,10 @@ class Trainer {
     } else {
       describe_parameters(*optimizer_, key);
     }
-    for (const ModuleRef& module : options_.modules) describe_modes(*module.get(), key);
     CacheKey users;
     options_.graphed.key.append_to(users);
     key.insert(key.end(), users.begin(), users.end());
     return key;
-  }
-
-  static void describe_modes(const torch::nn::Module& module, std::vector<std::int64_t>& key) {
-    key.push_back(module.is_training() ? 1 : 0);
-    for (const auto& child : module.children()) describe_modes(*child, key);
   }
 
   /// Follows the optimizer's trainable parameters, which the user may change between any two calls.
@@ -259,10 +260,7 @@ class Trainer {
       }
     };
     for (const auto& group : optimizer_->param_groups()) include(group.params());
-    for (const ModuleRef& module : options_.modules) {
-      include(module.get()->parameters());
-      include(module.get()->buffers());
-    }
+    for (const ModuleRef& module : options_.modules) include(module.tensors());
     options_.group->copy_from_first_rank(tensors, device());
     // NCCL connects on first use, by message size, and must not do that inside a capture.
     if (captures_collectives()) {
@@ -276,7 +274,8 @@ class Trainer {
                                       const at::Tensor& loss) {
     // Warm-up runs are left out, so each call runs each collective once on every rank.
     const bool communicates =
-        captures_collectives() && !rehearsing_ && (!recording() || stream_is_capturing(device()));
+        captures_collectives() && !rehearsing_ &&
+        (!recording() || real_call() != nullptr || stream_is_capturing(device()));
     kept_silent_ = captures_collectives() && !communicates;
     std::vector<Collectives::Finish> pending;
     const auto average = [&](const at::Tensor& tensor) {
@@ -375,6 +374,18 @@ class Trainer {
       handover.skips.push_back(skip.defined() ? std::optional{skip} : std::nullopt);
     }
     return handover;
+  }
+
+  /// The rank and sizes of each parameter. Sums are flat, and only those of trainable ones exist.
+  [[nodiscard]] std::vector<std::int64_t> shapes(std::int64_t accumulated) const {
+    std::vector<std::int64_t> found;
+    for (const auto& group : optimizer_->param_groups()) {
+      for (const at::Tensor& param : group.params()) {
+        found.push_back(accumulated > 0 && !param.requires_grad() ? ~param.dim() : param.dim());
+        found.insert(found.end(), param.sizes().begin(), param.sizes().end());
+      }
+    }
+    return found;
   }
 
   /// The tensors that carry over from one call to the next.

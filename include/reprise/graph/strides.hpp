@@ -1,0 +1,102 @@
+#pragma once
+
+// Whether `reshape` or `contiguous` gives a view or a copy depends on strides, and a graph sees
+// only those of its own buffers. That shows where one side is then written.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "reprise/graph/executable.hpp"
+#include "reprise/graph/rehearsal.hpp"
+
+namespace reprise::detail {
+
+/// What decides between a view and a copy: the dimensions longer than 1, from the innermost, each
+/// as twice its number, plus 1 if there is a gap beneath it.
+inline at::DimVector layout_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  at::DimVector dims;
+  for (std::int64_t dim = std::ssize(sizes) - 1; dim >= 0; --dim) {
+    if (sizes[dim] > 1) dims.push_back(dim);
+  }
+  std::stable_sort(dims.begin(), dims.end(),
+                   [&](auto a, auto b) { return strides[a] < strides[b]; });
+  std::int64_t dense = 1;
+  for (std::int64_t& dim : dims) {
+    const bool gap = strides[dim] != std::exchange(dense, strides[dim] * sizes[dim]);
+    dim = (2 * dim) + (gap ? 1 : 0);
+  }
+  return dims;
+}
+
+/// Strides with that layout, and gaps that take little memory.
+inline at::DimVector strides_for(c10::IntArrayRef sizes, c10::IntArrayRef layout) {
+  at::DimVector strides(sizes.size(), 1);
+  std::int64_t next = 1;
+  for (const std::int64_t entry : layout) {
+    strides[entry / 2] = next + (entry % 2);
+    next = strides[entry / 2] * std::max<std::int64_t>(sizes[entry / 2], 1);
+  }
+  return strides;
+}
+
+/// The layout that `tensor` has once it is in the buffer of `slot`.
+inline at::DimVector layout_in(const Slot& slot, const at::Tensor& tensor) {
+  at::DimVector layout = layout_of(tensor.sizes(), slot.strides);
+  for (std::int64_t& entry : layout) entry -= entry % 2;
+  return layout;
+}
+
+/// The layouts of the inputs that the graph might treat unlike eager; empty if there is none.
+inline std::vector<std::int64_t> doubtful_layouts(const Executable& graph, const Flat& in) {
+  std::vector<std::int64_t> key;
+  for (const std::size_t i : graph.follows_strides) {
+    const at::Tensor& tensor = *in.leaves[i].tensor;
+    if (tensor.is_contiguous() && graph.input_buffers[i].is_contiguous()) continue;
+    // Writing to an expanded view is refused in any case.
+    if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) continue;
+    const at::DimVector layout = layout_of(tensor.sizes(), tensor.strides());
+    if (layout == layout_in(graph.input.slots[i], tensor)) continue;
+    key.push_back(~static_cast<std::int64_t>(i));
+    key.insert(key.end(), layout.begin(), layout.end());
+  }
+  return key;
+}
+
+/// Runs the body with the graph's strides and with the caller's, and undoes both. Tells whether the
+/// runs write the same inputs and give the same results.
+[[gnu::cold]] inline bool strides_are_harmless(const Executable& graph, Body& body, const Flat& in,
+                                               CaptureOptions options) {
+  Signature staged = signature_of("input", in, body.input_paths, graph.input.device);
+  Signature given = staged;
+  for (const std::size_t i : graph.follows_strides) {
+    const at::Tensor& tensor = *in.leaves[i].tensor;
+    staged.slots[i].strides = strides_for(tensor.sizes(), layout_in(graph.input.slots[i], tensor));
+    given.slots[i].strides =
+        strides_for(tensor.sizes(), layout_of(tensor.sizes(), tensor.strides()));
+  }
+  options.rollback = options.verify = true;
+  Rehearsal rehearsal{body, staged.device, options};
+  rehearsal.run(staged, in, false);
+  rehearsal.run(staged, in, true);
+  const Run expected = rehearsal.last();
+  const Reference reference = rehearsal.reference();
+  try {
+    rehearsal.run(given, in, false);
+  } catch (const Exception& thrown) {
+    if (thrown.code() != Errc::body_threw) throw;
+    return true;  // As `view` does. There is no eager result to differ from.
+  }
+  const Run& actual = rehearsal.last();
+  const auto both = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.defined() == b.defined();
+  };
+  return std::equal(expected.inputs.begin(), expected.inputs.end(), actual.inputs.begin(), both) &&
+         (actual.is_random() ||
+          !reference.mismatch(rehearsal.results_of(actual, given), {precision_of(actual.record)}));
+}
+
+}  // namespace reprise::detail
