@@ -1,7 +1,7 @@
 #pragma once
 
+#include <ATen/core/class_type.h>
 #include <ATen/core/ivalue.h>
-#include <ATen/core/jit_type.h>
 
 #include <concepts>
 #include <cstdint>

@@ -3,6 +3,7 @@
 // Other values for an example or a state, for checks that a lucky one would pass.
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <cstdint>
 
