@@ -239,10 +239,7 @@ inline void run_cufft(const FftShape& shape, const at::Tensor& in, const at::Ten
           std::nullopt, nullptr, "reprise"));
     }
   }
-  // The kernel's code must stay mapped even if this library is closed.
-  if (Dl_info info{}; dladdr(reinterpret_cast<void*>(&serve_fft), &info) != 0) {
-    (void)dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-  }
+  keep_mapped(reinterpret_cast<void*>(&serve_fft));
 }
 
 }  // namespace reprise::detail

@@ -67,10 +67,7 @@ class RnnDropout {
     const auto handle =
         at::addThreadLocalCallback(at::RecordFunctionCallback{look}.needsInputs(true));
     const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
-    struct Mute : c10::WarningHandler {
-      void process(const c10::Warning& /*weights_not_flat*/) override {}
-    } mute;
-    const c10::WarningUtils::WarningHandlerGuard quiet{&mute};
+    const Muted weights_not_flat;
     const auto zeros = [&](c10::IntArrayRef sizes) {
       return at::zeros(sizes, own_.options().dtype(at::kFloat));
     };

@@ -22,6 +22,13 @@ inline void require_driver(int needed, std::string_view who, std::string_view re
 }
 #endif
 
+/// Drops libtorch's warnings on this thread while it lives.
+class Muted : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
 /// Throws `no_cuda`, with the reason, unless this program can use a GPU.
 inline void require_cuda(std::string_view who) {
 #if REPRISE_HAS_CUDA

@@ -131,8 +131,7 @@ class StreamCapture {
     auto result = end_capture();
     pool_->end_diversion();
     states_.end();
-    Mute mute;
-    const c10::WarningUtils::WarningHandlerGuard quiet{&mute};
+    const Muted empty_graph;
     // Another thread that synchronizes the device can break even an empty capture.
     for (int tries = 1;; ++tries) {
       try {
@@ -150,10 +149,6 @@ class StreamCapture {
   }
 
  private:
-  struct Mute : c10::WarningHandler {
-    void process(const c10::Warning& /*empty_graph*/) override {}
-  };
-
   std::pair<UniqueGraph, cudaError_t> end_capture() {
     cudaGraph_t graph = nullptr;
     const cudaError_t status = cudaStreamEndCapture(stream_, &graph);

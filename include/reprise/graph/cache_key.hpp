@@ -14,6 +14,7 @@
 
 #include "reprise/graph/buckets.hpp"
 #include "reprise/graph/cache_policy.hpp"
+#include "reprise/graph/graphed_options.hpp"
 
 namespace reprise::detail {
 
@@ -26,6 +27,20 @@ inline bool is_graphable(const Flat& in) {
     any = true;
   }
   return !any;
+}
+
+/// Adds the user's `key`, and the flags of the `modules`.
+inline void append_host_state(CacheKey& key, const GraphedOptions& options) {
+  options.key.append_to(key);
+  // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
+  std::int64_t count = 0;
+  bool last = false;
+  for (const ModuleRef& module : options.modules) {
+    module.for_each_mode([&](bool training) {
+      if (std::exchange(last, training) != training) key.push_back(count);
+      ++count;
+    });
+  }
 }
 
 /// Adds this thread's modes and the padded signature of `in` to the user's part of the key.

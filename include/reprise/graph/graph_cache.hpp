@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <chrono>
-#include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -21,23 +18,10 @@
 #include "reprise/graph/padding.hpp"
 #include "reprise/graph/probation.hpp"
 #include "reprise/graph/recheck.hpp"
+#include "reprise/graph/settings.hpp"
 #include "reprise/graph/strides.hpp"
 
 namespace reprise::detail {
-
-inline bool disabled_by_environment() {
-  const char* value = std::getenv("REPRISE_DISABLE");  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr && !is_any_of(value, {"", "0"});
-}
-
-/// `GraphedOptions::recheck` as REPRISE_RECHECK has it; nothing if that is not a count.
-inline std::optional<std::size_t> recheck_interval(std::size_t option) {
-  const char* value = std::getenv("REPRISE_RECHECK");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view text = value != nullptr ? value : "";
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), option);
-  return text.empty() || (error == std::errc{} && end == text.end()) ? std::optional{option}
-                                                                     : std::nullopt;
-}
 
 /// A `Graphed` without its types.
 class GraphCache {
@@ -45,21 +29,21 @@ class GraphCache {
   GraphCache(std::unique_ptr<Body> body, GraphedOptions options)
       : body_(std::move(body)),
         options_(std::move(options)),
-        enabled_(REPRISE_HAS_CUDA != 0 && options_.enabled && !disabled_by_environment()),
-        recheck_(recheck_interval(options_.recheck)),
+        bad_options_(resolve(options_)),
         admission_(credit()) {}
 
   /// With `run` false it only makes the graph, whatever the admission policy says.
   void call(Flat& in, Bundled& out, bool run) {
+    if (bad_options_) throw Exception{*bad_options_};
     const c10::Device device = device_for(in);
     EagerGate::Call call{gate_};
     const bool captured = inside_capture(device);
     const bool nested = captured || call.interrupts();
-    const bool graphable = enabled_ && device.is_cuda() && !nested;
+    const bool graphable = options_.enabled && device.is_cuda() && !nested;
     require_valid(in, device, graphable);
 
     CacheKey key;
-    if (graphable) append_host_state(key);
+    if (graphable) append_host_state(key, options_);
     const bool recursive = graphable && call.move_outer_aside();
     // Inside a capture the body may be this very object's, whose lock is held.
     std::unique_lock lock{nested ? plan_mutex_ : mutex_};
@@ -112,7 +96,7 @@ class GraphCache {
 
   void clear() {
     const std::scoped_lock lock{mutex_};
-    if (EagerGate::Call{gate_}.interrupts() && enabled_) {
+    if (EagerGate::Call{gate_}.interrupts() && options_.enabled) {
       clear_due_ = true;  // The call that this one interrupts may be using a graph.
     } else {
       forget();
@@ -175,19 +159,6 @@ class GraphCache {
     admission_ = Admission{credit()};
   }
 
-  void append_host_state(CacheKey& key) const {
-    options_.key.append_to(key);
-    // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
-    std::int64_t count = 0;
-    bool last = false;
-    for (const ModuleRef& module : options_.modules) {
-      module.for_each_mode([&](bool training) {
-        if (std::exchange(last, training) != training) key.push_back(count);
-        ++count;
-      });
-    }
-  }
-
   /// Calls that write the same state must not be enqueued at the same time.
   void wait_for_eager_calls() {
     if (gate_.close(std::chrono::seconds{10})) return;
@@ -211,21 +182,6 @@ class GraphCache {
   }
 
   void require_valid(const Flat& in, c10::Device device, bool graphable) const {
-    if (const auto instances = static_cast<std::ptrdiff_t>(options_.instances); instances < 1) {
-      raise(Errc::invalid_argument, "GraphedOptions::instances is ", instances,
-            "; make it at least 1");
-    }
-    if (options_.max_graphs == 0) {
-      raise(Errc::invalid_argument, "GraphedOptions::max_graphs is 0; make it at least 1");
-    }
-    if (!recheck_) {
-      raise(Errc::invalid_argument,
-            "REPRISE_RECHECK is not a count; set it to 1 to check every call, or unset it");
-    }
-    for (const ModuleRef& module : options_.modules) {
-      if (!module.is_null()) continue;
-      raise(Errc::invalid_argument, "one of GraphedOptions::modules is null; make it first");
-    }
     for (std::size_t i = 0; i < in.leaves.size(); ++i) {
       const at::Tensor* tensor = in.leaves[i].tensor;
       if (tensor != nullptr && !tensor->defined()) {
@@ -254,7 +210,8 @@ class GraphCache {
       const Cuts* cuts = padded ? &rule->cuts(request.fit) : nullptr;
       // A recheck does not wait for another thread's capture, but leaves it to a later call.
       std::optional<CaptureLock> right;
-      const bool due = !fresh && *recheck_ != 0 && entry->unchecked + 1 >= *recheck_ &&
+      const bool due = !fresh && options_.recheck != 0 &&
+                       entry->unchecked + 1 >= options_.recheck &&
                        right.emplace(std::try_to_lock).owns();
       try {
         due ? entry->graph->admit(request.in)
@@ -284,15 +241,11 @@ class GraphCache {
   }
 
   bool serves_strides(Executable& graph, const Flat& in) {
-    const std::vector<std::int64_t> layouts = doubtful_layouts(graph, in);
-    if (layouts.empty()) return true;
-    if (!graph.layouts.contains(layouts)) {
+    return !unserved_layout(graph, in, [&]() -> std::optional<bool> {
       const EagerGate::Closed alone = quiesce();
-      if (!alone) return false;
-      const bool harmless = strides_are_harmless(graph, *body_, in, options_.capture);
-      graph.layouts[layouts] = harmless;
-    }
-    return graph.layouts[layouts];
+      if (!alone) return std::nullopt;
+      return strides_are_harmless(graph, *body_, in, options_.capture);
+    });
   }
 
   [[gnu::cold]] void run_recheck(const Request& request, Entry& entry, const Cuts* cuts) {
@@ -500,8 +453,7 @@ class GraphCache {
 
   std::unique_ptr<Body> body_;
   GraphedOptions options_;
-  bool enabled_;
-  std::optional<std::size_t> recheck_;
+  std::optional<Error> bad_options_;
   /// Recursive, for a body or a callback that asks for `stats`.
   mutable std::recursive_mutex mutex_;
   std::recursive_mutex plan_mutex_;  ///< For `nested_plans_`.

@@ -119,16 +119,13 @@ class Exec {
   }
 
   void require_strides(Executable& graph, const Flat& in) {
-    const std::vector<std::int64_t> layouts = doubtful_layouts(graph, in);
-    if (layouts.empty()) return;
-    if (!graph.layouts.contains(layouts)) {
-      if (body_) graph.order->drain();
-      const bool harmless =
-          body_ ? strides_are_harmless(graph, *body_, in, options_) : !graph.reshapes;
-      graph.layouts[layouts] = harmless;
-    }
-    if (graph.layouts[layouts]) return;
-    const auto i = static_cast<std::size_t>(~layouts.front());
+    const auto unserved = unserved_layout(graph, in, [&]() -> std::optional<bool> {
+      if (!body_) return !graph.reshapes;
+      graph.order->drain();
+      return strides_are_harmless(graph, *body_, in, options_);
+    });
+    if (!unserved) return;
+    const std::size_t i = *unserved;
     raise(
         Errc::input_mismatch, graph.input.name(i), " has strides ", in.leaves[i].tensor->strides(),
         " but was captured with ", c10::IntArrayRef{graph.input.slots[i].strides},

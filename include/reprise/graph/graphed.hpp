@@ -21,7 +21,7 @@ class Graphed {
   /// For `graphed`.
   explicit Graphed(std::unique_ptr<detail::GraphCache> cache) : cache_(std::move(cache)) {}
 
-  /// The host waits only where the call has to capture.
+  /// The host waits only where the call captures, or checks the body.
   [[nodiscard]] Result<Out> operator()(const In& in) const {
     if (!cache_) return detail::moved_from("Graphed");
     return detail::attempt(Errc::cuda_error, "the call failed", [&] {

@@ -64,9 +64,7 @@ class RecordedCall final : private Hooks {
 
   /// Tells whether all that operators did could be undone.
   bool undo() {
-    for (const c10::Stream stream : record.streams) {
-      if (stream.device().is_cuda()) stream.synchronize();
-    }
+    synchronize_streams(record);
     rollback_.restore();
     const std::scoped_lock swap_lock{process().random};
     for (auto& [generator, offset] : offsets_) {

@@ -294,9 +294,7 @@ class Rehearsal final : private Hooks {
     result->record = recorder->finish();
     reseed_rnn_ = reseed_rnn_ || result->record.rnn_dropout_rebuilt;
     const bool reseeded = generators_.finish_run();
-    for (const c10::Stream stream : result->record.streams) {
-      if (stream.device().is_cuda()) stream.synchronize();
-    }
+    synchronize_streams(result->record);
     if (failure) throw Exception{*std::move(failure)};
 
     require_inputs_intact(signature, inputs);
@@ -375,13 +373,6 @@ class Rehearsal final : private Hooks {
                "float32, as in (x.to(at::kFloat) * value.tensor()).to(x.dtype())");
   }
 
-  static bool is_read(const Record& record, Range range) {
-    return std::any_of(record.steps.begin(), record.steps.end(), [&](const Step& step) {
-      return std::any_of(step.reads.begin(), step.reads.end(),
-                         [&](Range read) { return read.overlaps(range); });
-    });
-  }
-
   void observe(Run& run, const Signature& signature, const Flat& example, const Tensors& inputs) {
     const at::NoGradGuard no_grad;
     const auto unordered = unordered_storages(run.record);
@@ -420,14 +411,10 @@ class Rehearsal final : private Hooks {
       const bool gone = buffer.storage.expired();
       if (buffer.origin == Origin::local && !gone) made_.push_back(buffer.storage);
       // On the CPU no allocator tells a temporary that was made unseen from outside memory.
-      if (buffer.origin == Origin::outside && gone && !on_gpu() && !was_made(buffer)) {
+      if (buffer.origin == Origin::outside && gone && !on_gpu() && !is_among(made_, buffer)) {
         forget_addresses(record, buffer.range);
       }
     }
-  }
-
-  [[nodiscard]] bool was_made(const Buffer& buffer) const {
-    return std::find(made_.begin(), made_.end(), buffer.storage) != made_.end();
   }
 
   /// An effect of the runs that was not, and cannot be, undone.
@@ -438,30 +425,7 @@ class Rehearsal final : private Hooks {
                         " before it could be saved, so it keeps the effect of one call; name it in "
                         "CaptureOptions::state");
     }
-    const auto& later = last_->record.buffers;
-    for (const Buffer& buffer : later) {
-      if (buffer.origin == Origin::outside && buffer.written() && !buffer.scratch &&
-          !buffer.rnn_dropout && was_made(buffer)) {
-        return make_error(
-            Errc::invalid_state, "the body's first run made state that ", buffer.writer,
-            " then updates (a ", buffer.describe(),
-            "); it cannot be rolled back and keeps the values of that run, so make it "
-            "before capturing, with one eager call, say, or use reprise::graphed");
-      }
-    }
-    for (const Buffer& buffer : first_->record.buffers) {
-      if (buffer.origin != Origin::outside || !buffer.written() || buffer.storage.expired())
-        continue;
-      const auto again = [&](const Buffer& other) {
-        return other.id() == buffer.id() && other.written();
-      };
-      if (std::any_of(later.begin(), later.end(), again)) continue;
-      return make_error(Errc::invalid_state, "only the body's first run calls ", buffer.writer,
-                        " on an outside ", buffer.describe(),
-                        "; that was rolled back and will not happen again, so do it before "
-                        "capturing, or use reprise::graphed");
-    }
-    return std::nullopt;
+    return first_run_effect(first_->record, last_->record, made_);
   }
 
   Workbench bench_;  // First: the copies below are in its memory.

@@ -66,6 +66,20 @@ inline std::vector<std::int64_t> doubtful_layouts(const Executable& graph, const
   return key;
 }
 
+/// An input whose strides the graph cannot serve, if there is one. `judge` is asked once for each
+/// set of layouts whether it is harmless, or again if it could not tell.
+inline std::optional<std::size_t> unserved_layout(Executable& graph, const Flat& in,
+                                                  c10::function_ref<std::optional<bool>()> judge) {
+  const std::vector<std::int64_t> layouts = doubtful_layouts(graph, in);
+  if (layouts.empty()) return std::nullopt;
+  auto known = graph.layouts.find(layouts);
+  if (known == graph.layouts.end()) {
+    if (const auto harmless = judge()) known = graph.layouts.emplace(layouts, *harmless).first;
+  }
+  if (known != graph.layouts.end() && known->second) return std::nullopt;
+  return static_cast<std::size_t>(~layouts.front());
+}
+
 /// Runs the body with the graph's strides and with the caller's, and undoes both. Tells whether the
 /// runs write the same inputs and give the same results.
 [[gnu::cold]] inline bool strides_are_harmless(const Executable& graph, Body& body, const Flat& in,

@@ -2,6 +2,7 @@
 
 // The rules that say what a graph cannot repeat.
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -75,6 +76,38 @@ inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin ori
     }
   }
   return found;
+}
+
+inline bool is_among(const std::vector<WeakStorage>& storages, const Buffer& buffer) {
+  return std::find(storages.begin(), storages.end(), buffer.storage) != storages.end();
+}
+
+/// What only the `first` run did, which a rollback then gets wrong. `made` is all that the runs
+/// allocated and left behind.
+[[gnu::cold]] inline std::optional<Error> first_run_effect(const Record& first, const Record& last,
+                                                           const std::vector<WeakStorage>& made) {
+  const auto& later = last.buffers;
+  for (const Buffer& buffer : later) {
+    if (buffer.origin == Origin::outside && buffer.written() && !buffer.scratch &&
+        !buffer.rnn_dropout && is_among(made, buffer)) {
+      return make_error(Errc::invalid_state, "the body's first run made state that ", buffer.writer,
+                        " then updates (a ", buffer.describe(),
+                        "); it cannot be rolled back and keeps the values of that run, so make it "
+                        "before capturing, with one eager call, say, or use reprise::graphed");
+    }
+  }
+  for (const Buffer& buffer : first.buffers) {
+    if (buffer.origin != Origin::outside || !buffer.written() || buffer.storage.expired()) continue;
+    const auto again = [&](const Buffer& other) {
+      return other.id() == buffer.id() && other.written();
+    };
+    if (std::any_of(later.begin(), later.end(), again)) continue;
+    return make_error(Errc::invalid_state, "only the body's first run calls ", buffer.writer,
+                      " on an outside ", buffer.describe(),
+                      "; that was rolled back and will not happen again, so do it before "
+                      "capturing, or use reprise::graphed");
+  }
+  return std::nullopt;
 }
 
 }  // namespace reprise::detail

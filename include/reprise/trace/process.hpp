@@ -37,6 +37,13 @@ inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
 }
 
+/// For a function that the dispatcher holds: it must stay even if its library is closed.
+inline void keep_mapped(void* code) {
+  if (Dl_info info{}; dladdr(code, &info) != 0) {
+    (void)dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
+}
+
 /// The first copy of the headers to get here registers the fallback, and leaves the address of its
 /// `Process` in an operator schema: unlike a symbol, that is found whatever the linker hides.
 [[gnu::cold]] inline Process* find_or_create_process() {
@@ -62,10 +69,7 @@ inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   registered->handles.push_back(
       dispatcher.registerDef(c10::FunctionSchema{name.name, "", {address}, {}}, "reprise"));
 
-  // The fallback's code must stay mapped even if this library is closed.
-  if (Dl_info info{}; dladdr(reinterpret_cast<void*>(&intercept), &info) != 0) {
-    (void)dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-  }
+  keep_mapped(reinterpret_cast<void*>(&intercept));
   return &registered->process;
 }
 

@@ -190,6 +190,20 @@ inline bool was_written(const Record& record, const at::Tensor& tensor) {
   });
 }
 
+inline bool is_read(const Record& record, Range range) {
+  return std::any_of(record.steps.begin(), record.steps.end(), [&](const Step& step) {
+    return std::any_of(step.reads.begin(), step.reads.end(),
+                       [&](Range read) { return read.overlaps(range); });
+  });
+}
+
+/// The host waits for the streams that the run used.
+inline void synchronize_streams(const Record& record) {
+  for (const c10::Stream stream : record.streams) {
+    if (stream.device().is_cuda()) stream.synchronize();
+  }
+}
+
 /// Makes `differences` overlook where in `range` an argument lies.
 inline void forget_addresses(Record& record, Range range) {
   for (Step& step : record.steps) {

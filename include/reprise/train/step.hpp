@@ -30,7 +30,8 @@ class TrainStep {
       : parts_(std::make_unique<Parts>(std::move(loss), optimizer, std::move(options))) {}
 
   /// Enqueues one step on the current stream and gives the body's outputs, detached. The host does
-  /// not wait, except for Gloo, and for an overflow check ahead of an optimizer of libtorch's own.
+  /// not wait, except for a capture or recheck, for Gloo, and for an overflow check ahead of an
+  /// optimizer of libtorch's own.
   [[nodiscard]] Result<Out> operator()(const Batch& batch) {
     return detail::attempt(Errc::body_threw, "the training step threw", [&] {
       Parts& own = parts();
