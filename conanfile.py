@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from typing import ClassVar
 
 from conan import ConanFile
 from conan.errors import ConanException
@@ -20,6 +21,8 @@ class Reprise(ConanFile):
     license = "MIT"
     package_type = "header-library"
     settings = "compiler"
+    options: ClassVar = {"separate_compilation": [True, False]}
+    default_options: ClassVar = {"separate_compilation": False}
     exports = "meson.build"
     exports_sources = ("LICENSE", "include/*", "tools/probe.py")
     no_copy_source = True
@@ -56,6 +59,8 @@ class Reprise(ConanFile):
         self.cpp_info.libdirs = []
         self.cpp_info.includedirs += findings["include_dirs"]
         self.cpp_info.defines = findings["defines"]
+        if self.options.separate_compilation:
+            self.cpp_info.defines.append("REPRISE_SEPARATE_COMPILATION")
         compiler = self.settings.compiler
         if compiler == "clang" and Version(compiler.version) >= 18:
             self.cpp_info.cxxflags = findings["clang_args"]

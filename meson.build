@@ -39,9 +39,15 @@ libtorch_dep = declare_dependency(
   version: findings['version'],
   variables: findings,
 )
-reprise_dep = declare_dependency(
+header_only_dep = declare_dependency(
   include_directories: include_directories('include'),
   dependencies: libtorch_dep,
+)
+separate_arg = '-DREPRISE_SEPARATE_COMPILATION'
+exported_args = get_option('separate_compilation').enabled() ? [separate_arg] : []
+reprise_dep = declare_dependency(
+  compile_args: exported_args,
+  dependencies: header_only_dep,
   version: meson.project_version(),
   variables: findings,
 )
@@ -73,7 +79,7 @@ endif
 install_subdir('include/reprise', install_dir: get_option('includedir'))
 
 # pkgconf does not quote the spaces in -isystem and -Wl, arguments, so those are spelled otherwise.
-pc_cflags = []
+pc_cflags = exported_args
 foreach arg : found['compile_args']
   pc_cflags += arg.contains(' ') ? arg.replace('-isystem', '-I') : arg
 endforeach

@@ -31,7 +31,7 @@ foreach area : areas
 endforeach
 
 if unit_sources.length() > 0
-  # Each translation unit instantiates the whole library, so there are only as many as cores.
+  # Each translation unit has to load libtorch's headers, so there are only as many as cores.
   groups = get_option('test_groups')
   group_size = (unit_sources.length() + groups - 1) / groups
   unit_tests = executable(

@@ -6,4 +6,4 @@
 #include "reprise/core/result.hpp"
 #include "reprise/core/stream.hpp"
 #include "reprise/core/stream_scope.hpp"
-#include "reprise/cuda/stream.hpp"
+#include "reprise/cuda/backend.hpp"

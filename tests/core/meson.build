@@ -5,11 +5,11 @@ foreach standard : ['c++20', 'c++23']
   result_modes += static_library(
     'result_' + standard.underscorify(),
     'result_modes.cpp',
-    dependencies: [reprise_dep, doctest_dep],
+    dependencies: [header_only_dep, doctest_dep],
     override_options: {'cpp_std': standard, 'optimization': '0'},
   )
 endforeach
 test(
   'results behave in C++20 and C++23 files of one program',
-  executable('result_modes', link_whole: result_modes, dependencies: [reprise_dep, doctest_dep]),
+  executable('result_modes', link_whole: result_modes, dependencies: [header_only_dep, doctest_dep]),
 )

@@ -12,15 +12,12 @@
 #include <string>
 
 #include "reprise/cuda/graph.hpp"
-#include "reprise/graph/staging.hpp"
+#include "reprise/replay/staging.hpp"
 
 namespace test {
 
 inline const reprise::detail::CopyKernels& copy_kernels() {
-  std::string why_not;
-  const auto* kernels = reprise::detail::CopyKernels::get(c10::cuda::current_device(), why_not);
-  if (kernels == nullptr) throw std::runtime_error{why_not};
-  return *kernels;
+  return reprise::detail::CopyKernels::on(c10::cuda::current_device());
 }
 
 /// What `enqueue` puts on `stream`, which is made current. It must not make tensors.

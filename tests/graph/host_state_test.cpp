@@ -9,6 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "reprise/cache/host_state_check.hpp"
+#include "reprise/cache/recorded_call.hpp"
+#include "reprise/capture/backend.hpp"
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
 #include "support/gpu.hpp"
@@ -20,34 +23,35 @@ using at::Tensor;
 using reprise::Buckets;
 using reprise::graphed;
 using reprise::or_throw;
-using reprise::detail::Probation;
+using reprise::detail::HostStateCheck;
 using test::gpu;
 using test::same;
 
 /// Adds a call of `function` on a CPU tensor of `size` elements, and gives the verdict.
 template <class F>
-std::optional<reprise::Error> serve(Probation& probation, const F& function, std::int64_t size) {
+std::optional<reprise::detail::Obstacle> serve(HostStateCheck& check, const F& function,
+                                               std::int64_t size) {
   reprise::detail::TypedBody<Tensor, F> body{function};
   const Tensor x =
-      at::ones({size + 8}).narrow(0, static_cast<std::int64_t>(probation.calls() % 8), size);
+      at::ones({size + 8}).narrow(0, static_cast<std::int64_t>(check.calls() % 8), size);
   reprise::detail::Flat flat;
   reprise::detail::flatten(x, flat);
-  reprise::detail::RecordedCall call{at::kCPU, false};
+  reprise::detail::RecordedCall call{reprise::detail::open_context(at::kCPU), false};
   call.run(body, flat, {x});
-  return probation.add({{size}, call.outline(), call.obstacle(), call.kept});
+  return check.add({{size}, call.outline(), call.obstacle(), call.kept});
 }
 
 /// How many calls it takes to pass; or else the reason for failing.
 template <class F>
 std::string verdict(const F& function, std::int64_t growth = 0) {
-  Probation probation;
-  for (std::int64_t size = 4; !probation.passed(); size += growth) {
-    if (const auto reason = serve(probation, function, size)) return reason->message();
+  HostStateCheck check;
+  for (std::int64_t size = 4; !check.passed(); size += growth) {
+    if (const auto reason = serve(check, function, size)) return reason->located().message();
   }
-  return std::to_string(probation.calls());
+  return std::to_string(check.calls());
 }
 
-TEST_CASE("a body without state on the host passes its probation in two calls") {
+TEST_CASE("a body without state on the host is cleared for capture in two calls") {
   const Tensor total = at::zeros({});
   const auto body = [&](const Tensor& x) {
     return total.add_(x.sum()), x.view({x.size(0), 1}) * 2;
@@ -64,7 +68,7 @@ TEST_CASE("a body without state on the host passes its probation in two calls") 
            "3");
 }
 
-TEST_CASE("a body with state on the host fails its probation") {
+TEST_CASE("a body with state on the host fails its check") {
   const auto fails_with = [](const std::string& found, const char* part) {
     CHECK_MESSAGE(found.find(part) != std::string::npos, found);
   };

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "reprise/replay/strides.hpp"
 #include "reprise/reprise.hpp"
 #include "reprise/trace/sharing.hpp"
 #include "support/gpu.hpp"

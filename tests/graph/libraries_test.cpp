@@ -9,13 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cuda/fft.hpp"
 #include "reprise/reprise.hpp"
 #include "support/fft.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
 #if REPRISE_HAS_CUDA
+#include "reprise/cuda/fft.hpp"
+
 namespace libraries_test {
 
 using namespace test::fft;

@@ -1,7 +1,6 @@
 unit_sources += files(
   'caller_stream_test.cpp',
   'capture_test.cpp',
-  'copy_table_test.cpp',
   'graphed_test.cpp',
   'host_state_test.cpp',
   'layout_test.cpp',
@@ -9,7 +8,6 @@ unit_sources += files(
   'nodes_test.cpp',
   'overlap_test.cpp',
   'padding_test.cpp',
-  'policy_test.cpp',
   'random_test.cpp',
   'recovery_test.cpp',
   'sharing_test.cpp',

@@ -9,11 +9,14 @@
 #include <vector>
 
 #include "graph/bare_graph.hpp"
-#include "reprise/cuda/kernel_arguments.hpp"
-#include "reprise/graph/memory_nodes.hpp"
 #include "reprise/reprise.hpp"
 #include "support/profile.hpp"
 #include "support/test.hpp"
+
+#if REPRISE_HAS_CUDA
+#include "reprise/cuda/kernel_arguments.hpp"
+#include "reprise/replay/memory_nodes.hpp"
+#endif
 
 namespace nodes_test {
 
@@ -146,7 +149,7 @@ GPU_TEST("a graph that allocates is not edited but can still be staged") {
   CHECK_FALSE(graph.editable());
   CHECK_EQ(memory_nodes_to_kernels(graph, test::copy_kernels()), 0);
 
-  Stage stage{&test::copy_kernels(), {0}};
+  CopyStage stage{&test::copy_kernels(), {0}};
   stage.add_number(first, 5, 4);
   graph.add_first(stage.params(0));
   stage.clear();
@@ -157,7 +160,7 @@ GPU_TEST("a graph that allocates is not edited but can still be staged") {
 }
 
 GPU_TEST("a kernel node's pointers are read unless a struct could hide some") {
-  const auto compiled = load_module(
+  const auto& compiled = load_module(
       "struct Pair { float *a, *b; };"
       "__global__ void plain(float*, int, float*) {}"
       "__global__ void packed(Pair) {}",
@@ -168,7 +171,7 @@ GPU_TEST("a kernel node's pointers are read unless a struct could hide some") {
   std::array<void*, 3> arguments{pair.data(), &number, &pair[1]};
   const auto pointers_of = [&](std::size_t kernel) {
     const Graph graph = test::bare_graph([&](cudaStream_t stream) {
-      const void* function = compiled->kernel(kernel);
+      const void* function = compiled.kernel(kernel);
       C10_CUDA_CHECK(cudaLaunchKernel(function, 1, 1, arguments.data(), 0, stream));
     });
     return pointer_arguments(graph.node(0));

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/capture/backend.hpp"
 #include "reprise/kernel.hpp"
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
@@ -47,14 +48,14 @@ void late_copy(const Tensor& to, const Tensor& from, std::int64_t microseconds) 
 
 /// The same, but no recorder hears of it.
 void raw_late_copy(const Tensor& to, const Tensor& from, std::int64_t microseconds) {
-  static const auto module =
+  static const auto& module =
       reprise::detail::load_module(late_copy_source, {"late_copy"}, to.device().index());
   void* to_data = to.data_ptr();
   void* from_data = from.data_ptr();
   int count = static_cast<int>(from.numel());
   int cycles = static_cast<int>(microseconds * 2000);
   std::array<void*, 4> arguments{&to_data, &from_data, &count, &cycles};
-  C10_CUDA_CHECK(cudaLaunchKernel(static_cast<const void*>(module->kernel(0)), dim3{1}, dim3{256},
+  C10_CUDA_CHECK(cudaLaunchKernel(static_cast<const void*>(module.kernel(0)), dim3{1}, dim3{256},
                                   arguments.data(), 0, c10::cuda::getCurrentCUDAStream()));
 }
 

@@ -2,6 +2,7 @@
 
 #include <torch/torch.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -206,6 +207,56 @@ GPU_TEST("eager calls and replays and captures of a Graphed are ordered") {
     for (int call = 0; call < 5; ++call) (thread + call) % 2 == 0 ? eager() : replay();
   });
   CHECK_EQ(count.item<int>(), 20);
+}
+
+GPU_TEST("one instance launches while the call of another is held up on the host") {
+  std::atomic<bool> hold = false;
+  std::promise<void> entered;
+  std::promise<void> released;
+  const auto body = [&](const Tensor& x) {
+    reprise::detail::watch([&]() -> std::optional<reprise::Error> {
+      if (hold.exchange(false)) entered.set_value(), released.get_future().wait();
+      return std::nullopt;
+    });
+    return test::affine(x);
+  };
+  const auto net = reprise::graphed<Tensor>(body, {.instances = 2});
+  const Tensor x = at::randn({4}, test::gpu());
+  const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool()};
+  const auto call_on = [&](std::size_t index) {
+    return std::async(std::launch::async, [&, index] {
+      const c10::cuda::CUDAStreamGuard on_stream{streams.at(index)};
+      return test::same(reprise::or_throw(net(x)), test::affine(x));
+    });
+  };
+  c10::cuda::device_synchronize();
+  CHECK((call_on(0).get() && call_on(1).get()));
+
+  hold = true;
+  auto held = call_on(0);
+  entered.get_future().wait();
+  auto other = call_on(1);
+  CHECK((other.wait_for(std::chrono::seconds{20}) == std::future_status::ready));
+  released.set_value();
+  CHECK((held.get() && other.get()));
+  CHECK_EQ(net.stats().replays, 4);
+}
+
+GPU_TEST("other threads may call while the user is told of a fallback") {
+  const Tensor x = at::ones({4}, test::gpu());
+  std::function<bool()> call;
+  std::future<bool> other;
+  std::future_status status = std::future_status::timeout;
+  const auto tell = [&](const reprise::Error&) {
+    other = std::async(std::launch::async, call);
+    status = other.wait_for(std::chrono::seconds{20});
+  };
+  const auto net = reprise::graphed<Tensor>([](const Tensor& in) { return in.nonzero(); },
+                                            {.fallback = true, .on_fallback = tell});
+  call = [&] { return net(x).has_value(); };
+  CHECK(call());
+  CHECK((status == std::future_status::ready));
+  CHECK(other.get());
 }
 
 ISOLATED_GPU_TEST("calls on the per-thread stream are ordered between threads") {

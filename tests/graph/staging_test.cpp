@@ -1,15 +1,13 @@
 // Whatever a caller passes reaches the graph and comes back. Also run under compute-sanitizer.
 
-#include "reprise/graph/staging.hpp"
-
 #include <cstdint>
 #include <limits>
 #include <tuple>
 #include <vector>
 
 #include "graph/bare_graph.hpp"
-#include "graph/layouts.hpp"
 #include "reprise/reprise.hpp"
+#include "support/layouts.hpp"
 #include "support/test.hpp"
 
 namespace staging_test {
@@ -198,7 +196,7 @@ GPU_TEST_WITH_ENV("plain copies serve without NVRTC and the report says so",
 #if REPRISE_HAS_CUDA
 GPU_TEST("one stage cuts and pads random layouts as its nodes are resized and switched") {
   using namespace reprise::detail;
-  Stage stage{&test::copy_kernels(), std::vector<std::int64_t>(600, 5)};
+  CopyStage stage{&test::copy_kernels(), std::vector<std::int64_t>(600, 5)};
   REQUIRE_GT(stage.nodes(), 2);
   Graph graph = test::empty_graph();
   std::vector<cudaGraphNode_t> nodes;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "reprise/kernel.hpp"
+#include "reprise/kernel/elementwise_program.hpp"
 #include "support/test.hpp"
 
 namespace compile_test {
@@ -185,14 +186,14 @@ TEST_CASE("a value is made once however many threads ask and a failure is not re
   int made = 0;
   const auto make = [&] {
     if (++made == 1) throw std::runtime_error{"first try"};
-    return std::make_shared<const int>(made);
+    return made;
   };
   std::vector<std::thread> threads;
   for (int i = 0; i < 8; ++i) {
     threads.emplace_back([&] { d::quietly([&] { (void)d::once_per_process<int>("key", make); }); });
   }
   for (std::thread& thread : threads) thread.join();
-  CHECK_EQ(*d::once_per_process<int>("key", make), 2);
+  CHECK_EQ(d::once_per_process<int>("key", make), 2);
   CHECK_EQ(made, 2);
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "reprise/kernel.hpp"
+#include "reprise/kernel/backend.hpp"
 #include "reprise/reprise.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
@@ -305,8 +306,8 @@ GPU_TEST("Kernel refuses a bad argument or configuration by name") {
 
 GPU_TEST("a module is compiled once per process") {
   const std::vector<std::string> names{"scale<int>", "scale<double>"};
-  const auto first = reprise::detail::load_module(kernels, names, 0);
-  CHECK(first == reprise::detail::load_module(kernels, names, 0));
+  const auto* first = &reprise::detail::load_module(kernels, names, 0);
+  CHECK(first == &reprise::detail::load_module(kernels, names, 0));
   CHECK(first->kernel(0) != first->kernel(1));
 }
 

@@ -1,5 +1,6 @@
 // A user's program, which `tools/dev packaging` builds by each way of installing.
-// With --gpu it fails unless a graph was captured and replayed.
+// With --gpu it fails unless a graph was captured and replayed, and with --separate unless the
+// build system asked for separate compilation.
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
@@ -8,7 +9,15 @@
 
 #include <iostream>
 #include <reprise/reprise.hpp>
+#include <set>
 #include <string_view>
+
+#ifdef REPRISE_SEPARATE_COMPILATION
+#include <reprise/impl.hpp>
+constexpr bool separate = true;
+#else
+constexpr bool separate = false;
+#endif
 
 namespace {
 
@@ -25,7 +34,9 @@ int main(int argc, char** argv) {
     return fail("libtorch's CUDA backend was dropped");
   }
   const bool on_gpu = REPRISE_HAS_CUDA && at::hasCUDA();
-  if (argc > 1 && std::string_view{argv[1]} == "--gpu" && !on_gpu) return fail("no GPU in sight");
+  const std::set<std::string_view> arguments(argv + 1, argv + argc);
+  if (arguments.contains("--gpu") && !on_gpu) return fail("no GPU in sight");
+  if (arguments.contains("--separate") != separate) return fail("compiled in the other way");
 
   const at::Tensor ones = at::ones({4}, at::device(on_gpu ? at::kCUDA : at::kCPU));
   // A recent Clang links this template only with the probe's `clang_args`.

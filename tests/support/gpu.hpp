@@ -3,6 +3,7 @@
 // Ways to disturb a capture, and to see what it left behind.
 
 #include "reprise/reprise.hpp"
+#include "reprise/trace/interceptor.hpp"
 
 #if REPRISE_HAS_CUDA
 #include <ATen/cuda/Sleep.h>

@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-#include "reprise/graph/rehearsal.hpp"
+#include "reprise/capture/backend.hpp"
 #include "reprise/trace/variation.hpp"
 #include "support/test.hpp"
 
@@ -131,15 +131,15 @@ TEST_CASE("only what depends on an operator with atomics may differ by rounding"
   reprise::detail::Flat flat;
   reprise::detail::flatten(x, flat);
   const reprise::CaptureOptions options;
-  reprise::detail::Rehearsal rehearsal{body, at::kCPU, options};
-  rehearsal.require_settled(signature_of("input", flat, body.input_paths, at::kCPU), flat);
+  reprise::detail::WarmUp warm_up{reprise::detail::open_context(at::kCPU), body, options};
+  warm_up.require_settled({signature_of("input", flat, body.input_paths, at::kCPU), flat});
 
-  const std::vector<Observed>& results = rehearsal.reference().results();
+  const std::vector<Observed>& results = warm_up.reference().results();
   REQUIRE_EQ(results.size(), 5);  // The outputs, the input and the state.
   for (const std::size_t i : {0, 1, 2, 4}) {
     std::vector<Observed> other = results;
     other[i].value = results[i].value * (1 + 1e-6);
-    CHECK_EQ(rehearsal.reference().mismatch(other).has_value(), i == 0 || i == 2);
+    CHECK_EQ(warm_up.reference().mismatch(other).has_value(), i == 0 || i == 2);
   }
 }
 

@@ -1,8 +1,10 @@
 unit_sources += files(
+  'attribution_test.cpp',
   'check_test.cpp',
   'compare_test.cpp',
   'dependencies_test.cpp',
   'fft_test.cpp',
+  'obstacles_test.cpp',
   'rollback_test.cpp',
 )
 
@@ -12,7 +14,7 @@ call_site = executable(
   'call_site.cpp',
   cpp_args: '-g1',
   include_directories: '..',
-  dependencies: [reprise_dep, doctest_dep],
+  dependencies: [header_only_dep, doctest_dep],
 )
 test('call sites', call_site, args: '--test-suite-exclude=gpu', timeout: 120)
 test('call sites on a GPU', call_site, args: '--test-suite=gpu', suite: 'gpu', timeout: 120)

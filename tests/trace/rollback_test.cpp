@@ -52,9 +52,9 @@ TEST_CASE("a change that no operator made is undone only once it has come again"
     saved.restore();
     CHECK_EQ(weight[0].item<int>(), 1);
 
-    saved.put_on_trial();
+    saved.undo_suspects();
     if (repeats) weight.add_(1);
-    CHECK_FALSE(saved.end_trial());
+    CHECK_FALSE(saved.confirm_suspects());
     saved.restore();
     CHECK_EQ(weight[0].item<int>(), repeats ? 0 : 1);
   }
@@ -67,7 +67,7 @@ TEST_CASE("memory that changes while no body runs is left to others") {
   weight.add_(1);
   REQUIRE(saved.find_suspects(false));
   weight.add_(1);
-  saved.acquit(/*changed=*/true);
+  saved.dismiss_suspects(/*changed=*/true);
   CHECK_FALSE(saved.suspect());
   CHECK_FALSE(saved.find_disturbance());
   weight.add_(1);

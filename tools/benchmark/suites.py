@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,14 @@ from .tables import Row, Table, Target
 
 ROOT = Path(__file__).resolve().parents[2]
 SKIP_STATUS = 77
+SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
+# A row's name and bound, and the file and macros that it compiles.
+COMPILED = (
+    ("One capture, separate compilation", 1.15, "with_reprise.cpp", SEPARATE),
+    ("Only calls, graph_exec.hpp", 1.15, "only_calls.cpp", "-DHEADER=<reprise/graph_exec.hpp>"),
+    ("Only calls, reprise.hpp", 1.15, "only_calls.cpp", "-DHEADER=<reprise/reprise.hpp>"),
+    ("One capture", None, "with_reprise.cpp"),
+)
 
 
 @dataclass
@@ -45,22 +54,32 @@ def run(command: Sequence[str | Path]) -> Outcome:
 
 
 def compile_time(build: Path) -> Outcome:
-    """CPU seconds for one capture by hand and one with reprise: -O2, no precompiled header."""
+    """CPU seconds for files that include <torch/torch.h>: -O2, no precompiled header."""
     entries = json.loads((build / "compile_commands.json").read_text())
     entry = next(each for each in entries if each["file"].endswith("benchmarks/overhead.cpp"))
     words = shlex.split(entry["command"])
     words = words[1:] if Path(words[0]).name in ("ccache", "sccache") else words
     command = [words[0], "-O2", "-c", "-o", os.devnull]
     for previous, word in itertools.pairwise(words):
-        if word.startswith(("-I", "-isystem", "-D", "-std=")) or previous == "-isystem":
+        kept = word.startswith(("-I", "-isystem", "-D", "-std=")) or previous == "-isystem"
+        if kept and word != SEPARATE:
             command.append(word)
 
-    sources = [ROOT / "benchmarks/compile_time" / n for n in ("by_hand.cpp", "with_reprise.cpp")]
-    compilers = [subprocess.Popen([*command, each], cwd=entry["directory"]) for each in sources]
-    endings = [os.wait4(compiler.pid, 0) for compiler in compilers]
-    if any(status != 0 for _, status, _ in endings):
+    def seconds(file: str, *defines: str) -> float | None:
+        words = [*command, *defines, str(ROOT / "benchmarks/compile_time" / file)]
+        compiler = subprocess.Popen(words, cwd=entry["directory"])
+        _, status, usage = os.wait4(compiler.pid, 0)
+        return usage.ru_utime + usage.ru_stime if status == 0 else None
+
+    with ThreadPoolExecutor(2) as pool:
+        baseline = [pool.submit(seconds, "by_hand.cpp") for _ in range(2)]
+        ours = [pool.submit(seconds, *arguments) for _, _, *arguments in COMPILED]
+    times = [time for each in baseline + ours if (time := each.result()) is not None]
+    if len(times) < len(baseline + ours):
         return Outcome(failures=["a file did not compile"])
-    by_hand, ours = (usage.ru_utime + usage.ru_stime for _, _, usage in endings)
-    figures = [by_hand, ours, ours / by_hand]
-    row = Row("<torch/torch.h> and one capture", figures, [Target(-1, "<=", 1.5)])
-    return Outcome([Table("Compile time at -O2, s", ["hand-written", "reprise", "ratio"], [row])])
+    by_hand = min(times[:2])
+    rows = [
+        Row(name, [by_hand, time, time / by_hand], [Target(-1, "<=", bound)] if bound else [])
+        for (name, bound, *_), time in zip(COMPILED, times[2:], strict=True)
+    ]
+    return Outcome([Table("Compile time at -O2, s", ["hand-written", "reprise", "ratio"], rows)])

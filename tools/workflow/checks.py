@@ -17,6 +17,7 @@ from .shell import BUILD, ROOT, Word, run, run_all, sources
 
 CPP_FOLDERS = ("include", "tests", "examples", "benchmarks", "docs", "tools")
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
+SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
 INCLUDES_AND_CONDITIONS = re.compile(
     r"(?m)^\s*#\s*(?:include|if|ifdef|ifndef|elif|else|endif)\b(?:.*\\\n)*.*"
 )
@@ -29,7 +30,8 @@ def flags(findings: probe.Findings, standard: str = "c++20") -> list[str]:
 
 def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     """Two translation units that hold all the project's code, so that libtorch is parsed twice
-    and not fifty times. Gives the compiler arguments for each."""
+    and not fifty times. One has separate compilation and one has not. Gives the compiler
+    arguments for each."""
     directory = BUILD / name
     directory.mkdir(parents=True, exist_ok=True)
 
@@ -37,7 +39,8 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     tests.write_text("".join(f'#include "{p}"\n' for p in sources(["tests"], "*_test.cpp")))
 
     # Each program goes into a namespace. Its includes come first, so inside they do nothing.
-    lines = [f'#include "{header}"' for header in sources(["include"], "*.hpp")]
+    headers = sorted((ROOT / "include/reprise").glob("*.hpp"))
+    lines = [f'#include "{header}"' for header in headers if header.name != "impl.hpp"]
     folders = ["examples", "benchmarks"] if benchmarks else ["examples"]
     files = [file for folder in folders for file in (ROOT / folder).glob("*.cpp")]
     for file in sorted(files):
@@ -50,7 +53,7 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     doctest = [f"-isystem{path}" for path in [setup.doctest_path(setup.compiler())] if path]
     local = [f"-iquote{ROOT / folder}" for folder in ("examples", "benchmarks")]
     return {
-        "tests": [tests, *doctest],
+        "tests": [tests, SEPARATE, "-include", ROOT / "tools/impl.cpp", *doctest],
         # Only the global main() may end without a return.
         "headers, examples and benchmarks": [programs, *local, "-Wno-return-type"],
     }

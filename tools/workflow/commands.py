@@ -21,8 +21,9 @@ Command = Callable[[argparse.Namespace], int | None]
 
 def run_example(options: argparse.Namespace) -> int:
     """Build the README's example with optimization, and run it."""
-    # A single file is built sooner without the precompiled header.
-    target = build.Build("run", setup.libtorch(), {**build.OPTIMIZED, "b_pch": "false"})
+    # A single file is built sooner by itself.
+    alone = {"b_pch": "false", "separate_compilation": "disabled"}
+    target = build.Build("run", setup.libtorch(), {**build.OPTIMIZED, **alone})
     say(f"Compiling examples/{options.example}.cpp")
     target.compile([f"examples/{options.example}"])
     return subprocess.call([target.directory / "examples" / options.example, *options.rest])

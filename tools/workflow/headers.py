@@ -73,6 +73,7 @@ def check(_: argparse.Namespace) -> None:
     texts = {
         str(p.relative_to(ROOT / "include")): p.read_text() for p in sources(["include"], "*.hpp")
     }
+    del texts["reprise/impl.hpp"]  # It needs the macro, and is checked below.
     named = Counter(re.findall(r"#include <(ATen/core/\S+|ATen/ATen.h)>", "".join(texts.values())))
     names = [*texts, *(name for name, count in named.items() if count > 1)]
     with ThreadPoolExecutor(CORES) as pool:
@@ -99,3 +100,11 @@ def check(_: argparse.Namespace) -> None:
 
         for group in (precompiled, [name for name in texts if name not in precompiled]):
             run_all({name: functools.partial(compile_alone, name) for name in group})
+
+        def compile_separately(name: str) -> None:
+            file = includer(f"separate/{name}.cpp")
+            file.write_text(f"#include <reprise/{name}.hpp>\n")
+            parse_only([*command, checks.SEPARATE, "-fsyntax-only"], file)
+
+        shells = ("impl", "train", "reprise", "kernel")
+        run_all({f"{n}.hpp, separately": functools.partial(compile_separately, n) for n in shells})

@@ -68,10 +68,10 @@ def newest(options: argparse.Namespace) -> int:
 
 
 def sanitizers(options: argparse.Namespace) -> int:
-    """Run the non-GPU tests of core/ and trace/ under ASan and UBSan."""
+    """Run the non-GPU tests of the folders that analyse and decide under ASan and UBSan."""
     os.environ.setdefault("UBSAN_OPTIONS", "halt_on_error=1:print_stacktrace=1")
     settings = {
-        **unit_options(options, ["core", "trace"]),
+        **unit_options(options, ["core", "trace", "replay", "capture", "cache"]),
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }

@@ -71,12 +71,12 @@ class Trial:
         shutil.rmtree(self.source)
         return prefix
 
-    def build_with_wrap(self, wrap: str) -> None:
+    def build_with_wrap(self, wrap: str, *options: str) -> None:
         provides = "\n[provide]\ndependency_names = reprise, libtorch\n"
         (self.consumer / "subprojects").mkdir()
         (self.consumer / "subprojects/reprise.wrap").write_text(wrap + provides)
         directory = self.directory / "build"
-        self.run(self.meson, "setup", directory, self.consumer, "--buildtype=plain")
+        self.run(self.meson, "setup", directory, self.consumer, "--buildtype=plain", *options)
         commands = json.loads((directory / "compile_commands.json").read_text())
         tests = json.loads(self.run(self.meson, "introspect", "--tests", directory))
         if tests or len(commands) != 1 or "-Wextra" in commands[0]["command"]:
@@ -95,7 +95,9 @@ class Trial:
 
 def wrap_git(trial: Trial) -> None:
     trial.commit()
-    trial.build_with_wrap(f"[wrap-git]\nurl = {trial.source.as_uri()}\nrevision = HEAD\n")
+    trial.arguments.append("--separate")
+    wrap = f"[wrap-git]\nurl = {trial.source.as_uri()}\nrevision = HEAD\n"
+    trial.build_with_wrap(wrap, "-Dreprise:separate_compilation=enabled")
 
 
 def wrap_file(trial: Trial) -> None:
@@ -120,7 +122,9 @@ def cmake(trial: Trial) -> None:
     tool, directory = setup.tool("cmake"), trial.directory / "build"
     prefixes = f"-DCMAKE_PREFIX_PATH={trial.install()};{trial.env.pop('LIBTORCH')}"
     ninja = f"-DCMAKE_MAKE_PROGRAM={trial.env['NINJA']}"
-    trial.run(tool, "-S", trial.consumer, "-B", directory, "-GNinja", ninja, prefixes)
+    trial.arguments.append("--separate")
+    settings = ["-GNinja", ninja, prefixes, "-DREPRISE_SEPARATE_COMPILATION=ON"]
+    trial.run(tool, "-S", trial.consumer, "-B", directory, *settings)
     trial.run(tool, "--build", directory)
     trial.run_program(directory / "consumer")
 
@@ -130,6 +134,8 @@ def conan(trial: Trial) -> None:
     trial.env["CONAN_HOME"] = str(trial.directory / "conan")
     trial.run(tool, "profile", "detect")
     settings = ["-s", "compiler.cppstd=20", "-s", "build_type=Debug"]
+    settings += ["-o", "reprise/*:separate_compilation=True"]
+    trial.arguments.append("--separate")
     configuration = {
         "tools.cmake:cmake_program": setup.tool("cmake"),
         "tools.cmake.cmaketoolchain:extra_variables": {"CMAKE_CXX_FLAGS_DEBUG": "-O0"},

@@ -11,6 +11,16 @@
 #endif
 #endif
 
+/// Marks the functions through which the typed shells reach the rest. With
+/// REPRISE_SEPARATE_COMPILATION only <reprise/impl.hpp> defines them, and the tag shows in the
+/// linker's message if that is missing. None takes or gives a `Result`, whose type depends on each
+/// file's C++ standard.
+#ifdef REPRISE_SEPARATE_COMPILATION
+#define REPRISE_DECL __attribute__((abi_tag("defined_by_reprise_impl_hpp")))
+#else
+#define REPRISE_DECL inline
+#endif
+
 #define REPRISE_VERSION_MAJOR 0
 #define REPRISE_VERSION_MINOR 1
 #define REPRISE_VERSION_PATCH 0

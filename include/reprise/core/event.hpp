@@ -87,4 +87,13 @@ class Event {
   std::optional<Error> failure_;
 };
 
+namespace detail {
+
+/// Makes the further work of `later` wait for what `earlier` has been given.
+inline void order_streams(c10::Stream earlier, c10::Stream later) {
+  if (earlier != later) or_throw(or_throw(Event::record(earlier)).wait(later));
+}
+
+}  // namespace detail
+
 }  // namespace reprise

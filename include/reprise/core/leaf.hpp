@@ -12,6 +12,8 @@
 
 namespace reprise::detail {
 
+using Tensors = c10::SmallVector<at::Tensor, 8>;
+
 enum class LeafKind : std::uint8_t { tensor, in_place, value };
 
 struct Leaf {

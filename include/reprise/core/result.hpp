@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
 #include <new>
@@ -69,6 +70,13 @@ template <class... Parts>
   throw Exception{make_error(code, parts...)};
 }
 
+/// An exception whose full message is slow to find. `current_error` does that once the stack has
+/// unwound, and so outside the locks.
+struct DeferredException : Exception {
+  using Exception::Exception;
+  [[nodiscard]] virtual Error full_error() const = 0;
+};
+
 /// The exception being handled, as an `Error`. One that has no code of its own gets `otherwise`.
 [[gnu::cold]] inline Error current_error(Errc otherwise, std::string_view context) {
   const auto describe = [&](Errc code, std::string_view what) {
@@ -78,6 +86,8 @@ template <class... Parts>
   };
   try {
     throw;
+  } catch (const DeferredException& thrown) {
+    return thrown.full_error();
   } catch (const Exception& thrown) {
     return thrown.error();
   } catch (const c10::OutOfMemoryError& thrown) {
@@ -115,6 +125,12 @@ void quietly(F&& work) noexcept {
     std::forward<F>(work)();
   } catch (...) {  // NOLINT(bugprone-empty-catch)
   }
+}
+
+/// Runs `work` quietly when the result goes out of scope.
+template <class F>
+[[nodiscard]] auto finally(F work) {
+  return c10::make_scope_exit([work] { quietly(work); });
 }
 
 }  // namespace detail

@@ -48,11 +48,17 @@ inline c10::Device existing_device(c10::Device device, std::string_view who) {
   return device.has_index() ? device : c10::impl::VirtualGuardImpl{device.type()}.getDevice();
 }
 
+inline void require_cuda_type(c10::Device device, std::string_view who) {
+  if (device.is_cuda()) return;
+  raise(Errc::invalid_argument, who, " was given ", device,
+        ", which is not a CUDA device; Stream::from_pool takes any device");
+}
+
 }  // namespace detail
 
 /// A queue of work on a device. It moves; the `c10::Stream` that it converts to is a view, and
-/// copies. A device without an index means the current one. Members that call CUDA are in
-/// cuda/stream.hpp.
+/// copies. A device without an index means the current one. Members that call CUDA come
+/// with cuda/backend.hpp.
 class Stream {
  public:
   /// A CUDA stream that no other live `Stream` has, and that does not synchronize with the default

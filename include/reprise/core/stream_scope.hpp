@@ -21,7 +21,7 @@ class StreamScope {
   [[nodiscard]] explicit StreamScope(c10::Stream stream) : inner_(stream), outer_(stream) {
     or_throw(detail::attempt(Errc::cuda_error, "could not enter a StreamScope", [&] {
       if (!inner_.device().is_cpu()) outer_ = detail::current_stream_of(inner_.device());
-      order(outer_, inner_);
+      detail::order_streams(outer_, inner_);
       guard_.emplace(inner_);
     }));
   }
@@ -36,7 +36,7 @@ class StreamScope {
 
   /// The wait can fail only in a broken capture or context, which the next CUDA call reports.
   ~StreamScope() {
-    if (guard_) detail::quietly([&] { order(inner_, outer_); });
+    if (guard_) detail::quietly([&] { detail::order_streams(inner_, outer_); });
   }
 
   /// Ends the scope now: the outer stream is current again, and does not wait. Keep the tensors
@@ -54,10 +54,6 @@ class StreamScope {
   }
 
  private:
-  static void order(c10::Stream earlier, c10::Stream later) {
-    if (earlier != later) or_throw(or_throw(Event::record(earlier)).wait(later));
-  }
-
   static Event misuse(const char* what) {
     return Event{detail::make_error(Errc::invalid_state, "the StreamScope ", what)};
   }

@@ -2,9 +2,6 @@
 
 // What reprise needs from libtorch's caching allocator.
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -17,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cuda/status.hpp"
 #include "reprise/trace/range.hpp"
 
 namespace reprise::detail {
@@ -51,8 +49,7 @@ class AllocationListener {
     (void)attached;
     current() = this;
   }
-  AllocationListener(const AllocationListener&) = delete;
-  AllocationListener& operator=(const AllocationListener&) = delete;
+  AllocationListener(AllocationListener&&) = delete;
   ~AllocationListener() {
     const std::scoped_lock lock{mutex()};
     current() = nullptr;
@@ -107,8 +104,7 @@ inline void return_to_driver(PoolId pool) {
 class ScratchPool {
  public:
   ScratchPool() = default;
-  ScratchPool(const ScratchPool&) = delete;
-  ScratchPool& operator=(const ScratchPool&) = delete;
+  ScratchPool(ScratchPool&&) = delete;
   ~ScratchPool() {
     quietly([&] {
       for (int i = 0; i < uses_; ++i) allocator::releasePool(device_, id_);
@@ -135,4 +131,3 @@ class ScratchPool {
 };
 
 }  // namespace reprise::detail
-#endif

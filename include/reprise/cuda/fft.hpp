@@ -3,10 +3,6 @@
 // cuFFT plans that a graph can own. Its kernels read tables that go with their plan, and libtorch
 // destroys its own plans whenever they leave its cache.
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <library_types.h>
 
@@ -24,8 +20,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cuda/launch_order.hpp"
 #include "reprise/cuda/library.hpp"
+#include "reprise/cuda/status.hpp"
 #include "reprise/trace/fft.hpp"
 #include "reprise/trace/process.hpp"
 
@@ -118,7 +114,7 @@ inline Precondition plan_still_cached(c10::DeviceIndex device) {
 class FftPlan {
  public:
   explicit FftPlan(FftShape shape) {
-    const Relaxed relaxed{cudaStreamCaptureModeRelaxed};
+    const RelaxedCaptureMode relaxed;
     const auto embed = [](FftLayout& side) {
       return side.embed.empty() ? nullptr : side.embed.data();
     };
@@ -138,8 +134,7 @@ class FftPlan {
       throw;
     }
   }
-  FftPlan(const FftPlan&) = delete;
-  FftPlan& operator=(const FftPlan&) = delete;
+  FftPlan(FftPlan&&) = delete;
   ~FftPlan() { destroy(); }
 
   /// Enqueues the transform on the current stream.
@@ -154,11 +149,9 @@ class FftPlan {
   }
 
  private:
-  using Relaxed = c10::cuda::CUDAStreamCaptureModeGuard;
-
   void destroy() const noexcept {
     CaptureLock::when_idle([handle = handle_] {
-      const Relaxed relaxed{cudaStreamCaptureModeRelaxed};
+      const RelaxedCaptureMode relaxed;
       (void)cufft().destroy(handle);
     });
   }
@@ -171,7 +164,7 @@ class FftPlan {
 /// The current device's plan for `shape`: one that a graph or a warm-up still holds, or a new one.
 inline std::shared_ptr<FftPlan> fft_plan(const FftShape& shape) {
   using Key = std::pair<c10::DeviceIndex, FftShape>;
-  static auto* const mutex = new std::mutex;
+  static auto* const mutex = new std::mutex;  // A capture's backward pass has threads of its own.
   static auto* const plans = new std::map<Key, std::weak_ptr<FftPlan>>;
   const Key key{c10::cuda::current_device(), shape};
   const std::scoped_lock lock{*mutex};
@@ -243,4 +236,3 @@ inline void run_cufft(const FftShape& shape, const at::Tensor& in, const at::Ten
 }
 
 }  // namespace reprise::detail
-#endif

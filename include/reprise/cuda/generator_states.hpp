@@ -4,9 +4,6 @@
 // stand-in reads its seed and offset from memory that the graph fills in, and a draw from any other
 // generator is refused, since every replay would repeat its numbers.
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/empty.h>
@@ -21,6 +18,7 @@
 #include <vector>
 
 #include "reprise/cuda/allocator.hpp"
+#include "reprise/cuda/status.hpp"
 
 namespace reprise::detail {
 
@@ -71,7 +69,7 @@ class GeneratorStates {
 #else
 using CaptureState = c10::intrusive_ptr<at::CUDAGeneratorCaptureState>;
 
-/// `Builder` looks for the last words, which are also those of libtorch 2.11.
+/// `is_raw_draw` looks for the last words, which are also those of libtorch 2.11.
 inline constexpr const char* stray_draw =
     "random numbers are drawn outside any operator, from a CUDA generator not in capture mode";
 
@@ -219,4 +217,3 @@ class GeneratorStates {
 #endif
 
 }  // namespace reprise::detail
-#endif

@@ -2,9 +2,6 @@
 
 // Owners of CUDA graphs, and the edits made to one between capture and instantiation.
 
-#include "reprise/core/config.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <c10/util/SmallVector.h>
 #include <cuda_runtime_api.h>
 
@@ -121,6 +118,15 @@ class Graph {
     return std::all_of(types_.begin(), types_.end(), [](cudaGraphNodeType kind) {
       return kind < cudaGraphNodeTypeMemAlloc && kind != cudaGraphNodeTypeGraph;
     });
+  }
+
+  /// For each node, whether it is a kernel, a fill, a copy or empty.
+  [[nodiscard]] std::vector<bool> ordinary_nodes() const {
+    std::vector<bool> ordinary;
+    for (const cudaGraphNodeType kind : types_) {
+      ordinary.push_back(kind <= cudaGraphNodeTypeMemset || kind == cudaGraphNodeTypeEmpty);
+    }
+    return ordinary;
   }
 
   /// Adds a kernel that runs before every other node.
@@ -274,4 +280,3 @@ class Graph {
 }  // namespace reprise::detail
 
 #undef REPRISE_WITH_EDGE_DATA
-#endif

@@ -3,9 +3,6 @@
 // Reads a kernel node's arguments. The runtime cannot describe a kernel that was launched through
 // the driver, so this asks the driver, whose functions are looked up and never linked.
 
-#include "reprise/core/config.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -65,4 +62,3 @@ Function* driver_function([[maybe_unused]] const char* name) noexcept {
 }
 
 }  // namespace reprise::detail
-#endif

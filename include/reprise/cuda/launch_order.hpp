@@ -1,23 +1,15 @@
 #pragma once
 
 #include <c10/core/Device.h>
-
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <mutex>
 #include <optional>
 
-namespace reprise::detail {
+#include "reprise/cuda/status.hpp"
 
-inline bool is_capturing(cudaStream_t stream) noexcept {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  return !succeeded(cudaStreamIsCapturing(stream, &status)) ||
-         status != cudaStreamCaptureStatusNone;
-}
+namespace reprise::detail {
 
 /// Keeps launches that use the same memory in order, on whichever streams they are made.
 /// While they all come on one of libtorch's own streams, which last for ever, that costs nothing:
@@ -25,8 +17,7 @@ inline bool is_capturing(cudaStream_t stream) noexcept {
 class LaunchOrder {
  public:
   LaunchOrder() = default;
-  LaunchOrder(const LaunchOrder&) = delete;
-  LaunchOrder& operator=(const LaunchOrder&) = delete;
+  LaunchOrder(LaunchOrder&&) = delete;
   ~LaunchOrder() {
     if (event_ != nullptr) (void)succeeded(cudaEventDestroy(event_));
   }
@@ -93,14 +84,3 @@ class LaunchOrder {
 };
 
 }  // namespace reprise::detail
-#else
-namespace reprise::detail {
-
-/// Without CUDA all work is done when its call returns.
-struct LaunchOrder {
-  void join(c10::Device /*device*/) {}
-  void drain() {}
-};
-
-}  // namespace reprise::detail
-#endif

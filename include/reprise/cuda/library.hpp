@@ -2,9 +2,6 @@
 
 // Shared libraries found and opened at run time, so that programs need not link them.
 
-#include "reprise/core/config.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <dirent.h>
 #include <dlfcn.h>
 #include <link.h>
@@ -101,4 +98,3 @@ class SharedLibrary {
 };
 
 }  // namespace reprise::detail
-#endif

@@ -1,8 +1,5 @@
 #pragma once
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 
 #include <array>
@@ -14,7 +11,7 @@
 #include <vector>
 
 #include "reprise/cuda/allocator.hpp"
-#include "reprise/cuda/launch_order.hpp"
+#include "reprise/cuda/status.hpp"
 #include "reprise/cuda/workspace.hpp"
 
 namespace reprise::detail {
@@ -56,8 +53,7 @@ class Pool {
     begin_allocating([](cudaStream_t) { return false; });
     allocator::endAllocateToPool(device_, id);
   }
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
+  Pool(Pool&&) = delete;
   ~Pool() {
     quietly([&] {
       lanes.clear();
@@ -86,6 +82,12 @@ class Pool {
     return total;
   }
 
+  /// Whether it has no more than one segment of the smallest size, and one lane.
+  [[nodiscard]] bool is_smallest() const {
+    constexpr std::size_t segment = std::size_t{2} << 20U;
+    return lanes.size() <= 1 && bytes() <= segment + (lanes.empty() ? 0 : lanes.front().bytes());
+  }
+
   PoolId id = at::cuda::graph_pool_handle();
   BookPool books;
   std::optional<Sizing> sizing;
@@ -106,4 +108,3 @@ class Pool {
 };
 
 }  // namespace reprise::detail
-#endif

@@ -3,9 +3,6 @@
 // cuDNN's recurrent networks draw their dropout masks from a buffer of random states. libtorch
 // keeps one for each device, and the first such call after a reseeding replaces it by a new one.
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 
@@ -14,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cuda/status.hpp"
 #include "reprise/trace/generators.hpp"
 #include "reprise/trace/record.hpp"
 
@@ -100,4 +98,3 @@ class RnnDropout {
 };
 
 }  // namespace reprise::detail
-#endif

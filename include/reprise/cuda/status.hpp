@@ -1,17 +1,15 @@
 #pragma once
 
-#include "reprise/core/config.hpp"
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+
 #include "reprise/core/result.hpp"
 #include "reprise/cuda/driver.hpp"
 
-#if REPRISE_HAS_CUDA
-#include <c10/cuda/CUDAFunctions.h>
-#include <cuda_runtime_api.h>
-#endif
-
 namespace reprise::detail {
 
-#if REPRISE_HAS_CUDA
 /// Throws `no_cuda` if there is a driver, and it is older than `needed`.
 inline void require_driver(int needed, std::string_view who, std::string_view reason) {
   int driver = 0;
@@ -20,7 +18,11 @@ inline void require_driver(int needed, std::string_view who, std::string_view re
     raise(Errc::no_cuda, *message);
   }
 }
-#endif
+
+/// Lets this thread make calls that CUDA forbids while any capture is under way.
+struct RelaxedCaptureMode : c10::cuda::CUDAStreamCaptureModeGuard {
+  [[nodiscard]] RelaxedCaptureMode() : CUDAStreamCaptureModeGuard(cudaStreamCaptureModeRelaxed) {}
+};
 
 /// Drops libtorch's warnings on this thread while it lives.
 class Muted : c10::WarningHandler {
@@ -31,20 +33,13 @@ class Muted : c10::WarningHandler {
 
 /// Throws `no_cuda`, with the reason, unless this program can use a GPU.
 inline void require_cuda(std::string_view who) {
-#if REPRISE_HAS_CUDA
   if (c10::cuda::device_count() > 0) return;
   // With too old a driver libtorch only warns, once, and then counts no device.
   require_driver(driver_for_runtime(CUDART_VERSION), who, "libtorch's CUDA runtime");
   raise(Errc::no_cuda, who,
         " needs a CUDA device and libtorch sees none; check the driver and CUDA_VISIBLE_DEVICES");
-#else
-  raise(Errc::no_cuda, who,
-        " needs CUDA, but this program was compiled without it (a CPU-only or ROCm libtorch, or no "
-        "CUDA headers in reach); build against a CUDA libtorch with the toolkit's headers");
-#endif
 }
 
-#if REPRISE_HAS_CUDA
 [[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t status, std::string_view action) {
   (void)cudaGetLastError();  // Otherwise libtorch's next kernel check reports this as its own.
   throw Exception{
@@ -64,6 +59,17 @@ inline bool succeeded(cudaError_t status) noexcept {
   if (status != cudaSuccess) (void)cudaGetLastError();
   return status == cudaSuccess;
 }
-#endif
+
+/// A stream that cannot be asked counts as capturing.
+inline bool is_capturing(cudaStream_t stream) noexcept {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return !succeeded(cudaStreamIsCapturing(stream, &status)) ||
+         status != cudaStreamCaptureStatusNone;
+}
+
+/// Whether the current stream of `device` is being captured, by this library or by hand.
+inline bool is_capturing(c10::Device device) {
+  return device.is_cuda() && is_capturing(c10::cuda::getCurrentCUDAStream(device.index()).stream());
+}
 
 }  // namespace reprise::detail

@@ -1,8 +1,5 @@
 #pragma once
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/empty.h>
@@ -17,6 +14,7 @@
 #include "reprise/cuda/generator_states.hpp"
 #include "reprise/cuda/graph.hpp"
 #include "reprise/cuda/pool.hpp"
+#include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream.hpp"
 
 namespace reprise::detail {
@@ -62,8 +60,7 @@ class StreamCapture {
       return info.status == cudaStreamCaptureStatusActive && info.id == id;
     });
   }
-  StreamCapture(const StreamCapture&) = delete;
-  StreamCapture& operator=(const StreamCapture&) = delete;
+  StreamCapture(StreamCapture&&) = delete;
   ~StreamCapture() {
     if (open_) quietly([&] { (void)close(); });
   }
@@ -119,7 +116,7 @@ class StreamCapture {
   }
 
   /// What has to live as long as the graph.
-  [[nodiscard]] std::shared_ptr<const void> keepsake() const {
+  [[nodiscard]] std::shared_ptr<const void> keep_alive() const {
     return std::make_shared<std::pair<at::Tensor, std::shared_ptr<at::cuda::CUDAGraph>>>(seeds_,
                                                                                          books_);
   }
@@ -169,4 +166,3 @@ class StreamCapture {
 };
 
 }  // namespace reprise::detail
-#endif

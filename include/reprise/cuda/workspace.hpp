@@ -3,9 +3,6 @@
 // libtorch keeps one cuBLAS workspace per handle and stream. A graph bakes in its address, so
 // graphs that got theirs from that cache would share it, and give wrong products when run at once.
 
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <torch/version.h>
 
@@ -15,6 +12,8 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include "reprise/cuda/status.hpp"
 
 namespace reprise::detail {
 
@@ -122,4 +121,3 @@ class Workspace {
 };
 
 }  // namespace reprise::detail
-#endif

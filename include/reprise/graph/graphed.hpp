@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/graph/graph_cache.hpp"
+#include "reprise/graph/entry_points.hpp"
 #include "reprise/graph/graph_exec.hpp"
 
 namespace reprise {
@@ -19,17 +19,13 @@ template <class In, class Out>
 class Graphed {
  public:
   /// For `graphed`.
-  explicit Graphed(std::unique_ptr<detail::GraphCache> cache) : cache_(std::move(cache)) {}
+  explicit Graphed(std::unique_ptr<detail::AnyGraphed> cache) : cache_(std::move(cache)) {}
 
   /// The host waits only where the call captures, or checks the body.
   [[nodiscard]] Result<Out> operator()(const In& in) const {
     if (!cache_) return detail::moved_from("Graphed");
     return detail::attempt(Errc::cuda_error, "the call failed", [&] {
-      detail::Flat flat;
-      detail::flatten(in, flat);
-      detail::Bundled out;
-      cache_->call(flat, out, true);
-      return detail::unflatten<Out>(out.tensors.data(), out.extents);
+      return detail::unflatten<Out>(cache_->call(detail::flat_of(in), true));
     });
   }
 
@@ -41,10 +37,7 @@ class Graphed {
     if (!cache_) return detail::moved_from("Graphed");
     return detail::attempt(Errc::capture_failed, "preparing failed", [&] {
       for (std::size_t i = 0; i < examples.size(); ++i) {
-        detail::Flat flat;
-        detail::flatten(examples[i], flat);
-        detail::Bundled unused;
-        cache_->call(flat, unused, false);
+        (void)cache_->call(detail::flat_of(examples[i]), false);
         if (progress) detail::call_option("`progress`", [&] { progress(i + 1, examples.size()); });
       }
     });
@@ -70,15 +63,15 @@ class Graphed {
   }
 
  private:
-  std::unique_ptr<detail::GraphCache> cache_;
+  std::unique_ptr<detail::AnyGraphed> cache_;
 };
 
 /// Wraps `body` in a `Graphed<In, Out>`. Nothing runs until the first call.
 template <class In, class F>
 [[nodiscard]] auto graphed(F body, GraphedOptions options = {}) {
   if constexpr (detail::require_body<F, In>()) {
-    return Graphed<In, detail::OutputOf<F, In>>{std::make_unique<detail::GraphCache>(
-        std::make_unique<detail::TypedBody<In, F>>(std::move(body)), std::move(options))};
+    return Graphed<In, detail::OutputOf<F, In>>{
+        detail::make_graphed(detail::make_body<In>(std::move(body)), std::move(options))};
   } else {
     return Result<void>{};
   }

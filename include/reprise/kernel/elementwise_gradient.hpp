@@ -37,8 +37,8 @@ struct ElementwiseGradient : torch::autograd::Function<ElementwiseGradient> {
     std::vector<std::optional<at::Scalar>> numbers;
   };
 
-  static OperandTensors run(const ElementwiseProgram& program, const ElementwiseProgram& derivative,
-                            c10::ArrayRef<ElementwiseInput> inputs) {
+  static Tensors run(const ElementwiseProgram& program, const ElementwiseProgram& derivative,
+                     c10::ArrayRef<ElementwiseInput> inputs) {
     const auto call = c10::make_intrusive<Call>();
     call->derivative = &derivative;
     std::vector<at::Tensor> tensors;
@@ -48,14 +48,14 @@ struct ElementwiseGradient : torch::autograd::Function<ElementwiseGradient> {
     }
     const auto compute = [&] { return program.run(inputs, {}); };
     const std::vector<at::Tensor> outputs =
-        apply(at::TensorList{tensors}, call, c10::function_ref<OperandTensors()>{compute});
+        apply(at::TensorList{tensors}, call, c10::function_ref<Tensors()>{compute});
     return {outputs.begin(), outputs.end()};
   }
 
   static std::vector<at::Tensor> forward(Context* context, at::TensorList tensors,
                                          const c10::intrusive_ptr<Call>& call,
-                                         c10::function_ref<OperandTensors()> compute) {
-    const OperandTensors outputs = compute();
+                                         c10::function_ref<Tensors()> compute) {
+    const Tensors outputs = compute();
     context->save_for_backward(tensors.vec());
     context->saved_data["call"] = c10::IValue::make_capsule(call);
     context->set_materialize_grads(false);
@@ -85,7 +85,7 @@ struct ElementwiseGradient : torch::autograd::Function<ElementwiseGradient> {
     if (skipped.count() < call.numbers.size()) {
       refuse_gradients(*call.derivative, inputs,
                        "a derivative is not itself differentiable; do not set create_graph");
-      const OperandTensors results = call.derivative->run(inputs, {}, skipped);
+      const Tensors results = call.derivative->run(inputs, {}, skipped);
       for (std::size_t i = 0; i < results.size(); ++i) {
         if (!call.numbers[i]) gradients.push_back(results[i]);
       }

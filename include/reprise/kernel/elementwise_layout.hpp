@@ -14,16 +14,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "reprise/core/leaf.hpp"
 #include "reprise/kernel/elementwise_plan.hpp"
 
 namespace reprise::detail {
 
-using OperandTensors = c10::SmallVector<at::Tensor, 8>;
-
 /// The operands of one call: its inputs, then its outputs.
 struct CallOperands {
   /// Undefined for a number, and for an output that is unused or still to be allocated.
-  OperandTensors tensors;
+  Tensors tensors;
   c10::SmallVector<PlannedOperand, 8> planned;
   std::size_t inputs = 0;
 
@@ -98,7 +97,7 @@ inline at::DimVector lay_out_strided(CallOperands& operands, c10::Device device)
 /// Allocates the outputs, unless all are given, and fills in each tensor's address and strides.
 /// Gives the loop's shape, innermost dimension first. At least one tensor must be defined.
 inline at::DimVector lay_out(CallOperands& operands) {
-  OperandTensors& tensors = operands.tensors;
+  Tensors& tensors = operands.tensors;
   const auto defined = [](const at::Tensor& tensor) { return tensor.defined(); };
   const at::Tensor& model = *std::find_if(tensors.begin(), tensors.end(), defined);
   for (std::size_t i = operands.inputs; i < tensors.size() && tensors[i].defined(); ++i) {

@@ -8,18 +8,21 @@
 #include <c10/core/Scalar.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "reprise/core/once.hpp"
 #include "reprise/core/result.hpp"
-#include "reprise/kernel/device_function.hpp"
+#include "reprise/kernel/backend.hpp"
+#include "reprise/kernel/checks.hpp"
+#include "reprise/kernel/elementwise.hpp"
 #include "reprise/kernel/elementwise_layout.hpp"
 #include "reprise/kernel/elementwise_plan.hpp"
 #include "reprise/kernel/elementwise_source.hpp"
@@ -27,12 +30,6 @@
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise::detail {
-
-/// One input of a call: a number, or else a tensor.
-struct ElementwiseInput {
-  at::Tensor tensor{};
-  std::optional<at::Scalar> number{};
-};
 
 using OutputSet = std::bitset<max_snippet_operands>;
 
@@ -64,8 +61,8 @@ class ElementwiseProgram {
 
   /// Enqueues the kernel and gives the outputs: `given`, or new tensors if that is empty, in which
   /// case those in `skipped` stay undefined. Autograd is not told, except of the writes.
-  OperandTensors run(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
-                     OutputSet skipped = {}) const {
+  Tensors run(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
+              OutputSet skipped = {}) const {
     CallOperands operands;
     c10::DeviceIndex device = -1;
     const at::ScalarType common = add_inputs(operands, inputs, device);
@@ -88,16 +85,18 @@ class ElementwiseProgram {
   /// default floating dtype where the snippet gives a floating-point result, as for `at::sin`.
   [[nodiscard]] at::ScalarType common_dtype(at::ScalarType promoted) const {
     if (c10::isFloatingType(promoted)) return promoted;
-    const std::lock_guard lock{mutex_};
-    if (!floats_integers_) {
+    if (for_integers_ == Gives::unknown) {
       const std::optional<Error> error = obstacle_for(at::kLong);
-      floats_integers_ =
+      const bool floats =
           error && error->message().find(floating_result_marker) != std::string::npos;
+      for_integers_ = floats ? Gives::floats : Gives::integers;
     }
-    return *floats_integers_ ? c10::get_default_dtype_as_scalartype() : promoted;
+    return for_integers_ == Gives::floats ? c10::get_default_dtype_as_scalartype() : promoted;
   }
 
  private:
+  enum class Gives : std::uint8_t { unknown, integers, floats };
+
   static void check_dtype(at::ScalarType dtype, Subject who) {
     if (device_type_name(dtype) != nullptr) return;
     raise(Errc::invalid_argument, who(), " has dtype ", dtype,
@@ -206,8 +205,8 @@ class ElementwiseProgram {
     };
     if (!recording()) return enqueue();
 
-    OperandTensors reads;
-    OperandTensors writes;
+    Tensors reads;
+    Tensors writes;
     std::string host_bytes;
     append_bytes(host_bytes, this);
     for (std::size_t i = 0; i < operands.tensors.size(); ++i) {
@@ -229,8 +228,25 @@ class ElementwiseProgram {
   std::string name_;
   std::vector<at::ScalarType> output_dtypes_;
   DeviceFunctions<KernelVariant> functions_;
-  mutable std::mutex mutex_;
-  mutable std::optional<bool> floats_integers_;
+  mutable std::atomic<Gives> for_integers_ = Gives::unknown;
 };
+
+/// The program for `text`. Its address identifies it in a trace.
+inline const ElementwiseProgram& elementwise_program(
+    std::string_view label, std::string_view text, std::size_t max_inputs,
+    const std::vector<at::ScalarType>& output_dtypes) {
+  Snippet snippet = parse_snippet(label, text, max_inputs);
+  const std::string key = c10::str(label, c10::ArrayRef<at::ScalarType>{output_dtypes}, text);
+  return once_per_process<ElementwiseProgram>(key, [&] {
+    constexpr std::size_t longest = 60;
+    std::string name;
+    for (const char c : text) {
+      const bool blank = c == ' ' || c == '\t' || c == '\r' || c == '\n';
+      if (!blank || (!name.empty() && name.back() != ' ')) name += blank ? ' ' : c;
+    }
+    if (name.size() > longest) name.replace(longest, std::string::npos, "...");
+    return ElementwiseProgram{std::move(snippet), "`" + name + "`", output_dtypes};
+  });
+}
 
 }  // namespace reprise::detail

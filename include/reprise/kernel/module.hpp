@@ -2,15 +2,7 @@
 
 // From CUDA source to kernels that can be launched, once per process.
 
-#include <cstddef>
-#include <string_view>
-
-#include "reprise/core/config.hpp"
-#include "reprise/core/result.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <c10/core/Device.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ArrayRef.h>
 #include <c10/util/FunctionRef.h>
@@ -19,33 +11,17 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <memory>
+#include <cstddef>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "reprise/core/once.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/nvrtc.hpp"
-#include "reprise/kernel/once.hpp"
-#endif
 
 namespace reprise::detail {
 
-/// The most text that a user may give in one call.
-inline constexpr std::size_t max_source_bytes = std::size_t{1} << 20;
-
-/// Refuses text that the compiler would choke on, or silently cut short.
-inline void check_source_text(std::string_view text, std::string_view what,
-                              std::size_t limit = max_source_bytes) {
-  if (text.size() > limit) {
-    raise(Errc::limit_exceeded, what, " has ", text.size(), " bytes and the limit is ", limit,
-          "; split it into several kernels");
-  }
-  if (const std::size_t at = text.find('\0'); at != std::string_view::npos) {
-    raise(Errc::compile_failed, what, " has a NUL character at byte ", at, "; remove it");
-  }
-}
-
-#if REPRISE_HAS_CUDA
 struct CompiledSource {
   /// A cubin, or PTX with its closing NUL.
   std::string image;
@@ -166,7 +142,7 @@ class Module {
  public:
   explicit Module(const CompiledSource& compiled) : has_variables_(compiled.has_variables) {
 #if CUDART_VERSION >= 12080
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed{cudaStreamCaptureModeRelaxed};
+    const RelaxedCaptureMode relaxed;
     cudaLibrary_t library = nullptr;
     check_cuda(cudaLibraryLoadData(&library, compiled.image.data(), nullptr, nullptr, 0, nullptr,
                                    nullptr, 0),
@@ -207,9 +183,8 @@ inline int architecture_of(c10::DeviceIndex device) {
 
 /// Compiles once per process for each source, names and architecture. `names` are name expressions
 /// such as `copy<32>`. May be called from any thread, and during a stream capture.
-inline std::shared_ptr<const Module> load_module(std::string_view source,
-                                                 c10::ArrayRef<std::string> names,
-                                                 c10::DeviceIndex device) {
+inline const Module& load_module(std::string_view source, c10::ArrayRef<std::string> names,
+                                 c10::DeviceIndex device) {
   const int architecture = architecture_of(device);
   std::string key = std::to_string(architecture);
   for (const std::string& name : names) key.append(1, '\0').append(name);
@@ -219,9 +194,8 @@ inline std::shared_ptr<const Module> load_module(std::string_view source,
     const CompiledSource compiled = compile_source(source, names, architecture);
     require_driver(driver_for_kernel(nvrtc().release, compiled.is_ptx), "a compiled kernel",
                    c10::str(compiled.is_ptx ? "the PTX of " : "the cubin of ", nvrtc().path));
-    return std::make_shared<const Module>(compiled);
+    return Module{compiled};
   });
 }
-#endif
 
 }  // namespace reprise::detail

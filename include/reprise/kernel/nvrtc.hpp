@@ -3,18 +3,15 @@
 // Finds the NVRTC that belongs to this libtorch. The few functions used are declared here, so
 // neither nvrtc.h nor the library is needed to build a program.
 
-#include "reprise/core/config.hpp"
-
-#if REPRISE_HAS_CUDA
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "reprise/core/environment.hpp"
 #include "reprise/core/result.hpp"
 #include "reprise/cuda/library.hpp"
 
@@ -73,11 +70,7 @@ struct NvrtcSearch {
 };
 
 inline NvrtcSearch default_nvrtc_search() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    return std::string{value != nullptr ? value : ""};
-  };
-  if (std::string file = variable("REPRISE_NVRTC"); !file.empty()) return {{}, {std::move(file)}};
+  if (std::string file{environment("REPRISE_NVRTC")}; !file.empty()) return {{}, {std::move(file)}};
 
   const std::string major = std::to_string(cuda_major);
   NvrtcSearch search{{}, {"libnvrtc.so." + major}, cuda_major};
@@ -94,7 +87,7 @@ inline NvrtcSearch default_nvrtc_search() {
     if (const std::string path = loaded_library(stem); !path.empty()) add(directory_of(path));
   }
   for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
-    if (const std::string root = variable(name); !root.empty()) add(root + "/lib64");
+    if (const std::string root{environment(name)}; !root.empty()) add(root + "/lib64");
   }
   add("/usr/local/cuda/lib64");
   return search;
@@ -152,4 +145,3 @@ inline const Nvrtc& nvrtc() {
 }
 
 }  // namespace reprise::detail
-#endif

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "reprise/core/result.hpp"
-#include "reprise/kernel/module.hpp"
+#include "reprise/kernel/checks.hpp"
 #include "reprise/kernel/snippet_tokens.hpp"
 
 namespace reprise::detail {

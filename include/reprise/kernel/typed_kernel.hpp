@@ -1,72 +1,33 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
 
 #include <array>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
-#include <variant>
 #include <vector>
 
+#include "reprise/core/config.hpp"
+#include "reprise/core/leaf.hpp"
 #include "reprise/core/result.hpp"
-#include "reprise/kernel/device_function.hpp"
 #include "reprise/kernel/launch_config.hpp"
-#include "reprise/kernel/once.hpp"
 #include "reprise/kernel/parameter_type.hpp"
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise {
 namespace detail {
 
-/// A user's `__global__` function whose signature has been checked.
-class KernelProgram {
- public:
-  static const KernelProgram& compile(std::string_view source, std::string_view name,
-                                      c10::ArrayRef<ParameterType> parameters) {
-    check_source_text(source, "the kernel's source");
-    check_source_text(name, "the kernel's name");
-    if (name.empty() || name.find_first_of("\n\r;{}#\"\\") != std::string_view::npos) {
-      raise(Errc::invalid_argument, "`", name,
-            "` cannot name a kernel; write it as the source does, such as `scale<float>`");
-    }
-    const std::string checked = std::string{source} + signature_check(name, parameters);
-    return *once_per_process<KernelProgram>(checked, [&] {
-      try {
-        return std::make_shared<const KernelProgram>(checked, std::string{name});
-      } catch (const Exception& thrown) {
-        if (thrown.code() != Errc::compile_failed) throw;
-        check_compiles(source, std::string{name});  // The source's own errors, without the check's.
-        const std::string_view complaint = signature_complaint(thrown.what());
-        if (complaint.empty()) throw;
-        raise(Errc::compile_failed, "the kernel `", name,
-              "` does not match Kernel<Args...>: ", complaint, "; make the two agree");
-      }
-    });
-  }
+class KernelProgram;
 
-  KernelProgram(std::string source, std::string name)
-      : source_(std::move(source)), name_(std::move(name)) {
-    check_compiles(source_, name_);
-  }
-
-  [[nodiscard]] const std::string& name() const noexcept { return name_; }
-  [[nodiscard]] const DeviceFunction& on(c10::DeviceIndex device) const {
-    return functions_.get({}, device, name_, [&] { return source_; });
-  }
-
- private:
-  std::string source_;
-  std::string name_;
-  DeviceFunctions<std::monostate> functions_;
-};
+/// Compiles, and checks the signature of the function `name`.
+REPRISE_DECL const KernelProgram& compile_kernel(std::string_view source, std::string_view name,
+                                                 c10::ArrayRef<ParameterType> parameters);
+REPRISE_DECL const std::string& name_of(const KernelProgram& program);
 
 /// Collects the arguments of one launch, in order.
 class KernelCall {
@@ -74,30 +35,7 @@ class KernelCall {
   explicit KernelCall(const KernelProgram& program) : program_(program) {}
 
   /// Checks a tensor given for a pointer, and gives its address.
-  void* add_tensor(const at::Tensor& tensor, const ParameterType& type) {
-    const auto who = [&] { return subject(); };
-    check_kernel_tensor(tensor, device_, who);
-    if (const auto dtype = type.dtype(); dtype && *dtype != tensor.scalar_type()) {
-      raise(Errc::invalid_argument, who(), " has dtype ", tensor.scalar_type(), " but `",
-            type.spelling(), "` needs ", *dtype, "; convert it");
-    }
-    if (!tensor.is_contiguous()) {
-      raise(Errc::invalid_argument, who(), " is not contiguous: shape ", tensor.sizes(),
-            " has strides ", tensor.strides(), "; pass a contiguous() copy");
-    }
-    const bool written = type.passing == Passing::write_pointer;
-    if (written) check_writable(tensor, who);
-    void* const address =
-        written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-    if (reinterpret_cast<std::uintptr_t>(address) % type.alignment != 0 ||
-        tensor.nbytes() % type.size != 0) {
-      raise(Errc::invalid_argument, who(), " does not hold whole, aligned elements of `",
-            type.spelling(), "`; pad it, or pass a clone()");
-    }
-    (written ? writes_ : reads_).push_back(tensor);
-    ++position_;
-    return address;
-  }
+  REPRISE_DECL void* add_tensor(const at::Tensor& tensor, const ParameterType& type);
 
   /// Notes an argument that is no tensor. One that may lead to memory is `opaque`.
   void add_value(const void* value, std::size_t size, bool opaque) {
@@ -107,34 +45,15 @@ class KernelCall {
   }
 
   [[nodiscard]] std::string subject() const {
-    return c10::str("argument ", position_, " of `", program_.name(), "`");
+    return c10::str("argument ", position_, " of `", name_of(program_), "`");
   }
 
-  void launch(const LaunchConfig& config, void** parameters) {
-    if (device_ < 0) {
-      require_cuda("Kernel::launch");
-      device_ = current_cuda_device();
-    }
-    const DeviceFunction& function = program_.on(device_);
-    function.check(config, program_.name());
-    if (config.grid.x == 0 || config.grid.y == 0 || config.grid.z == 0) return;
-    for (const at::Tensor& tensor : writes_) tensor.unsafeGetTensorImpl()->bump_version();
-    if (recording_) {
-      append_bytes(host_bytes_, config);
-      append_bytes(host_bytes_, &program_);
-    }
-    announce({.name = program_.name(),
-              .reads = reads_,
-              .writes = writes_,
-              .host_bytes = host_bytes_,
-              .opaque = opaque_ || function.has_variables()},
-             [&] { function.launch(config, parameters); });
-  }
+  REPRISE_DECL void launch(const LaunchConfig& config, void** parameters);
 
  private:
   const KernelProgram& program_;
-  c10::SmallVector<at::Tensor, 8> reads_;
-  c10::SmallVector<at::Tensor, 8> writes_;
+  Tensors reads_;
+  Tensors writes_;
   std::string host_bytes_;
   int position_ = 1;
   c10::DeviceIndex device_ = -1;
@@ -204,7 +123,7 @@ class Kernel {
   [[nodiscard]] static Result<Kernel> compile(std::string_view source, std::string_view name) {
     return detail::attempt(Errc::compile_failed, "Kernel::compile", [&] {
       const std::vector<detail::ParameterType> parameters{detail::parameter_type<Args>()...};
-      return Kernel{detail::KernelProgram::compile(source, name, parameters)};
+      return Kernel{detail::compile_kernel(source, name, parameters)};
     });
   }
 
@@ -216,7 +135,7 @@ class Kernel {
             (detail::ArgumentFor<Arguments, Args> && ...)
   [[nodiscard]] Result<void> launch(const LaunchConfig& config,
                                     const Arguments&... arguments) const {
-    return detail::attempt(Errc::invalid_argument, program_->name(), [&] {
+    return detail::attempt(Errc::invalid_argument, name_of(*program_), [&] {
       std::tuple<Args...> values{};
       std::apply(
           [&](Args&... slots) {

@@ -66,8 +66,7 @@ class FreshAccumulators {
 class BackwardOnThisThread {
  public:
   [[nodiscard]] BackwardOnThisThread() { state().set_multithreading_enabled(false); }
-  BackwardOnThisThread(const BackwardOnThisThread&) = delete;
-  BackwardOnThisThread& operator=(const BackwardOnThisThread&) = delete;
+  BackwardOnThisThread(BackwardOnThisThread&&) = delete;
   ~BackwardOnThisThread() { state().set_multithreading_enabled(before_); }
 
  private:

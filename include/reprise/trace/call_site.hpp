@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdint>
@@ -81,6 +82,22 @@ class LineReader {
   int socket_ = -1;
 };
 
+/// Whether "file:line" lies in the user's code. `own_header` is the path of this file as the
+/// compiler was given it, whose beginning may differ from that in the debug information.
+inline bool is_users(std::string_view line, std::string_view own_header) {
+  const auto parent = [](std::string_view path) {
+    return path.substr(0, path.rfind('/') == std::string_view::npos ? 0 : path.rfind('/'));
+  };
+  // Such as "include/reprise".
+  std::string_view root = parent(parent(own_header));
+  root.remove_prefix(parent(parent(root)).size());
+  root.remove_prefix(std::min(root.find_first_not_of("./"), root.size()));
+  const bool ours = has_any_of(line, {".hpp:"}) && parent(parent(line)).ends_with(root);
+  return !ours && !line.ends_with(":0") &&
+         !has_any_of(line,
+                     {"??", ":?", "/ATen/", "/c10/", "/torch/csrc/", "/c++/", "sanitizer_common"});
+}
+
 /// A backtrace. It is cheap to take; only `describe` reads debug information.
 class CallSite {
  public:
@@ -94,18 +111,22 @@ class CallSite {
   /// "file:line" of the innermost frame in the user's code. Empty where the program has no line
   /// tables or `addr2line` is missing. libtorch's own symbolizer does not see through inlining.
   [[nodiscard, gnu::cold]] std::string describe() const {
-    static auto* const mutex = new std::mutex;
-    static auto* const known = new std::map<std::vector<void*>, std::string>;
-    const std::scoped_lock lock{*mutex};
-    const auto [entry, added] = known->try_emplace(frames_);
-    if (added) entry->second = look_up();
-    return entry->second;
+    if (frames_.empty()) return {};
+    const std::string key{reinterpret_cast<const char*>(frames_.data()),
+                          frames_.size() * sizeof(void*)};
+    return once_per_process<Place>(key, [&] { return Place{look_up()}; }).text;
   }
 
  private:
+  struct Place {
+    std::string text;
+  };
+
   /// Frame by frame: an address without line tables makes `addr2line` read all that there are.
   [[nodiscard]] std::string look_up() const {
+    static auto* const mutex = new std::mutex;
     static auto* const readers = new std::map<std::string, LineReader>;
+    const std::scoped_lock lock{*mutex};
     for (void* frame : frames_) {
       Dl_info info{};
       void* extra = nullptr;
@@ -121,17 +142,10 @@ class CallSite {
       const auto address = reinterpret_cast<std::uintptr_t>(frame) - binary->l_addr - 1;
       for (const std::string& line :
            readers->try_emplace(path, path).first->second.lines(address)) {
-        if (is_users(line)) return line.substr(0, line.find(" (discriminator"));
+        if (is_users(line, __FILE__)) return line.substr(0, line.find(" (discriminator"));
       }
     }
     return {};
-  }
-
-  static bool is_users(std::string_view line) {
-    return !line.ends_with(":0") &&
-           !has_any_of(line, {"??", ":?", "/ATen/", "/c10/", "/torch/csrc/", "/c++/",
-                              "reprise/core/", "reprise/trace/", "reprise/cuda/", "reprise/kernel/",
-                              "reprise/graph/", "reprise/train/", "sanitizer_common"});
   }
 
   std::vector<void*> frames_;

@@ -29,8 +29,7 @@ class GeneratorSwap {
     real_ = source_.graphsafe_get_state();
     source_.graphsafe_set_state(stand_in);
   }
-  GeneratorSwap(const GeneratorSwap&) = delete;
-  GeneratorSwap& operator=(const GeneratorSwap&) = delete;
+  GeneratorSwap(GeneratorSwap&&) = delete;
   ~GeneratorSwap() {
     quietly([&] {
       const std::scoped_lock lock{source_.mutex()};
@@ -95,7 +94,7 @@ class Bookmarks {
 };
 
 /// Gives every warm-up run the same random numbers, and leaves the generators as they were.
-class RehearsalGenerators {
+class WarmUpGenerators {
  public:
   struct Entry {
     at::Generator source;

@@ -13,8 +13,7 @@ namespace reprise::detail {
 class Hooks {
  public:
   Hooks() = default;
-  Hooks(const Hooks&) = delete;
-  Hooks& operator=(const Hooks&) = delete;
+  Hooks(Hooks&&) = delete;
   virtual ~Hooks() = default;
 
   /// What `source` draws from instead of its own state; itself, to draw for real.

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/core/error.hpp"
+#include "reprise/core/result.hpp"
 
 namespace c10 {
 class OperatorHandle;
@@ -62,6 +62,22 @@ inline Interceptor* active_interceptor() {
 
 /// Whether this thread is running a body for `capture`, `check` or a `GraphCapture`.
 inline bool recording() { return active_interceptor() != nullptr; }
+
+/// While this thread makes a `RecordedCall`, where to note why its recording ended early.
+inline std::optional<Error>*& recorded_call() {
+  static thread_local std::optional<Error>* interruption = nullptr;
+  return interruption;
+}
+
+/// For what cannot be part of a graph. A call that is recorded only to judge its body must still
+/// succeed, so it goes on unrecorded, with `what` as its obstacle.
+inline void leave_recorded_call(std::string_view what) {
+  if (recorded_call() == nullptr) return;
+  *std::exchange(recorded_call(), nullptr) =
+      make_error(Errc::invalid_state, "the body ", what,
+                 ", which a graph cannot do; move that out of the body");
+  c10::impl::tls_set_dispatch_key_included(recording_key, false);
+}
 
 /// Hides this thread's operators from the recorder. Graph nodes they add count as unattributed.
 class Unrecorded {

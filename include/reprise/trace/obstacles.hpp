@@ -32,8 +32,8 @@ inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin ori
       Errc::host_tensor,
       c10::str(op, upload ? " uploads" : " downloads into", " a CPU tensor of shape ", sizes,
                asynchronous ? " that the body itself makes" : " with a blocking copy"),
-      "a graph repeats no host work, so make the tensor on the device, pass it as an "
-      "input, or keep "
+      "a graph repeats no host work, so make the tensor on the device, pass it as an input, or "
+      "keep "
       "a pinned buffer outside the body and copy with non_blocking"};
 }
 
@@ -47,6 +47,43 @@ inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin ori
   return {Errc::work_outside_capture,
           c10::str(op, " uses a tensor on ", used, " but the graph is captured on ", captured),
           "keep the body on one device"};
+}
+
+[[gnu::cold]] inline Obstacle broken_capture(std::string_view detail) {
+  return {Errc::capture_failed,
+          "the capture was broken by a call that CUDA forbids while it runs, such as synchronizing "
+          "the device in any thread, or cudaMalloc in the body",
+          c10::str("avoid that call and capture again (", detail, ")")};
+}
+
+/// The cause behind `thrown`, which came out of a body under capture. `breaker` is the step during
+/// which the capture became `invalidated`, if there was one.
+[[gnu::cold]] inline Obstacle explain_capture_failure(const Obstacle& thrown,
+                                                      const std::optional<Obstacle>& breaker,
+                                                      bool invalidated) {
+  const std::string text = thrown.error().message();
+  if (has_any_of(text, {"legacy stream", "uncaptured work"})) {
+    return {
+        Errc::work_outside_capture,
+        "the body uses a stream that was not forked from the capture, such as the default stream",
+        "use the current stream or a reprise::StreamScope (" + text + ")"};
+  }
+  const bool forbidden = has_any_of(text, {"not permitted when stream is capturing"});
+  if (breaker && (forbidden || !has_any_of(text, {"previous error during capture"})))
+    return *breaker;
+  if (has_any_of(text, {"get_offset", "set_offset"}) && has_any_of(text, {"capture"})) {
+    return {Errc::capture_failed,
+            "the body calls a generator's get_offset or set_offset, which libtorch forbids in a "
+            "capture",
+            "use get_state and set_state"};
+  }
+  if (forbidden) return sync_obstacle("a call in the body, outside any operator,");
+  return invalidated && has_any_of(text, {"captur"}) ? broken_capture(text) : thrown;
+}
+
+/// Whether a capture failed as the body draws from the default generator outside any operator.
+inline bool is_raw_draw(const Exception& thrown) {
+  return has_any_of(thrown.what(), {"generator not in capture mode"});
 }
 
 /// Obstacles that show only once a run on `device` is over, and it is known what outlived it.

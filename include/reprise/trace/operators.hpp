@@ -7,20 +7,18 @@
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
-#include <mutex>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 #include <vector>
+
+#include "reprise/core/once.hpp"
 
 namespace reprise::detail {
 
 /// A copy of `text` that lasts as long as the process.
 inline std::string_view intern(std::string_view text) {
-  static auto* const mutex = new std::mutex;
-  static auto* const texts = new std::unordered_set<std::string>;
-  const std::scoped_lock lock{*mutex};
-  return *texts->emplace(text).first;
+  const std::string key{text};
+  return once_per_process<std::string>(key, [&] { return key; });
 }
 
 inline bool is_any_of(std::string_view name, std::initializer_list<std::string_view> names) {
@@ -139,7 +137,7 @@ struct OperatorFacts {
   }
 };
 
-[[gnu::cold]] inline OperatorFacts study(const c10::OperatorHandle& op) {
+[[gnu::cold]] inline OperatorFacts facts_about(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   OperatorFacts facts;
   facts.name = intern(schema.name());

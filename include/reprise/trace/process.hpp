@@ -15,8 +15,12 @@
 
 namespace reprise::detail {
 
+/// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
+/// members name. Raise it with any change to those.
+inline constexpr std::int64_t process_version = 1;
+
 /// What must exist once per process, however many shared libraries include these headers.
-/// Copies from different releases share it, so members are only ever appended.
+/// docs/architecture.md gives the order of the locks.
 struct Process {
   /// Held for a whole capture, warm-up included.
   std::mutex capture;
@@ -44,17 +48,26 @@ inline void keep_mapped(void* code) {
   }
 }
 
-/// The first copy of the headers to get here registers the fallback, and leaves the address of its
-/// `Process` in an operator schema: unlike a symbol, that is found whatever the linker hides.
-[[gnu::cold]] inline Process* find_or_create_process() {
+/// The first copy of the headers to get here registers the fallback, and leaves its `Process` and
+/// `version` in an operator schema: unlike a symbol, that is found whatever the linker hides.
+[[gnu::cold]] inline Process* find_or_create_process(std::int64_t version) {
   auto& dispatcher = c10::Dispatcher::singleton();
   const c10::OperatorName name{"reprise::process", ""};
   // Any mutex that lives in libtorch would do.
   at::Generator shared = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock{shared.mutex()};
   if (const auto op = dispatcher.findOp(name); op && op->hasSchema()) {
-    const auto address = op->schema().arguments().at(0).default_value().value_or(0).toInt();
-    return reinterpret_cast<Process*>(address);  // NOLINT(performance-no-int-to-ptr)
+    const auto& arguments = op->schema().arguments();
+    const auto number = [&](std::size_t i) {
+      return arguments[i].default_value().value_or(0).toInt();
+    };
+    const std::int64_t found =
+        arguments.size() > 1 ? number(1) : 1;  // The first release gave none.
+    if (found == version) return reinterpret_cast<Process*>(number(0));  // NOLINT(*-int-to-ptr)
+    raise(Errc::invalid_state,
+          "another library in this process uses a release of reprise whose shared "
+          "state has version ",
+          found, ", but this one's has version ", version, "; build both with the same release");
   }
 
   struct Registered {
@@ -64,17 +77,19 @@ inline void keep_mapped(void* code) {
   static auto* const registered = new Registered;  // Graphs in static objects outlive `main`.
   registered->handles.push_back(dispatcher.registerFallback(
       recording_key, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), "reprise"));
-  const c10::Argument address{"address", c10::IntType::get(), std::nullopt,
-                              c10::IValue{reinterpret_cast<std::int64_t>(&registered->process)}};
-  registered->handles.push_back(
-      dispatcher.registerDef(c10::FunctionSchema{name.name, "", {address}, {}}, "reprise"));
+  const auto number = [](const char* argument, std::int64_t value) {
+    return c10::Argument{argument, c10::IntType::get(), std::nullopt, c10::IValue{value}};
+  };
+  const auto address = reinterpret_cast<std::int64_t>(&registered->process);
+  registered->handles.push_back(dispatcher.registerDef(
+      {name.name, "", {number("address", address), number("version", version)}, {}}, "reprise"));
 
   keep_mapped(reinterpret_cast<void*>(&intercept));
   return &registered->process;
 }
 
 inline Process& process() {
-  static Process* const instance = find_or_create_process();
+  static Process* const instance = find_or_create_process(process_version);
   return *instance;
 }
 
@@ -91,8 +106,7 @@ class CaptureLock {
       : owns_(!held_here() && process().capture.try_lock()) {
     if (owns_) held_here() = true;
   }
-  CaptureLock(const CaptureLock&) = delete;
-  CaptureLock& operator=(const CaptureLock&) = delete;
+  CaptureLock(CaptureLock&&) = delete;
   ~CaptureLock() {
     if (!owns_) return;
     held_here() = false;

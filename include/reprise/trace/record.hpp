@@ -97,17 +97,46 @@ struct Step {
   bool unordered = false;
 };
 
+/// What stands against a capture.
 struct Obstacle {
   Errc code;
   std::string subject;
   std::string remedy;
   CallSite site{};
+  int cuda_status = 0;
 
-  [[nodiscard]] Error error() const {
-    const std::string place = site.describe();
-    return make_error(code, subject, place.empty() ? "" : " (at " + place + ")", "; ", remedy);
+  static Obstacle of(const Error& error) {
+    return {error.code(), error.message(), {}, {}, error.cuda_status()};
   }
+
+  [[nodiscard]] Error error(const std::string& place = {}) const {
+    return {code,
+            subject + (place.empty() ? "" : " (at " + place + ")") + (remedy.empty() ? "" : "; ") +
+                remedy,
+            cuda_status};
+  }
+  /// With the user's file and line. Finding those takes up to seconds, so hold no lock.
+  [[nodiscard]] Error located() const { return error(site.describe()); }
 };
+
+/// An obstacle in flight.
+struct Refusal : DeferredException {
+  explicit Refusal(Obstacle cause) : DeferredException(cause.error()), obstacle(std::move(cause)) {}
+  [[nodiscard]] Error full_error() const override { return obstacle.located(); }
+
+  Obstacle obstacle;
+};
+
+/// As `current_error`, but quick.
+[[gnu::cold]] inline Obstacle current_obstacle() {
+  try {
+    throw;
+  } catch (const Refusal& thrown) {
+    return thrown.obstacle;
+  } catch (...) {
+    return Obstacle::of(current_error(Errc::capture_failed, "the capture failed"));
+  }
+}
 
 /// What cuDNN's recurrent networks drew their dropout masks from.
 struct RnnDropoutUse {
@@ -182,6 +211,12 @@ inline bool any_fused(const std::vector<Step>& steps) {
 /// and TorchScript's executor has needed five; but then the last two are not `alike` in length.
 inline bool never_settles(std::size_t disagreements, bool alike) {
   return disagreements >= (alike ? 3 : 7);
+}
+
+/// Whether the run made it on a GPU, and something still holds it.
+inline bool is_leftover(const Buffer& buffer) {
+  return buffer.origin == Origin::local && buffer.device.is_cuda() && !buffer.range.empty() &&
+         !buffer.storage.expired();
 }
 
 inline bool was_written(const Record& record, const at::Tensor& tensor) {

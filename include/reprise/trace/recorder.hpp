@@ -14,15 +14,16 @@
 
 #include "reprise/trace/fft.hpp"
 #include "reprise/trace/generators.hpp"
-#include "reprise/trace/scribe.hpp"
+#include "reprise/trace/record_builder.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
-/// With a CPU `device` it judges the run as if it were on a GPU.
-class Recorder final : public Scribe {
+/// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
+/// release's headers, in another library of the process, from taking it for a recorder of theirs.
+class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
  public:
-  using Scribe::Scribe;
+  using RecordBuilder::RecordBuilder;
 
   /// For code that draws outside any operator: the caller swaps the default generator throughout.
   void leave_default_generator() { swaps_default_ = false; }
@@ -54,18 +55,13 @@ class Recorder final : public Scribe {
     finished_ = true;
   }
 
-  /// Runs what `abandon` left, which may destroy this object.
-  void clean_up() {
-    std::unique_lock lock{mutex_};
-    const auto cleanup = cleanup_;
-    lock.unlock();
-    if (cleanup) cleanup();
-  }
-
   void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    std::vector<c10::IValue>& stack) override {
     if (finished_) {
-      clean_up();
+      std::unique_lock lock{mutex_};
+      const auto cleanup = cleanup_;
+      lock.unlock();
+      if (cleanup) cleanup();  // It may destroy this object.
       op.redispatchBoxed(keys, &stack);
       return;
     }
@@ -129,7 +125,7 @@ class Recorder final : public Scribe {
   const OperatorFacts& facts_of(const c10::OperatorHandle& op) {
     const std::scoped_lock lock{mutex_};
     auto known = facts_.find(&op.schema());
-    if (known == facts_.end()) known = facts_.emplace(&op.schema(), study(op)).first;
+    if (known == facts_.end()) known = facts_.emplace(&op.schema(), facts_about(op)).first;
     return known->second;
   }
 
@@ -255,14 +251,15 @@ class Recorder final : public Scribe {
     if (std::find(frame.swapped.begin(), frame.swapped.end(), id) != frame.swapped.end()) {
       return work();
     }
+    std::unique_lock lock{process().random, std::defer_lock};
+    if (swaps_default_) lock.lock();
     at::Generator stand_in;
     hook([&] { stand_in = hooks_->stand_in_for(source); });
     if (!source.device().is_cuda() || stand_in == source ||
         (!swaps_default_ && source == default_generator(device_))) {
+      lock = {};
       return work();
     }
-    std::unique_lock lock{process().random, std::defer_lock};
-    if (swaps_default_) lock.lock();
     hook([&] { hooks_->begin_draw(source); });
     {
       const GeneratorSwap swap{source, stand_in};
@@ -305,8 +302,7 @@ class RecordingScope {
         callback_(at::addThreadLocalCallback(Recorder::fused_kernel_callback())) {
     c10::impl::tls_set_dispatch_key_included(recording_key, true);
   }
-  RecordingScope(const RecordingScope&) = delete;
-  RecordingScope& operator=(const RecordingScope&) = delete;
+  RecordingScope(RecordingScope&&) = delete;
   ~RecordingScope() {
     c10::impl::tls_set_dispatch_key_included(recording_key, false);
     quietly([&] { at::removeCallback(callback_); });

@@ -100,7 +100,7 @@ class Rollback {
   }
 
   /// Leaves to others the suspects that have `changed` since they were last seen, or have not.
-  void acquit(bool changed) {
+  void dismiss_suspects(bool changed) {
     for (Region& region : regions_) {
       if (region.whose != Whose::suspect) continue;
       const bool theirs = differs(region, region.seen) == changed;
@@ -110,20 +110,20 @@ class Rollback {
   }
 
   /// Undoes the suspects' changes, so that one more run can show whether it repeats them.
-  void put_on_trial() {
+  void undo_suspects() {
     for (Region& region : regions_) {
       if (region.whose != Whose::suspect) continue;
-      region.whose = Whose::on_trial;
+      region.whose = Whose::undone;
       write(region, region.before);
     }
   }
 
   /// After that run: a change that came again is the body's, and any other is put back. Gives the
   /// label of a region that the body had written once before it was saved.
-  std::optional<std::string> end_trial() {
+  std::optional<std::string> confirm_suspects() {
     std::optional<std::string> missed;
     for (Region& region : regions_) {
-      if (region.whose != Whose::on_trial) continue;
+      if (region.whose != Whose::undone) continue;
       if (differs(region, region.before)) {
         region.whose = Whose::body;
         if (region.late) missed = region.label;
@@ -193,7 +193,7 @@ class Rollback {
 
  private:
   /// Who has written to a region.
-  enum class Whose : std::uint8_t { nobody, suspect, on_trial, body, others };
+  enum class Whose : std::uint8_t { nobody, suspect, undone, body, others };
 
   /// The bytes of a tensor's elements, without the gaps between them.
   struct Region {

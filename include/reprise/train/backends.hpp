@@ -2,6 +2,7 @@
 
 // From torchrun's variables to one of libtorch's two backends.
 
+#include <ATen/Context.h>
 #include <dlfcn.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -9,12 +10,12 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <charconv>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -23,26 +24,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/core/config.hpp"
-#include "reprise/core/result.hpp"
-#include "reprise/cuda/status.hpp"
-
-#if REPRISE_HAS_CUDA && defined(USE_C10D_NCCL)
-#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-namespace reprise::detail {
-using NcclBackend = c10d::ProcessGroupNCCL;
-inline constexpr bool nccl_needs_device = false;
-}  // namespace reprise::detail
-#else
-#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
-namespace reprise::detail {
-using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
-/// This one refuses every collective until it is bound to a device, which connects the ranks.
-inline constexpr bool nccl_needs_device = true;
-}  // namespace reprise::detail
-#endif
-#endif
+#include "reprise/core/environment.hpp"
+#include "reprise/train/nccl.hpp"
 
 namespace reprise {
 
@@ -62,21 +45,14 @@ struct JoinOptions {
 
 namespace detail {
 
-using StorePointer = c10::intrusive_ptr<c10d::Store>;
-
 /// Later releases have several NCCL backends, such as `nccl2` and `nccl-lazy`.
 inline bool is_nccl(const c10d::Backend& backend) {
   return backend.getBackendName().starts_with("nccl");
 }
 
-inline std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
 inline int number_variable(const char* name, int least, int most,
                            std::optional<int> otherwise = std::nullopt) {
-  const std::string_view text = variable(name);
+  const std::string_view text = environment(name);
   if (text.empty() && otherwise) return *otherwise;
   int value = 0;
   const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -89,21 +65,21 @@ inline int number_variable(const char* name, int least, int most,
 
 inline StorePointer meet(int rank, int size, std::chrono::milliseconds timeout) {
   if (size == 1) return c10::make_intrusive<c10d::HashStore>();
-  const std::string host{variable("MASTER_ADDR")};
+  const std::string host{environment("MASTER_ADDR")};
   if (host.empty()) {
     raise(Errc::invalid_argument,
           "MASTER_ADDR is not set; start the program with torchrun --no-python, or set it");
   }
   c10d::TCPStoreOptions options;
   options.port = static_cast<std::uint16_t>(number_variable("MASTER_PORT", 1, 65535));
-  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.isServer = rank == 0 && environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.numWorkers = size;
   options.timeout = timeout;
   options.multiTenant = true;
   // torchrun's store outlives a restart, and one process may join more than once.
   static std::atomic<int> joins = 0;
   return c10::make_intrusive<c10d::PrefixStore>(
-      c10::str("reprise/", variable("TORCHELASTIC_RESTART_COUNT"), '/', joins++),
+      c10::str("reprise/", environment("TORCHELASTIC_RESTART_COUNT"), '/', joins++),
       c10::make_intrusive<c10d::TCPStore>(host, options));
 }
 
@@ -132,37 +108,10 @@ inline std::shared_ptr<c10d::Backend> make_gloo(const StorePointer& store, int r
           [storage](c10d::Backend* backend) { backend->~Backend(); }};
 }
 
-#if REPRISE_HAS_CUDA && defined(USE_C10D_NCCL)
-inline constexpr bool has_nccl = true;
-
-inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& store, int rank, int size,
-                                                std::chrono::milliseconds timeout) {
-  // Registering a graph's buffers involves every rank, and one rank may capture alone.
-  setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
-  auto options = NcclBackend::Options::create();
-  options->timeout = timeout;
-  const auto owner = c10::make_intrusive<NcclBackend>(store, rank, size, options);
-  if constexpr (nccl_needs_device) {
-    owner->setBoundDeviceId(c10::Device{at::kCUDA, c10::cuda::current_device()});
-  }
-  return {owner.get(), [owner](c10d::Backend* backend) { quietly([&] { backend->shutdown(); }); }};
-}
-#else
-inline constexpr bool has_nccl = false;
-
-inline std::shared_ptr<c10d::Backend> make_nccl(const StorePointer& /*store*/, int /*rank*/,
-                                                int /*size*/,
-                                                std::chrono::milliseconds /*timeout*/) {
-  raise(Errc::library_not_found,
-        "this program was compiled without NCCL; define USE_C10D_NCCL with libtorch's nccl.h in "
-        "reach, or use Gloo");
-}
-#endif
-
 inline std::pair<std::shared_ptr<c10d::Backend>, c10::Device> join_from_environment(
     const JoinOptions& options) {
   constexpr int most = std::numeric_limits<int>::max();
-  const bool alone = variable("RANK").empty() && variable("WORLD_SIZE").empty();
+  const bool alone = environment("RANK").empty() && environment("WORLD_SIZE").empty();
   const int size = alone ? 1 : number_variable("WORLD_SIZE", 1, most);
   const int rank = alone ? 0 : number_variable("RANK", 0, size - 1);
   const int local_rank = number_variable("LOCAL_RANK", 0, most, rank);
@@ -174,16 +123,12 @@ inline std::pair<std::shared_ptr<c10d::Backend>, c10::Device> join_from_environm
 
   c10::Device device = options.device.value_or(at::kCPU);
   if (device.is_cuda() || options.transport == Transport::nccl) require_cuda("this process group");
-  int gpus = 0;
-#if REPRISE_HAS_CUDA
-  gpus = c10::cuda::device_count();
-  if (gpus > 0 && (!options.device || (device.is_cuda() && !device.has_index()))) {
-    device = {at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % gpus)};
+  const bool has_gpu = REPRISE_HAS_CUDA && at::hasCUDA();
+  const int gpus = has_gpu ? c10::impl::VirtualGuardImpl{at::kCUDA}.deviceCount() : 0;
+  if (has_gpu && (!options.device || (device.is_cuda() && !device.has_index()))) {
+    device = {at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % std::max(gpus, 1))};
   }
-  if (device.is_cuda()) c10::cuda::set_device(device.index());
-#else
-  (void)local_rank;
-#endif
+  if (device.is_cuda()) c10::impl::VirtualGuardImpl{at::kCUDA}.setDevice(device);
   if (options.transport == Transport::nccl && !device.is_cuda()) {
     raise(Errc::invalid_argument, "NCCL cannot reduce on ", device, "; use Gloo, or a GPU");
   }

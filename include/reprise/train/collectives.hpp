@@ -19,8 +19,7 @@ class Collectives {
   using Finish = std::function<void()>;
 
   Collectives() = default;
-  Collectives(const Collectives&) = delete;
-  Collectives& operator=(const Collectives&) = delete;
+  Collectives(Collectives&&) = delete;
   virtual ~Collectives() = default;
 
   /// Whether the collectives are stream work that a graph can hold.

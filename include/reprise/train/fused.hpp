@@ -19,28 +19,12 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/core/config.hpp"
 #include "reprise/core/result.hpp"
+#include "reprise/cuda/backend.hpp"
 #include "reprise/trace/interceptor.hpp"
 #include "reprise/train/rules.hpp"
 
-#if REPRISE_HAS_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
-#endif
-
 namespace reprise::detail {
-
-/// Whether the current stream of `device` is being captured, by this library or by hand.
-inline bool stream_is_capturing([[maybe_unused]] c10::Device device) {
-#if REPRISE_HAS_CUDA
-  if (!device.is_cuda()) return false;
-  const c10::cuda::CUDAGuard guard{device};
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-#else
-  return false;
-#endif
-}
 
 /// What is made in this scope is outside memory to a recorder, as if it had been there all along.
 class OutsideTheBody {
@@ -117,11 +101,11 @@ class FusedOptimizer {
   /// Makes the state of every trainable parameter, and sends changed learning rates to the device
   /// on the current stream. Only a graph captured by hand needs this: call it before the capture
   /// and before each replay.
-  virtual Result<void> prepare() = 0;
+  virtual Result<void> prepare() {
+    return attempt(Errc::invalid_state, "could not prepare the optimizer", [&] { make_state(); });
+  }
 
   virtual ~FusedOptimizer() = default;
-  FusedOptimizer(const FusedOptimizer&) = delete;
-  FusedOptimizer& operator=(const FusedOptimizer&) = delete;
 
  protected:
   FusedOptimizer() = default;
@@ -140,7 +124,7 @@ class FusedOptimizer {
     });
     const bool exists = rate != rates_.end();
     if (exists && rate->sent == wanted) return rate->tensor;
-    if (exists && recording() && stream_is_capturing(device)) return rate->tensor;  // Sent later.
+    if (exists && recording() && is_capturing(device)) return rate->tensor;  // Sent later.
     refuse_during_capture(device, "learning rate");
     const OutsideTheBody outside;
     if (exists) {
@@ -152,7 +136,7 @@ class FusedOptimizer {
   }
 
   static void refuse_during_capture(c10::Device device, const char* what) {
-    if (!stream_is_capturing(device)) return;
+    if (!is_capturing(device)) return;
     raise(Errc::invalid_state, "the optimizer's ", what,
           " is not on the device yet, and a graph would set it anew on every replay; call the "
           "optimizer's prepare() before the capture begins");
@@ -197,6 +181,7 @@ class FusedOptimizer {
   };
 
   [[nodiscard]] virtual const torch::optim::Optimizer& stock() const = 0;
+  virtual void make_state() = 0;
   /// Appends all that a graph of `update` freezes.
   virtual void describe(std::vector<std::int64_t>& key) const = 0;
   /// One step with the given gradients. With a `divisor` it may overwrite them.

@@ -44,18 +44,6 @@ class Fused : public Rule::Stock, public FusedOptimizer {
     return loss;
   }
 
-  Result<void> prepare() override {
-    return attempt(Errc::invalid_state, "could not prepare the optimizer", [&] {
-      for (std::size_t group = 0; group < this->param_groups_.size(); ++group) {
-        for (const at::Tensor& param : this->param_groups_[group].params()) {
-          if (!param.requires_grad()) continue;
-          state_of(param, Rule::moments_needed(options_of(group)));
-          if (param.is_cuda()) device_rate(group, param.device());
-        }
-      }
-    });
-  }
-
   /// Writes the stock optimizer's format. The host waits for the step counts.
   void save(torch::serialize::OutputArchive& archive) const override {
     Stock plain{this->param_groups_, static_cast<const Options&>(*this->defaults_)};
@@ -123,6 +111,16 @@ class Fused : public Rule::Stock, public FusedOptimizer {
   }
 
   [[nodiscard]] const torch::optim::Optimizer& stock() const override { return *this; }
+
+  void make_state() override {
+    for (std::size_t group = 0; group < this->param_groups_.size(); ++group) {
+      for (const at::Tensor& param : this->param_groups_[group].params()) {
+        if (!param.requires_grad()) continue;
+        state_of(param, Rule::moments_needed(options_of(group)));
+        if (param.is_cuda()) device_rate(group, param.device());
+      }
+    }
+  }
 
   void describe(std::vector<std::int64_t>& key) const override {
     describe_parameters(*this, key);
@@ -213,7 +211,7 @@ class Fused : public Rule::Stock, public FusedOptimizer {
       const Options& options = options_of(group);
       const c10::Device device = batch.params.front().device();
       const at::Tensor rate = device.is_cuda() ? device_rate(group, device) : at::Tensor{};
-      batch.for_graph = rate.defined() && (recording() || stream_is_capturing(device));
+      batch.for_graph = rate.defined() && (recording() || is_capturing(device));
       apply_conformed(std::move(batch), [&](const Update& conformed) {
         if (conformed.for_graph) {
           Rule::apply(options, conformed, rate);
@@ -259,6 +257,12 @@ class Fused : public Rule::Stock, public FusedOptimizer {
     }
   }
 };
+
+#ifdef REPRISE_SEPARATE_COMPILATION
+extern template class Fused<SgdRule>;
+extern template class Fused<AdamRule>;
+extern template class Fused<AdamWRule>;
+#endif
 
 }  // namespace detail
 

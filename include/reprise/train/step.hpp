@@ -1,6 +1,5 @@
 #pragma once
 
-#include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
@@ -10,15 +9,37 @@
 #include <optional>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
-#include "reprise/core/bundle.hpp"
-#include "reprise/core/result.hpp"
-#include "reprise/graph/graphed.hpp"
+#include "reprise/cache/any_graphed.hpp"
+#include "reprise/core/config.hpp"
+#include "reprise/train/handover.hpp"
 #include "reprise/train/options.hpp"
-#include "reprise/train/trainer.hpp"
 
 namespace reprise {
+namespace detail {
+
+/// A `TrainStep` without its types.
+class AnyStep {
+ public:
+  virtual ~AnyStep() = default;
+
+  /// `take_outputs` is given the results of each pass over the batch, and gives back their
+  /// `Handover`.
+  virtual void step(const Flat& batch, c10::function_ref<Handover(Bundled&&)> take_outputs) = 0;
+  /// Those that hold forward and backward; null before the first call.
+  [[nodiscard]] virtual const AnyGraphed* graphs() const = 0;
+  [[nodiscard]] virtual std::int64_t accumulated() const = 0;
+  [[nodiscard]] virtual at::Tensor loss_scale() const = 0;
+  virtual void save(torch::serialize::OutputArchive& archive) = 0;
+  virtual void load(torch::serialize::InputArchive& archive) = 0;
+};
+
+/// `result_paths` are those of a pair: the outputs of `loss`, and a `Handover`.
+REPRISE_DECL std::unique_ptr<AnyStep> make_step(std::unique_ptr<Body> loss, PathsOf result_paths,
+                                                torch::optim::Optimizer& optimizer,
+                                                TrainOptions options);
+
+}  // namespace detail
 
 /// Forward, backward, all-reduce, clipping and update, as one graph for each kind of batch.
 /// Made by `train_step`. One thread at a time may use it.
@@ -26,23 +47,23 @@ template <class Batch, class Out = at::Tensor>
 class TrainStep {
  public:
   TrainStep(std::function<Out(const Batch&)> loss, torch::optim::Optimizer& optimizer,
-            TrainOptions options = {})
-      : parts_(std::make_unique<Parts>(std::move(loss), optimizer, std::move(options))) {}
+            TrainOptions options = {}) {
+    if constexpr (detail::require_body<decltype(loss), Batch>()) {
+      step_ = detail::make_step(detail::make_body<Batch>(std::move(loss)),
+                                &detail::paths_of<Results>, optimizer, std::move(options));
+    }
+  }
 
   /// Enqueues one step on the current stream and gives the body's outputs, detached. The host does
   /// not wait, except for a capture or recheck, for Gloo, and for an overflow check ahead of an
   /// optimizer of libtorch's own.
   [[nodiscard]] Result<Out> operator()(const Batch& batch) {
     return detail::attempt(Errc::body_threw, "the training step threw", [&] {
-      Parts& own = parts();
       std::optional<Out> first;
-      own.trainer.step([&] {
-        auto [out, handover] = or_throw(own.graphs_for(batch)(batch));
-        detail::Flat flat;
-        detail::flatten(out, flat);
-        at::Tensor loss = *flat.leaves.front().tensor;
+      get().step(detail::flat_of(batch), [&](detail::Bundled&& results) {
+        auto [out, handover] = detail::unflatten<Results>(std::move(results));
         if (!first) first.emplace(std::move(out));
-        return std::pair{std::move(loss), std::move(handover)};
+        return detail::Handover{std::move(handover)};
       });
       return *std::move(first);
     });
@@ -50,81 +71,38 @@ class TrainStep {
 
   /// Of the graphs that hold forward and backward.
   [[nodiscard]] GraphedStats stats() const {
-    return parts_ && parts_->graphs ? parts_->graphs->stats() : GraphedStats{};
+    return step_ && step_->graphs() ? step_->graphs()->stats() : GraphedStats{};
   }
   /// Of the latest of those graphs, if there is one.
   [[nodiscard]] std::optional<Report> report() const {
-    return parts_ && parts_->graphs ? parts_->graphs->report() : std::nullopt;
+    return step_ && step_->graphs() ? step_->graphs()->report() : std::nullopt;
   }
   /// Calls since the last update; 0 right after one, which is when a scheduler should step.
-  [[nodiscard]] std::int64_t accumulated() const {
-    return parts_ ? parts_->trainer.accumulated() : 0;
-  }
+  [[nodiscard]] std::int64_t accumulated() const { return step_ ? step_->accumulated() : 0; }
   /// The live device scalar. Undefined without float16 autocast, and before the first call.
-  [[nodiscard]] at::Tensor loss_scale() const {
-    return parts_ ? parts_->trainer.scaler().scale() : at::Tensor{};
-  }
+  [[nodiscard]] at::Tensor loss_scale() const { return step_ ? step_->loss_scale() : at::Tensor{}; }
 
   /// For `torch::save` and `torch::load`: the loss scale, and gradients accumulated so far.
   friend torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
                                                      const TrainStep& step) {
-    step.parts().trainer.save(archive);
+    step.get().save(archive);
     return archive;
   }
   friend torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
                                                     TrainStep& step) {
-    step.parts().trainer.load(archive);
+    step.get().load(archive);
     return archive;
   }
 
  private:
-  using Pass = std::pair<Out, detail::Handover>;
-  using Graphs = Graphed<Batch, Pass>;
+  using Results = std::pair<Out, detail::Handover>;
 
-  struct Parts {
-    Parts(std::function<Out(const Batch&)> body, torch::optim::Optimizer& optimizer,
-          TrainOptions options)
-        : loss(std::move(body)), trainer(optimizer, std::move(options)) {}
-
-    Pass pass(const Batch& batch) {
-      const Out out = [&] {
-        const c10::AutoGradMode with_grad{true};
-        const detail::AutocastScope autocast = trainer.autocast();
-        return loss(batch);
-      }();
-      detail::Flat flat;
-      detail::flatten(out, flat);
-      std::vector<at::Tensor> outputs = detail::Trainer::outputs_of(flat);
-      detail::Handover handover = trainer.backward(outputs.front());
-      return {detail::unflatten<Out>(outputs.data(), flat.extents), std::move(handover)};
-    }
-
-    Graphs make(GraphedOptions options) {
-      return graphed<Batch>([this](const Batch& batch) { return pass(batch); }, std::move(options));
-    }
-
-    Graphs& graphs_for(const Batch& batch) {
-      if (graphs) return *graphs;
-      if (!trainer.captures_collectives()) return graphs.emplace(make(trainer.graphed_options()));
-      return graphs.emplace(make(trainer.rehearsed_options([&] {
-        Graphs twin = make(trainer.graphed_options());
-        or_throw(twin.prepare({batch}));
-        const std::optional<Report> report = twin.report();
-        return report && report->overlapped;
-      })));
-    }
-
-    std::function<Out(const Batch&)> loss;
-    detail::Trainer trainer;
-    std::optional<Graphs> graphs;  // Last: graphs must die before the trainer's communicator.
-  };
-
-  [[nodiscard]] Parts& parts() const {
-    if (!parts_) detail::raise(Errc::invalid_state, "this step was moved from; use the new one");
-    return *parts_;
+  [[nodiscard]] detail::AnyStep& get() const {
+    if (!step_) detail::raise(Errc::invalid_state, "this step was moved from; use the new one");
+    return *step_;
   }
 
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<detail::AnyStep> step_;
 };
 
 /// `loss` maps a `Batch` to the loss, or to a bundle of outputs whose first tensor is the loss.
@@ -144,3 +122,7 @@ template <class Batch, class F>
 }
 
 }  // namespace reprise
+
+#ifndef REPRISE_SEPARATE_COMPILATION
+#include "reprise/train/trainer.hpp"
+#endif

@@ -22,6 +22,9 @@ Function as_function(Runner runner) {
 Library this_copy() {
   return {
       .process = []() -> const void* { return &reprise::detail::process(); },
+      .newer_process = []() -> const void* {
+        return reprise::detail::find_or_create_process(reprise::detail::process_version + 1);
+      },
       .private_address = []() -> const void* { return reprise::detail::intern("name").data(); },
       .check = [](Function body,
                   const at::Tensor& x) { return reprise::check(std::move(body), x); },

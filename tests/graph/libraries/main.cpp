@@ -48,6 +48,15 @@ TEST_CASE("an Exception from one library keeps its code in the other") {
   }
 }
 
+TEST_CASE("a library that comes after one of another release says so" *
+          doctest::test_suite("other-release")) {
+  REQUIRE(first().newer_process() != nullptr);
+  const std::vector<reprise::Error> errors = second().check(affine, at::ones({4}));
+  REQUIRE_EQ(errors.size(), 1);
+  CHECK_ERROR(errors[0], invalid_state, "another library", "version 2", "version 1",
+              "same release");
+}
+
 GPU_TEST("each library captures a graph of the other and destroys one meanwhile") {
   const test::Mlp model{at::kCUDA};
   const auto noisy = [&](const Tensor& x) { return model(x) + at::rand_like(x); };

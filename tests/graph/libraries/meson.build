@@ -1,5 +1,5 @@
 # Without the precompiled header, which is built for programs.
-hidden = {'dependencies': reprise_dep, 'gnu_symbol_visibility': 'inlineshidden'}
+hidden = {'dependencies': header_only_dep, 'gnu_symbol_visibility': 'inlineshidden'}
 one_copy = static_library('one_copy', 'library.cpp', pic: true, kwargs: hidden)
 copies = []
 foreach name : ['first', 'second']
@@ -12,6 +12,13 @@ foreach name : ['first', 'second']
   )
 endforeach
 
-two_libraries = executable('two_libraries', 'main.cpp', link_with: copies, dependencies: test_dep)
-test('two shared libraries', two_libraries, args: '--test-suite-exclude=gpu', timeout: 120)
+two_libraries = executable(
+  'two_libraries',
+  'main.cpp',
+  link_with: copies,
+  include_directories: '../..',
+  dependencies: [plain_program_dep, doctest_dep],
+)
+test('two shared libraries', two_libraries, args: '--test-suite-exclude=gpu,other-release', timeout: 120)
+test('a library of another release', two_libraries, args: '--test-suite=other-release', timeout: 120)
 test('two shared libraries on a GPU', two_libraries, args: '--test-suite=gpu', suite: 'gpu', timeout: 120)

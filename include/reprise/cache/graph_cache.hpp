@@ -1,0 +1,349 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "reprise/cache/any_graphed.hpp"
+#include "reprise/cache/eager.hpp"
+#include "reprise/cache/eager_gate.hpp"
+#include "reprise/cache/fallback.hpp"
+#include "reprise/cache/key.hpp"
+#include "reprise/cache/recheck.hpp"
+#include "reprise/cache/request.hpp"
+#include "reprise/cache/settings.hpp"
+#include "reprise/cache/stride_check.hpp"
+
+namespace reprise::detail {
+
+/// Finds the graph for each call, has it made, or runs the body eagerly.
+class GraphCache final : public AnyGraphed {
+ public:
+  GraphCache(std::unique_ptr<Body> body, GraphedOptions options)
+      : body_(std::move(body)),
+        options_(std::move(options)),
+        bad_options_(resolve(options_)),
+        admission_(credit_for(options_)) {}
+
+  Bundled call(Flat&& in, bool is_call) override {
+    if (bad_options_) throw Exception{*bad_options_};
+    Bundled out;
+    Request request{in, out, is_call, device_for(in)};
+    EagerGate::Call call{gate_};
+    // Inside a capture the body may be this very object's, whose locks are held.
+    const bool captured = inside_capture(request.device);
+    const bool graphable =
+        options_.enabled && request.device.is_cuda() && !captured && !call.interrupts();
+    require_valid(in, *body_, request.device, graphable && !options_.fallback);
+
+    if (graphable) append_host_state(request.key, options_);
+    request.plan = plans_.find(options_.buckets, in, body_->input_paths);
+    const bool fits = !request.plan || request.plan->fit(in, request.fit);
+    const auto run = [&] {
+      out = run_eagerly(*body_, in, request.device);
+      if (!captured) ++eager_calls_;
+    };
+    if (graphable) {
+      call_on_gpu(request, call, fits && is_graphable(in), run);
+    } else if (is_call) {
+      run();
+    }
+    return out;
+  }
+
+  [[nodiscard]] GraphedStats stats() const override {
+    const std::scoped_lock lock{mutex_};
+    GraphedStats result = stats_;
+    result.replays = admission_.replays();
+    result.eager_calls = eager_calls_;
+    result.graphs = table_.graphs.size();
+    result.bytes = table_.bytes();
+    return result;
+  }
+
+  [[nodiscard]] std::optional<Report> report() const override {
+    const std::scoped_lock lock{mutex_};
+    if (table_.graphs.size() == 0) return std::nullopt;
+    return std::prev(table_.graphs.end())->second->graph->report;
+  }
+
+  void clear() override {
+    const std::scoped_lock lock{mutex_};
+    // The call that this one interrupts may be using a graph.
+    clear_due_ = EagerGate::Call{gate_}.interrupts() && options_.enabled;
+    if (!clear_due_) forget();
+  }
+
+ private:
+  /// The graphs whose calls take turns. Its lock is held while one of them is enqueued.
+  struct Instance {
+    std::mutex mutex;
+    SharedPool pool;
+  };
+
+  /// The locks of one call. A replay gives up the first before it launches.
+  struct Turn {
+    std::unique_lock<std::recursive_mutex> table;
+    Instance* instance = nullptr;
+    std::unique_lock<std::mutex> launch{};
+  };
+
+  enum class Outcome : std::uint8_t { served, eager, again };
+
+  void call_on_gpu(Request& request, EagerGate::Call& call, bool replayable,
+                   c10::function_ref<void()> run_eagerly) {
+    const bool recursive = call.move_outer_aside();
+    if (replayable) {
+      append_call(request.key, request.in, request.plan.get(), request.fit);
+      const std::uint64_t device = std::uint64_t{1} << (request.device.index() % 64);
+      if ((compiled_for_ & device) == 0) {
+        compile_ahead(request.device);
+        compiled_for_ |= device;
+      }
+    }
+    Turn turn{std::unique_lock{mutex_}};
+    const std::size_t index = instance_of_stream_.find(request.device, options_.instances);
+    request.key.append({request.device.index(), static_cast<std::int64_t>(index)});
+    turn.instance = &instances_[{index, request.device.index()}];
+    resume(turn);
+    LaunchOrder& order = *turn.instance->pool.order;
+    if (recursive) order.join(request.device);
+
+    Outcome outcome = replayable ? Outcome::again : Outcome::eager;
+    for (bool fresh = false; outcome == Outcome::again; fresh = true)
+      outcome = serve(request, turn, fresh);
+    if (request.notice) {
+      turn.launch.unlock();
+      turn.table.unlock();
+      notices_.tell(*request.notice, options_.on_fallback);
+    }
+    if (outcome == Outcome::served || !request.is_call) return;
+
+    if (!turn.table) resume(turn);
+    if (stateful_) wait_for_launches(turn);
+    order.join(request.device);
+    call.begin_eager();
+    turn.launch.unlock();
+    turn.table.unlock();
+    const auto publish = finally([&] { order.join(request.device); });
+    run_eagerly();
+  }
+
+  /// Takes both locks, in their order.
+  void resume(Turn& turn) {
+    turn.launch = {};
+    if (!turn.table) turn.table.lock();
+    if (std::exchange(clear_due_, false)) forget();
+    // Calls that write the same state must not be enqueued at the same time.
+    if (stateful_ && !gate_.close(std::chrono::seconds{10})) {
+      raise(Errc::invalid_state,
+            "an eager call of this Graphed has kept this one waiting for ten seconds; a body that "
+            "writes state must not wait for another thread's call of its own Graphed");
+    }
+    turn.launch = std::unique_lock{turn.instance->mutex};
+  }
+
+  /// Until the other instances have enqueued their replays. No more begin during this turn.
+  void wait_for_launches(const Turn& turn) {
+    for (auto& [name, other] : instances_) {
+      if (&other == turn.instance) continue;
+      const std::scoped_lock done{other.mutex};
+    }
+  }
+
+  /// Waits for all calls, which a warm-up would roll back. False if an eager one does not return.
+  [[nodiscard]] EagerGate::Closed quiesce(const Turn& turn) {
+    EagerGate::Closed closed = gate_.close(std::chrono::seconds{1});
+    if (!closed) return closed;
+    wait_for_launches(turn);
+    for (auto& [name, instance] : instances_) instance.pool.order->drain();
+    return closed;
+  }
+
+  void forget() {
+    table_.clear();
+    admission_.forgive();
+  }
+
+  /// `fresh` tells that an earlier round of this call has made or dropped a graph.
+  Outcome serve(Request& request, Turn& turn, bool fresh) {
+    const auto* found = table_.graphs.find(request.key);
+    const std::shared_ptr<CachedGraph> entry = found != nullptr ? *found : nullptr;
+    const CutRule* rule = request.own_rule ? &*request.own_rule : nullptr;
+    const bool padded = request.fit.padded();
+    if (entry && padded && rule == nullptr) rule = entry->history->rule_for(request.fit);
+    if (!entry || (padded && rule == nullptr)) return on_miss(request, turn, entry.get());
+    if (!request.is_call) return Outcome::served;
+
+    Executable& graph = *entry->graph;
+    const auto judge_strides = [&]() -> std::optional<bool> {
+      const EagerGate::Closed alone = quiesce(turn);
+      if (!alone) return std::nullopt;
+      return strides_are_harmless(graph, *body_, request.in, options_.capture);
+    };
+    if (unserved_layout(graph, request.in, judge_strides)) return Outcome::eager;
+
+    const Cuts sizes = padded ? rule->cuts(request.fit) : Cuts{};
+    const Cuts* cuts = padded ? &sizes : nullptr;
+    // A recheck does not wait for another thread's capture, but leaves it to a later call.
+    std::optional<CaptureLock> right;
+    const bool due = !fresh && options_.recheck != 0 && entry->unchecked + 1 >= options_.recheck &&
+                     right.emplace(std::try_to_lock).owns();
+    due ? wait_for_launches(turn) : turn.table.unlock();
+    try {
+      due ? graph.admit(request.in) : graph.call(request.in, request.out, cuts);
+    } catch (const Exception& thrown) {
+      request.out = {};
+      // Arguments that alias each other are no trouble for an eager call.
+      if (thrown.code() == Errc::invalid_argument) return Outcome::eager;
+      if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
+      right.reset();
+      resume(turn);
+      // The others would keep the old weights in memory until their own next call.
+      table_.graphs.erase_if(
+          [&](const auto& other) { return other == entry || other->graph->is_stale(); });
+      return fresh && entry->replays == 0 ? Outcome::eager : Outcome::again;
+    }
+    due ? run_recheck(request, *entry, cuts) : void(++entry->unchecked);
+    admission_.on_replay(++entry->replays);
+    return Outcome::served;
+  }
+
+  [[gnu::cold]] void run_recheck(const Request& request, CachedGraph& entry, const Cuts* cuts) {
+    const Rechecked found = recheck(*entry.graph, entry.outline, *body_, request.in, request.out,
+                                    cuts, options_.capture.rollback, entry.unchecked);
+    if (found.change) {
+      forget();  // The other graphs have frozen the same state.
+      throw Exception{*found.change};
+    }
+    if (!found.replayed) ++stats_.rechecks;
+    entry.unchecked = 0;
+    if (found.outdated) table_.graphs.erase(request.key);
+  }
+
+  [[gnu::cold]] Outcome on_miss(Request& request, const Turn& turn, const CachedGraph* entry) {
+    const std::shared_ptr<History> history =
+        entry != nullptr ? entry->history : table_.history_of(request.key);
+    const Miss miss{.graph = entry == nullptr,
+                    .rule = request.fit.padded() && !request.own_rule &&
+                            history->rule_for(request.fit) == nullptr};
+    switch (respond(miss, request.is_call, *history, options_, admission_.patience())) {
+      case Response::refuse:
+        return give_up(history->failure ? *history->failure : *history->padding_failure, request);
+      case Response::run_eagerly:
+        ++history->eager_calls;
+        return Outcome::eager;
+      case Response::check_host_state:
+        return check_host_state(request, turn, *history);
+      case Response::capture:
+        break;
+    }
+    const EagerGate::Closed alone = quiesce(turn);
+    if (!alone && request.is_call) return Outcome::eager;
+    if (!alone)
+      raise(Errc::invalid_state,
+            "an eager call of this Graphed does not return; prepare again later");
+
+    Made made = make_missing(miss, request, *body_, options_, turn.instance->pool);
+    if (made.verdict) {
+      history->learn(*made.verdict);
+      request.own_rule = made.verdict->rule;
+    }
+    if (made.graph) return add(std::move(made), request, turn.instance->pool, history);
+    if (made.failure && is_lasting(made.failure->code)) {
+      return give_up((made.padding_failed ? history->padding_failure : history->failure)
+                         .emplace(*made.failure),
+                     request);
+    }
+    if (!made.failure && made.verdict) return Outcome::again;
+    if (!made.failure || options_.fallback) admission_.on_capture();
+    if (made.failure) return give_up(*made.failure, request);
+    eager_calls_ += made.has_run ? 1 : 0;
+    return made.has_run ? Outcome::served : Outcome::eager;
+  }
+
+  Outcome add(Made made, Request& request, const SharedPool& pool,
+              const std::shared_ptr<History>& history) {
+    const Executable& graph = *made.graph;
+    stateful_ = stateful_ || graph.stateful;
+    table_.graphs[request.key] = std::make_shared<CachedGraph>(CachedGraph{
+        std::move(made.graph), history, std::move(made.outline),
+        graph.shares_pool ? &pool : nullptr, graph.report.pool_bytes + graph.report.staging_bytes});
+    history->eager_calls = 0;
+    ++stats_.captures;
+    // The check for host state has been charged for already.
+    const bool paid = history->host_state.passed() && !std::exchange(history->captured, true);
+    if (request.is_call && !paid) admission_.on_capture();
+
+    const bool alone = table_.graphs.size() == 1;
+    const std::size_t bytes = table_.bytes();
+    const std::size_t evicted = table_.evict(options_);
+    stats_.evictions += evicted;
+    if (!alone || evicted == 0) return Outcome::again;
+    history->failure =
+        Obstacle{Errc::limit_exceeded,
+                 c10::str("one graph takes ", bytes, " bytes but GraphedOptions::max_bytes is ",
+                          options_.max_bytes),
+                 "raise it, or set `fallback`"};
+    return give_up(*history->failure, request);
+  }
+
+  /// Serves the call eagerly, and learns from it whether the body can be captured.
+  [[gnu::cold]] Outcome check_host_state(Request& request, const Turn& turn, History& history) {
+    std::optional<RecordedCall> call;
+    wait_for_launches(turn);
+    try {
+      (void)signature_of("input", request.in, body_->input_paths, request.device);
+      call.emplace(open_context(request.device), false);
+    } catch (...) {
+      return give_up(history.failure.emplace(current_obstacle()), request);
+    }
+    HostStateCheck& check = history.host_state;
+    if (check.calls() == 0) admission_.on_capture();
+    turn.instance->pool.order->join(request.device);
+    call->run(*body_, request.in, eager_inputs(request.in, request.device));
+    request.out = call->outputs;
+    ++eager_calls_;
+
+    const std::optional<Obstacle> obstacle = call->obstacle();
+    history.failure = check.add({at::DimVector{c10::IntArrayRef{request.fit.sizes}},
+                                 call->outline(), obstacle, call->kept});
+    if (const auto& reason = history.failure ? history.failure : obstacle) {
+      stats_.fallbacks += check.calls() - std::exchange(history.counted, check.calls());
+      if (notices_.is_new(*reason)) request.notice = reason;
+    }
+    return Outcome::served;
+  }
+
+  /// Throws, unless the options ask for an eager call instead.
+  Outcome give_up(const Obstacle& obstacle, Request& request) {
+    if (!options_.fallback) throw Refusal{obstacle};
+    if (request.is_call) ++stats_.fallbacks;
+    if (notices_.is_new(obstacle)) request.notice = obstacle;
+    return Outcome::eager;
+  }
+
+  std::unique_ptr<Body> body_;
+  GraphedOptions options_;
+  std::optional<Error> bad_options_;
+  BucketPlans plans_;
+  Admission admission_;
+  std::atomic<std::size_t> eager_calls_ = 0;
+  std::atomic<std::uint64_t> compiled_for_ = 0;  ///< A bit for each device.
+  /// Guards all below. Recursive, for a body that asks for `stats`.
+  mutable std::recursive_mutex mutex_;
+  EagerGate gate_;
+  bool stateful_ = false;  ///< Some graph has written memory that outlasts a call.
+  bool clear_due_ = false;
+  GraphedStats stats_;
+  InstanceOfStream instance_of_stream_;
+  FallbackNotices notices_;
+  std::map<std::pair<std::size_t, c10::DeviceIndex>, Instance> instances_;
+  GraphTable table_;
+};
+
+}  // namespace reprise::detail

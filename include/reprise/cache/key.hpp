@@ -1,0 +1,105 @@
+#pragma once
+
+// What selects the graph for a call of a `Graphed`.
+
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "reprise/cache/buckets.hpp"
+
+namespace reprise::detail {
+
+/// Throws for an input that no call could take, or, if it is `for_graph`, no graph.
+inline void require_valid(const Flat& in, const Body& body, c10::Device device, bool for_graph) {
+  for (std::size_t i = 0; i < in.leaves.size(); ++i) {
+    const at::Tensor* tensor = in.leaves[i].tensor;
+    if (tensor == nullptr) continue;
+    if (!tensor->defined()) {
+      raise(Errc::input_mismatch, field_name("input", body.input_paths(in.extents).leaves[i]),
+            " is undefined; pass a tensor, or make the field a std::optional");
+    }
+    if (for_graph && (tensor->device() != device || !is_plain(*tensor))) {
+      (void)signature_of("input", in, body.input_paths, device);  // Throws, with the reason.
+    }
+  }
+}
+
+/// With nothing to compute there is nothing to capture.
+inline bool is_graphable(const Flat& in) {
+  bool any = false;
+  for (const Leaf& leaf : in.leaves) {
+    if (leaf.tensor == nullptr) continue;
+    if (leaf.tensor->is_nested() || leaf.tensor->numel() > 0) return true;
+    any = true;
+  }
+  return !any;
+}
+
+/// Adds the user's `key`, and the flags of the `modules`.
+inline void append_host_state(CacheKey& key, const GraphedOptions& options) {
+  options.key.append_to(key);
+  // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
+  std::int64_t count = 0;
+  bool last = false;
+  for (const ModuleRef& module : options.modules) {
+    module.for_each_mode([&](bool training) {
+      if (std::exchange(last, training) != training) key.push_back(count);
+      ++count;
+    });
+  }
+}
+
+/// Adds this thread's modes and the padded signature of `in` to the user's part of the key.
+inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit) {
+  const auto autocast = autocast_mode();
+  key.push_back(std::ssize(key));
+  key.push_back((at::GradMode::is_enabled() ? 1 : 0) + (c10::InferenceMode::is_enabled() ? 2 : 0) +
+                (autocast ? 4 * (1 + static_cast<int>(*autocast)) : 0));
+  key.append(in.extents.begin(), in.extents.end());
+  for (std::size_t i = 0; i < in.leaves.size(); ++i) {
+    if (in.leaves[i].kind == LeafKind::value) continue;
+    const at::Tensor& tensor = *in.leaves[i].tensor;
+    const bool plain = is_plain(tensor);
+    key.push_back(static_cast<std::int64_t>(tensor.scalar_type()) + (tensor.dim() << 8U) +
+                  ((tensor.get_device() + 1) << 16U) + (tensor.requires_grad() ? 1 << 30U : 0) +
+                  (plain ? 0 : 1 << 29U));
+    if (!plain) continue;
+    for (const std::int64_t size : tensor.sizes()) key.push_back(size);
+    if (in.leaves[i].kind == LeafKind::in_place) {
+      key.append(tensor.strides().begin(), tensor.strides().end());
+      key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
+    } else if (plan != nullptr) {
+      plan->pad(i, fit.buckets, key.end() - tensor.dim(), tensor.dim());
+    }
+  }
+}
+
+/// Streams take the instances of a graph in turn, and keep theirs.
+class InstanceOfStream {
+ public:
+  std::size_t find(c10::Device device, std::size_t count) {
+    if (count == 1) return 0;
+    const c10::Stream current = c10::impl::VirtualGuardImpl{device.type()}.getStream(device);
+    // The id of `cudaStreamPerThread`, which names another stream in each thread.
+    const bool per_thread = current.id() == 2;
+    const std::pair stream{current, per_thread ? std::this_thread::get_id() : std::thread::id{}};
+    auto found = std::find(streams_.begin(), streams_.end(), stream);
+    if (found == streams_.end()) {
+      if (streams_.size() == 256) streams_.clear();
+      found = streams_.insert(streams_.end(), stream);
+    }
+    return static_cast<std::size_t>(found - streams_.begin()) % count;
+  }
+
+ private:
+  std::vector<std::pair<c10::Stream, std::thread::id>> streams_;
+};
+
+}  // namespace reprise::detail

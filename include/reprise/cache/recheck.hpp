@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "reprise/cache/recorded_call.hpp"
+#include "reprise/capture/backend.hpp"
+
+namespace reprise::detail {
+
+struct Rechecked {
+  /// The body no longer does what was captured, and the call was undone.
+  std::optional<Error> change{};
+  /// The call stands, but the graph cannot serve the next one.
+  bool outdated = false;
+  /// There was no memory for an eager run, so the graph served the call.
+  bool replayed = false;
+};
+
+/// Serves a call of `graph` by running the body on the inputs that a replay would get, and compares
+/// what it does with what was captured. The graph has admitted `in`. `unchecked` counts the replays
+/// since the last comparison.
+[[gnu::cold]] inline Rechecked recheck(Executable& graph, const Outline& captured, Body& body,
+                                       const Flat& in, Bundled& out, const Cuts* cuts,
+                                       bool rollback, std::size_t unchecked) {
+  const Signature& signature = graph.input;
+  graph.order->join(signature.device);
+  RecordedCall call{open_context(signature.device), rollback};
+  Tensors inputs;
+  try {
+    inputs = or_throw(attempt(Errc::cuda_error, "could not copy the inputs",
+                              [&] { return Example{signature, in}.copy(); }));
+    call.run(body, in, inputs);
+  } catch (const Exception& thrown) {
+    const bool untouched = thrown.code() == Errc::out_of_memory &&
+                           graph.report.unattributed_nodes == 0 && (call.undo() || !graph.stateful);
+    if (!untouched) throw;
+    inputs.clear();
+    graph.call(in, out, cuts);
+    return {.replayed = true};
+  }
+
+  const Outline now = call.outline();
+  const std::vector<Error> changes = differences(captured, now);
+  // TorchScript may fuse a model anew at any time, which changes no result.
+  const bool fused_anew = now.steps.size() != captured.steps.size() &&
+                          (any_fused(now.steps) != any_fused(captured.steps));
+  if (!changes.empty() && !fused_anew) {
+    return {make_error(Errc::host_value_changes,
+                       "the body no longer does what was captured: ", changes.front().message(),
+                       ". Or name that state in GraphedOptions::key or modules. Up to ", unchecked,
+                       " earlier calls may be stale; this one was ",
+                       call.undo() ? "undone" : "not undone, for want of rollback or memory",
+                       ", and the next captures anew")};
+  }
+
+  out = call.outputs;
+  {
+    const at::NoGradGuard no_grad;
+    for (std::size_t i = 0; i < out.tensors.size(); ++i) {
+      if (out.kinds[i] == LeafKind::in_place) continue;
+      const at::Tensor result = out.tensors[i].detach().resolve_conj().resolve_neg();
+      out.tensors[i] = (cuts != nullptr ? corner(result, (*cuts)[i]) : result).clone();
+    }
+    const c10::InferenceMode any_tensor;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor* given = in.leaves[i].tensor;
+      if (graph.written[i]) given->copy_(corner(inputs[i], given->sizes()));
+    }
+  }
+  graph.order->join(signature.device);
+  graph.guard_gradients(in, out.tensors);
+  return {.outdated = fused_anew || !call.kept.empty()};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/context.hpp"
+#include "reprise/trace/rollback.hpp"
+
+namespace reprise::detail {
+
+/// An eager call under the recorder. Unlike a warm-up run it counts: it draws from the real
+/// generators, and its effects stay unless `undo` is called. The host waits at its end.
+class RecordedCall final : private Hooks {
+ public:
+  /// With `undoable`, what operators write is saved first, as far as there is memory for it.
+  RecordedCall(std::unique_ptr<CaptureContext> context, bool undoable)
+      : context_(std::move(context)),
+        rollback_(
+            [this](std::size_t bytes, c10::Device on) { return context_->scratch(bytes, on); }),
+        undoable_(undoable) {}
+
+  /// Throws what the body throws.
+  [[gnu::cold]] void run(Body& body, const Flat& in, const Tensors& inputs) {
+    const auto recorder = std::make_shared<Recorder>(context_->device(), static_cast<Hooks&>(*this),
+                                                     OnObstacle::note);
+    std::vector<std::size_t> holders;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      recorder->add_input(inputs[i], in.leaves[i].kind, i);
+      holders.push_back(holders_of(inputs[i]));
+    }
+    {
+      const auto finish = c10::make_scope_exit([&] {
+        recorded_call() = nullptr;
+        record = recorder->finish();
+      });
+      recorded_call() = &interruption_;
+      const auto allocations = context_->report_allocations(*recorder);
+      const BackwardOnThisThread backward_here;
+      const RecordingScope scope{recorder};
+      outputs = body.run(inputs, in.extents);
+      Bundled resolved = outputs;
+      const auto accepted = attempt(Errc::invalid_argument, "", [&] {
+        (void)accept_outputs(resolved, body.output_paths, context_->device());
+        recorder->add_outputs(resolved.tensors);
+      });
+      if (!accepted) bad_output_ = Obstacle::of(accepted.error());
+    }
+    find_kept(inputs, holders);
+  }
+
+  /// The first thing that would have stood against capturing this call.
+  [[nodiscard]] std::optional<Obstacle> obstacle() const {
+    if (interruption_) return Obstacle::of(*interruption_);
+    if (!record.obstacles.empty()) return record.obstacles.front();
+    const std::vector<Obstacle> later = obstacles_after(record, context_->device());
+    return later.empty() ? bad_output_ : later.front();
+  }
+
+  [[nodiscard]] Outline outline() const { return outline_of(record, context_->stream_handle()); }
+
+  /// Tells whether all that operators did could be undone.
+  bool undo() {
+    synchronize_streams(record);
+    rollback_.restore();
+    const std::scoped_lock swap_lock{process().random};
+    for (auto& [generator, offset] : offsets_) {
+      const std::scoped_lock lock{generator.mutex()};
+      move_to(generator, offset);
+    }
+    return undoable_;
+  }
+
+  Bundled outputs;
+  Record record;
+  /// The tensors of this call that the body has kept on the host, as far as that can be told.
+  std::vector<WeakStorage> kept;
+
+ private:
+  at::Generator stand_in_for(const at::Generator& source) override {
+    const auto known = [&](const auto& entry) { return entry.first == source; };
+    if (source.device().is_cuda() && std::none_of(offsets_.begin(), offsets_.end(), known)) {
+      offsets_.emplace_back(source, offset_of(source));
+    }
+    return source;
+  }
+
+  void on_access(const at::Tensor& tensor, const Buffer& buffer, Access how) override {
+    if (!undoable_ || buffer.origin < Origin::in_place || how < Access::write) return;
+    try {
+      rollback_.save(tensor, [] { return std::string{}; });
+    } catch (const c10::OutOfMemoryError&) {
+      undoable_ = false;
+    }
+  }
+
+  static std::size_t holders_of(const at::Tensor& tensor) {
+    return tensor.use_count() + tensor.storage().use_count();
+  }
+
+  void find_kept(const Tensors& inputs, const std::vector<std::size_t>& holders) {
+    const auto storage_of = [](const at::Tensor& tensor) {
+      return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl()
+                                                      : nullptr;
+    };
+    std::unordered_map<const c10::StorageImpl*, std::vector<const at::Tensor*>> returned;
+    bool tracked = false;  // Autograd then holds inputs and intermediate results.
+    for (const at::Tensor& output : outputs.tensors) {
+      returned[storage_of(output)].push_back(&output);
+      tracked = tracked || (output.defined() && output.requires_grad());
+    }
+    for (const Buffer& buffer : record.buffers) {
+      if (buffer.origin != Origin::local || buffer.rnn_dropout || buffer.storage.expired())
+        continue;
+      const auto found = returned.find(buffer.id());
+      const bool held = found == returned.end()
+                            ? !tracked
+                            : found->second.size() == 1 && found->second.front()->use_count() > 1;
+      if (held) kept.push_back(buffer.storage);
+    }
+    for (std::size_t i = 0; i < inputs.size() && !tracked; ++i) {
+      if (holders_of(inputs[i]) <= holders[i] || returned.contains(storage_of(inputs[i]))) continue;
+      kept.push_back(inputs[i].storage().getWeakStorageImpl());
+    }
+  }
+
+  std::unique_ptr<CaptureContext> context_;  // First: the copies below are in its memory.
+  Rollback rollback_;
+  std::vector<std::pair<at::Generator, std::uint64_t>> offsets_;
+  std::optional<Error> interruption_;
+  std::optional<Obstacle> bad_output_;
+  bool undoable_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,135 @@
+#pragma once
+
+// What a `Graphed` remembers, and what follows from that for a call which finds no graph.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/cache/host_state_check.hpp"
+#include "reprise/cache/padding.hpp"
+#include "reprise/cache/policy.hpp"
+#include "reprise/capture/shared_pool.hpp"
+
+namespace reprise::detail {
+
+/// What is known of a signature, whether or not it has a graph.
+struct History {
+  std::size_t eager_calls = 0;
+  std::optional<Obstacle> failure{};
+  std::optional<Obstacle> padding_failure{};
+  std::vector<CutRule> rules{};
+  std::size_t doubtful_checks = 0;
+  HostStateCheck host_state{};
+  /// The calls of that check that have been counted as fallbacks.
+  std::size_t counted = 0;
+  bool captured = false;
+
+  [[nodiscard]] const CutRule* rule_for(const Fit& fit) const {
+    const auto found = std::find_if(rules.begin(), rules.end(),
+                                    [&](const CutRule& rule) { return rule.covers(fit); });
+    return found == rules.end() ? nullptr : &*found;
+  }
+
+  /// Keeps the rule for later calls, unless those are to be checked for themselves.
+  void learn(const PaddingVerdict& verdict) {
+    constexpr std::size_t most_doubtful_checks = 4;
+    if (verdict.doubtful && ++doubtful_checks < most_doubtful_checks) return;
+    if (rules.size() == 1024) rules.clear();
+    rules.push_back(verdict.rule);
+  }
+};
+
+/// What a call lacks before it can be replayed.
+struct Miss {
+  bool graph;
+  bool rule;  ///< For cutting its padded outputs.
+};
+
+enum class Response : std::uint8_t { refuse, run_eagerly, check_host_state, capture };
+
+/// A miss that `is_call` is not `prepare`'s. `patience` is the `Admission`'s.
+inline Response respond(Miss miss, bool is_call, const History& history,
+                        const GraphedOptions& options, std::size_t patience) {
+  if (history.failure || (miss.rule && history.padding_failure)) return Response::refuse;
+  if (!miss.graph || !is_call) return Response::capture;
+  const std::size_t waited = history.eager_calls;
+  if (waited < options.eager_calls || waited - options.eager_calls < patience)
+    return Response::run_eagerly;
+  return options.fallback && !history.host_state.passed() ? Response::check_host_state
+                                                          : Response::capture;
+}
+
+/// Whether trying again would fail again. A body may throw on one call's data only.
+inline bool is_lasting(Errc code) {
+  return code != Errc::body_threw && code != Errc::out_of_memory && code != Errc::capture_failed &&
+         code != Errc::cuda_error && code != Errc::invalid_state;
+}
+
+struct CachedGraph {
+  std::shared_ptr<Executable> graph;
+  std::shared_ptr<History> history;
+  /// What the body did, for a recheck.
+  Outline outline{};
+  /// Null if the graph has a pool of its own, of `own_bytes` with its buffers.
+  const SharedPool* pool = nullptr;
+  std::size_t own_bytes = 0;
+  std::size_t replays = 0;
+  /// Those since the body last ran.
+  std::size_t unchecked = 0;
+};
+
+/// The graphs of a `Graphed`. The last word of a key is the instance.
+class GraphTable {
+ public:
+  /// The instances share it.
+  std::shared_ptr<History> history_of(CacheKey key) {
+    constexpr std::size_t most_histories = 4096;
+    key.pop_back();
+    std::shared_ptr<History>& history = histories_[key];
+    if (!history) history = std::make_shared<History>();
+    if (histories_.size() > most_histories) histories_.erase_oldest();
+    return history;
+  }
+
+  [[nodiscard]] std::size_t bytes() const {
+    std::vector<const SharedPool*> counted;
+    std::size_t total = 0;
+    for (const auto& [key, entry] : graphs) {
+      if (entry->pool == nullptr) {
+        total += entry->own_bytes;
+      } else if (std::find(counted.begin(), counted.end(), entry->pool) == counted.end()) {
+        counted.push_back(entry->pool);
+        total += entry->pool->bytes;
+      }
+    }
+    return total;
+  }
+
+  /// Drops the least recently used graphs to keep within the limits, and gives their number. A
+  /// shared pool shrinks only with its last graph, so even the newest may go.
+  std::size_t evict(const GraphedOptions& limits) {
+    const std::size_t before = graphs.size();
+    while (graphs.size() > limits.max_graphs ||
+           (limits.max_bytes != 0 && bytes() > limits.max_bytes)) {
+      graphs.erase_oldest();
+    }
+    return before - graphs.size();
+  }
+
+  void clear() {
+    graphs.clear();
+    histories_.clear();
+  }
+
+  LruMap<std::shared_ptr<CachedGraph>> graphs;
+
+ private:
+  LruMap<std::shared_ptr<History>> histories_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,311 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/example.hpp"
+#include "reprise/capture/reuse.hpp"
+#include "reprise/core/event.hpp"
+#include "reprise/cuda/kernel_arguments.hpp"
+#include "reprise/replay/cuda_executable.hpp"
+#include "reprise/trace/recorder.hpp"
+
+namespace reprise::detail {
+
+struct CapturedRunOptions {
+  /// The memory to spend on keeping independent operators apart; 0 for a chain.
+  std::size_t overlap_memory = 0;
+  /// The body runs backward, so a graph captured by hand would have a second workspace.
+  bool backward = false;
+  /// The input buffers lie in the pool too, unfilled, so that other graphs can use their memory.
+  bool shared = false;
+  OnObstacle on_obstacle = OnObstacle::throw_quickly;
+};
+
+/// One run of a body with the capture stream current and capturing. The thread's operators are
+/// recorded from construction to `finish` or destruction. It needs a `CudaContext` around it.
+class CapturedRun final : public Hooks {
+ public:
+  CapturedRun(std::shared_ptr<Pool> pool, Example example, const CapturedRunOptions& options)
+      : pool_(std::move(pool)),
+        signature_(&example.signature),
+        budget_(options.overlap_memory, options.backward, pool_->sizing, signature_->copied_bytes(),
+                options.overlap_memory > 0 ? Workspace::full_bytes() : 0),
+        recorder_(std::make_shared<Recorder>(signature_->device, *this, options.on_obstacle)) {
+    if (!options.shared) inputs_ = example.copy();
+    capture_.emplace(*pool_);
+    id_ = capture_info(capture_->stream()).id;
+    lanes_.emplace(pool_->lanes);
+    lanes_->enter(capture_->stream());
+    if (options.shared) inputs_ = example.allocate();
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      recorder_->add_input(inputs_[i], signature_->slots[i].kind, i);
+    }
+    listener_.emplace([this](const BlockEvent& event) { on_block(event); });
+    scope_.emplace(recorder_);
+  }
+  ~CapturedRun() override {
+    if (scope_) quietly([&] { (void)stop_recording(); });
+  }
+
+  [[nodiscard]] const Tensors& inputs() const { return inputs_; }
+  [[nodiscard]] Recorder& recorder() const { return *recorder_; }
+
+  at::Generator stand_in_for(const at::Generator& source) override {
+    const Unrecorded unrecorded;
+    return source.device().is_cuda() ? capture_->stand_in_for(source) : source;
+  }
+
+  [[gnu::cold]] Captured finish(Bundled outputs, PathsOf output_paths) {
+    if (!recorder_->record().obstacles.empty() || breaker_) {
+      throw Refusal{explain(broken_capture("the body went on after an error"))};
+    }
+    Signature output_signature = accept_outputs(outputs, output_paths, signature_->device);
+    recorder_->add_outputs(outputs.tensors);
+    Record record = stop_recording();
+    require_inputs_intact(*signature_, inputs_);
+    for (const Obstacle& obstacle : obstacles_after(record, signature_->device)) {
+      throw Refusal{obstacle};
+    }
+    for (const c10::Stream stream : record.streams) join(c10::cuda::CUDAStream{stream});
+    const bool intact = capture_info(capture_->stream()).status == cudaStreamCaptureStatusActive;
+    if (intact) {
+      for (const auto& [source, start] : starts_) begin_draw(source);
+    }
+    std::vector<Draw> draws = intact ? capture_->take_draws() : std::vector<Draw>{};
+    auto [graph, status] = capture_->close();
+    if (status == cudaErrorStreamCaptureUnjoined) {
+      raise(Errc::work_outside_capture,
+            "the body forks a stream and never waits for it; wait on its Event before returning");
+    }
+    if (!graph) throw Refusal{broken_capture(cudaGetErrorString(status))};
+    if (const std::size_t bytes = signature_->copied_bytes();
+        !pool_->sizing || bytes > pool_->sizing->input_bytes) {
+      pool_->sizing = {bytes, held_.peak(), pool_->lanes.size(), pool_->bytes()};
+    }
+    for (at::Tensor& output : outputs.tensors) output = output.detach();
+    record.keep_alive.push_back(capture_->keep_alive());
+    Graph numbered{std::move(graph)};
+    Attribution attribution =
+        attribute(numbered.topology(), numbered.ordinary_nodes(), record, spans_in(numbered));
+    return {pool_,
+            std::move(inputs_),
+            std::move(outputs.tensors),
+            std::move(output_signature),
+            std::move(draws),
+            std::move(record),
+            std::move(numbered),
+            std::move(attribution)};
+  }
+
+  /// The cause behind `thrown`, which came out of the body.
+  [[nodiscard, gnu::cold]] Obstacle explain(const Obstacle& thrown) const {
+    const auto& obstacles = recorder_->record().obstacles;
+    if (!obstacles.empty()) return obstacles.front();
+    const cudaStreamCaptureStatus status = capture_info(capture_->stream()).status;
+    return explain_capture_failure(thrown, breaker_, status == cudaStreamCaptureStatusInvalidated);
+  }
+
+ private:
+  /// A `Span` whose nodes have no numbers yet.
+  using Frontiers = std::array<c10::SmallVector<cudaGraphNode_t, 2>, 2>;
+
+  struct Open {
+    cudaStream_t stream = nullptr;
+    CaptureInfo info{};
+    std::optional<std::size_t> lane{};
+    bool crowded = false;
+  };
+
+  [[nodiscard]] std::vector<Span> spans_in(const Graph& graph) const {
+    std::vector<Span> spans(spans_.size());
+    for (std::size_t i = 0; i < spans.size(); ++i) {
+      for (cudaGraphNode_t node : spans_[i][0]) spans[i].before.push_back(graph.id_of(node));
+      for (cudaGraphNode_t node : spans_[i][1]) spans[i].after.push_back(graph.id_of(node));
+    }
+    return spans;
+  }
+
+  Record stop_recording() {
+    scope_.reset();
+    listener_.reset();
+    held_.release();
+    lanes_.reset();
+    return recorder_->finish();
+  }
+
+  /// Makes the capture stream wait for a branch that the body left open.
+  void join(c10::cuda::CUDAStream branch) const {
+    if (is_ours(capture_info(branch))) order_streams(branch, capture_->stream());
+  }
+
+  /// In a capture, `get_state` and `set_state` use a second offset of the generator, which eager
+  /// draws leave alone. It is kept in step with the stand-in's, so the body can go back to a draw.
+  void begin_draw(const at::Generator& source) override {
+    const std::uint64_t now = capture_->position(source);
+    const std::uint64_t start = start_of(source, now);
+    if (now < start) {
+      raise(Errc::host_value_changes,
+            "the body sets a generator to a state from before the call; a replay would not, so do "
+            "that before each call instead");
+    }
+    capture_->seek(capture_->stand_in_for(source), now - start);
+  }
+
+  void end_draw(const at::Generator& source) override {
+    std::uint64_t& start = start_of(source, 0);
+    const std::uint64_t now = start + capture_->position(capture_->stand_in_for(source));
+    capture_->seek(source, now);
+    // After a reseeding, the first recurrent network takes a seed from between two draws.
+    if (recorder_->record().rnn_dropout && source == default_generator(signature_->device) &&
+        !std::exchange(met_rnn_, true)) {
+      capture_->split(source);
+      start = now;
+    }
+  }
+
+  std::uint64_t& start_of(const at::Generator& source, std::uint64_t otherwise) {
+    for (auto& [known, start] : starts_) {
+      if (known == source) return start;
+    }
+    return starts_.emplace_back(source, otherwise).second;
+  }
+
+  /// libtorch would note the capture stream in the buffer's books. Whoever frees the buffer then
+  /// records an event there, which fails if any capture is under way.
+  bool copy_pinned(const at::Tensor& to, const at::Tensor& from) override {
+    if (to.dtype() != from.dtype() || to.sizes() != from.sizes() ||
+        !(to.strides() == from.strides() || (to.is_contiguous() && from.is_contiguous())) ||
+        !to.is_non_overlapping_and_dense() || to.is_conj() != from.is_conj() ||
+        to.is_neg() != from.is_neg() ||
+        (at::GradMode::is_enabled() && (to.requires_grad() || from.requires_grad()))) {
+      return false;
+    }
+    check_cuda(cudaMemcpyAsync(to.data_ptr(), from.const_data_ptr(), to.nbytes(), cudaMemcpyDefault,
+                               c10::cuda::getCurrentCUDAStream(signature_->device.index())),
+               "copy pinned memory");
+    if (!to.is_inference()) to.unsafeGetTensorImpl()->bump_version();
+    return true;
+  }
+
+  void on_block(const BlockEvent& event) {
+    if (event.allocated) {
+      recorder_->on_allocation(event.block);
+    } else if (recorder_->on_free(event.block.begin)) {
+      const std::scoped_lock lock{freed_mutex_};
+      freed_.push_back(event);
+    }
+  }
+
+  void begin_step(c10::Stream stream) override {
+    const bool crowded = !open_.empty();
+    for (auto& [thread, other] : open_) other.crowded = true;
+    const cudaStream_t handle = c10::cuda::CUDAStream{stream};
+    const Open& open =
+        open_[std::this_thread::get_id()] = {handle, capture_info(handle), {}, crowded};
+    if (!is_ours(open.info)) return;
+    lanes_->enter(handle);
+
+    std::unique_lock lock{freed_mutex_};
+    std::vector<BlockEvent> freed = std::exchange(freed_, {});
+    lock.unlock();
+    // Largest first, or a small one would take a piece of a large one's place.
+    std::sort(freed.begin(), freed.end(),
+              [](auto& a, auto& b) { return a.block.size() > b.block.size(); });
+    const std::size_t rest =
+        budget_.total - std::min(budget_.total, lanes_->extra_bytes(budget_.free_lanes));
+    for (const BlockEvent& event : freed) {
+      if (event.stream != handle || recorder_->blocks().find(event.block.begin)) continue;
+      held_.hold(event.block, handle, std::min(rest, budget_.held), budget_.held_small);
+    }
+  }
+
+  std::optional<Obstacle> on_device_work(const Step& step) override {
+    const CaptureInfo& info = open_[std::this_thread::get_id()].info;
+    if (is_ours(info) || info.status == cudaStreamCaptureStatusInvalidated) return std::nullopt;
+    return Obstacle{Errc::work_outside_capture,
+                    c10::str(step.name, " runs on a stream that was not forked from the capture"),
+                    "it would be missing from the graph, so enter the stream with a "
+                    "reprise::StreamScope"};
+  }
+
+  void on_product(const Step& step) override {
+    Open& open = open_[std::this_thread::get_id()];
+    if (open.lane || !is_ours(open.info)) return;
+    const std::size_t used = lanes_->extra_bytes(budget_.free_lanes) + held_.peak();
+    const std::size_t lanes = pool_->lanes.size();
+    const bool may_add =
+        lanes < budget_.max_lanes &&
+        (lanes < budget_.free_lanes || used + Workspace::full_bytes() <= budget_.total);
+    open.lane = lanes_->lend(step, open.stream, may_add);
+  }
+
+  std::optional<Obstacle> end_step(Step& step) override {
+    const auto entry = open_.extract(std::this_thread::get_id());
+    const Open& open = entry.mapped();
+    Frontiers& span = spans_.emplace_back();
+    if (!is_ours(open.info)) return std::nullopt;
+    const CaptureInfo now = capture_info(open.stream);
+    if (now.status == cudaStreamCaptureStatusInvalidated && !breaker_) {
+      breaker_ = sync_obstacle(step.name);
+      breaker_->site = CallSite::here();
+    }
+    if (is_ours(now)) span = {open.info.frontier, now.frontier};
+    if (open.crowded) step.barrier = "operators on several threads";
+    if (step.fused) find_fused_reads(step, now);
+    lanes_->collect(step, open.stream, open.lane, recorder_->record(), recorder_->blocks());
+    return std::nullopt;
+  }
+
+  /// A fused kernel's inputs are known only from the pointers in its launch. Those outside the
+  /// run's own blocks are noted as one byte, and widened when all outside memory is known.
+  void find_fused_reads(Step& step, const CaptureInfo& now) {
+    const auto pointers = is_ours(now) && now.frontier.size() == 1
+                              ? pointer_arguments(now.frontier.front())
+                              : std::nullopt;
+    if (!pointers) {
+      step.barrier = step.name;
+      return;
+    }
+    const std::scoped_lock lock{freed_mutex_};
+    for (const std::uintptr_t pointer : *pointers) {
+      const Range byte{pointer, pointer + 1};
+      step.reads.push_back(recorder_->blocks().find(pointer).value_or(byte));
+      for (const BlockEvent& event : freed_) {
+        if (event.block.overlaps(byte)) step.reads.push_back(event.block);
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_ours(const CaptureInfo& info) const {
+    return info.status == cudaStreamCaptureStatusActive && info.id == id_;
+  }
+
+  std::shared_ptr<Pool> pool_;
+  const Signature* signature_;
+  ReuseBudget budget_;
+  std::shared_ptr<Recorder> recorder_;
+  std::optional<StreamCapture> capture_;
+  unsigned long long id_ = 0;
+  Tensors inputs_;
+  std::optional<WorkspaceLanes> lanes_;
+  HeldBlocks held_;
+  std::map<std::thread::id, Open> open_;
+  std::vector<Frontiers> spans_;  ///< One for each step.
+  /// For each generator, the position that its stand-in's first draw stands for.
+  std::vector<std::pair<at::Generator, std::uint64_t>> starts_;
+  bool met_rnn_ = false;
+  std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
+  std::mutex freed_mutex_;
+  std::vector<BlockEvent> freed_;  ///< Since the current step began.
+  std::optional<AllocationListener> listener_;
+  std::optional<RecordingScope> scope_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+// Launching a new graph without a trace: to compare it with eager, and to time its forms.
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reprise/capture/warm_up.hpp"
+#include "reprise/replay/cuda_executable.hpp"
+
+namespace reprise::detail {
+
+/// Calls of a graph on the warm_up's inputs, state and random numbers, each undone afterwards.
+class DryRun {
+ public:
+  DryRun(WarmUp& warm_up, CudaExecutable& graph, Example example)
+      : warm_up_(&warm_up),
+        graph_(&graph),
+        example_(example),
+        inputs_(example.allocate()),
+        flat_(view_of(inputs_, example.values.extents,
+                      [&](std::size_t i) { return example.values.leaves[i].kind; })) {
+    graph.draws.start_of = [&warm_up](const at::Generator& source) {
+      return warm_up.state().start_of(source);
+    };
+  }
+  DryRun(DryRun&&) = delete;
+  ~DryRun() { graph_->draws.start_of = {}; }
+
+  /// Describes how a replay differs from the last eager run, if it does. Work that is missing from
+  /// the graph could leave right values behind, so the pool is filled with NaNs first; `integers`
+  /// get zeros instead, since a wild index would end the process. `any_opaque` is as in
+  /// `Attribution`.
+  [[gnu::cold]] std::optional<std::string> mismatch(const std::vector<Range>& integers,
+                                                    bool any_opaque) {
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    const auto fill = [&](Range range, int byte) {
+      check_cuda(cudaMemsetAsync(pointer_to(range.begin), byte, range.size(), stream),
+                 "overwrite the graph's memory");
+    };
+    for (const Range& segment : segments_of(graph_->pool()->id)) {
+      fill(segment, 0xFF);
+      for (const Range& range : integers) {
+        if (segment.contains(range)) fill(range, 0);
+      }
+    }
+    const Reference& eager = warm_up_->reference();
+    const std::vector<Observed> replayed = results();
+    if (auto found = eager.mismatch(replayed)) return found;
+    if (!eager.noisy() || !any_opaque) return std::nullopt;
+
+    // Eager runs also differ where a raw launch gets a new argument each time. Replays then vary
+    // less than they do, which they would not if a kernel were the cause.
+    Reference replays;
+    replays.update(replayed, false);
+    for (int i = 0; i < 4; ++i) replays.update(results(), true);
+    return replays.mismatch(eager.results(), {.tipping = false});
+  }
+
+  /// The median latency of a call in each form, in microseconds. The forms take turns.
+  [[gnu::cold]] std::vector<double> time(const std::vector<std::shared_ptr<const Form>>& forms) {
+    using Clock = std::chrono::steady_clock;
+    constexpr int fewest_rounds = 3;
+    constexpr int most_rounds = 15;
+    const auto deadline = Clock::now() + std::chrono::milliseconds{100};
+    std::vector<std::vector<double>> samples(forms.size());
+    // Round 0 uploads the graphs, and does not count.
+    for (int round = 0; round <= most_rounds; ++round) {
+      if (round > fewest_rounds && Clock::now() > deadline) break;
+      for (std::size_t i = 0; i < forms.size(); ++i) {
+        const auto undo = finally([&] { warm_up_->state().restore(); });
+        graph_->use(forms[i]);
+        example_.load(inputs_);
+        warm_up_->context().synchronize();
+        Bundled outputs;
+        const auto start = Clock::now();
+        graph_->call(flat_, outputs, nullptr);
+        warm_up_->context().synchronize();
+        const std::chrono::duration<double, std::micro> took = Clock::now() - start;
+        if (round > 0) samples[i].push_back(took.count());
+      }
+    }
+    std::vector<double> medians;
+    for (std::vector<double>& times : samples) {
+      std::sort(times.begin(), times.end());
+      medians.push_back(times[times.size() / 2]);
+    }
+    return medians;
+  }
+
+ private:
+  std::vector<Observed> results() {
+    const auto undo = finally([&] { warm_up_->state().restore(); });
+    example_.load(inputs_);
+    Run run;
+    graph_->call(flat_, run.outputs, nullptr);
+    run.state = warm_up_->state().contents();
+    for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
+    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
+      // Part of the state, which the reference sees only as it was restored.
+      if (graph_->output.slots[i].kind == LeafKind::in_place) run.outputs.tensors[i].reset();
+    }
+    return warm_up_->results_of(run, graph_->input);
+  }
+
+  at::NoGradGuard no_grad_;
+  WarmUp* warm_up_;
+  CudaExecutable* graph_;
+  Example example_;
+  Tensors inputs_;
+  Flat flat_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/shared_pool.hpp"
+#include "reprise/capture/stages.hpp"
+
+namespace reprise::detail {
+
+/// One pass. The captured run is the body's last, or its leftovers would not be the graph's.
+[[gnu::cold]] inline std::unique_ptr<CudaExecutable> capture_once(WarmUp& warm_up, Example example,
+                                                                  const Plan& plan,
+                                                                  const SharedPool& place,
+                                                                  bool shared) {
+  const std::shared_ptr<Pool> open = shared ? place.pool.lock() : nullptr;
+  Captured captured =
+      record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared);
+  const bool fused = any_fused(captured.record.steps);
+  Draft draft = assemble(std::move(captured), example.signature, plan, warm_up.last().written(),
+                         [](const Buffer&) { return true; });
+  draft.executable->order = place.order;
+  // What fused kernels read may have been seen while TorchScript was still profiling.
+  if (fused) draft.executable->liveness.watch(warm_up.first().record);
+  draft = arrange(std::move(draft), plan);
+  draft = fastest(std::move(draft), warm_up, example, plan, /*own_pool=*/!open);
+  return verified(std::move(draft), warm_up, example, plan).executable;
+}
+
+inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
+  using First = Plan::First;
+  if (first == First::empty_cache) allocator::emptyCache();
+  if (first == First::swap_generator) warm_up.state().take_over_default_generator();
+  if (first == First::swap_generator || first == First::warm_up) warm_up.require_settled(example);
+  for (int i = 0; first == First::measure_noise && i < 2; ++i) warm_up.run(example, true);
+}
+
+/// From a body to a finished graph. With `cache`, the graph goes into that pool if it can, and has
+/// no buffers to show.
+[[gnu::cold]] inline std::shared_ptr<Executable> capture_graph(WarmUp& warm_up, Example example,
+                                                               SharedPool* cache) {
+  RECORD_USER_SCOPE("reprise::capture");
+  warm_up.require_settled(example);
+  const Record& eager = warm_up.last().record;
+  // What outlives the call would be overwritten by the other graphs of a shared pool.
+  const bool shared =
+      cache != nullptr && std::none_of(eager.buffers.begin(), eager.buffers.end(), is_leftover);
+  const auto reads = [](const Step& step) { return !step.reads.empty(); };
+  Plan plan =
+      first_plan(warm_up.options(), std::count_if(eager.steps.begin(), eager.steps.end(), reads),
+                 warm_up.can_undo());
+
+  std::unique_ptr<CudaExecutable> graph;
+  while (!graph) {
+    prepare_pass(plan.first, warm_up, example);
+    try {
+      graph =
+          capture_once(warm_up, example, plan, cache != nullptr ? *cache : SharedPool{}, shared);
+    } catch (const Setback& setback) {
+      std::optional<Plan> next = revised(std::move(plan), setback);
+      if (!next) throw;
+      plan = *std::move(next);
+    }
+  }
+
+  if (graph->report.unattributed_nodes > 0 && warm_up.options().rollback) {
+    graph->report.notes.emplace_back(
+        "rollback may be incomplete: name what raw kernels write in CaptureOptions::state");
+  }
+  if (shared) {
+    graph->release_buffers();
+    cache->pool = graph->pool();
+    cache->bytes = graph->report.pool_bytes;
+  } else {
+    example.load(graph->input_buffers);
+  }
+  warm_up.context().synchronize();
+  return publish(std::move(graph));
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,153 @@
+#pragma once
+
+// The decisions of a capture, apart from the work: what to try first, and what after a failure.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reprise/capture/options.hpp"
+#include "reprise/core/result.hpp"
+#include "reprise/replay/report.hpp"
+
+namespace reprise::detail {
+
+/// Why a pass through the pipeline gave no graph, where another pass might.
+enum class Cause : std::uint8_t {
+  out_of_memory,
+  fused_late,    ///< TorchScript fused kernels after runs that agreed.
+  raw_draw,      ///< The body draws from the default generator outside any operator.
+  overlap_lost,  ///< The chain was no slower, and would take less memory.
+  disturbed,     ///< Others wrote to what the body reads, so a replay could not be compared.
+  mismatch,      ///< A replay differed from eager.
+};
+
+/// Thrown by a stage. Its error is the capture's, unless `revised` knows another way.
+struct Setback : Exception {
+  Setback(Cause why, Error last_resort, Report so_far = {})
+      : Exception(std::move(last_resort)), cause(why), report(std::move(so_far)) {}
+
+  Cause cause;
+  Report report;
+};
+
+/// What one pass through the pipeline is to do.
+struct Plan {
+  /// What is done before the pass.
+  enum class First : std::uint8_t { nothing, empty_cache, warm_up, swap_generator, measure_noise };
+
+  First first = First::nothing;
+  Overlap overlap = Overlap::off;
+  bool time = false;
+  bool verify = false;
+  /// The user has named what raw launches write, so timing may repeat those.
+  bool state_named = false;
+  /// The report starts from this: what earlier passes timed, and why `overlap` is off.
+  Report known{};
+  std::array<int, 6> setbacks{};
+
+  [[nodiscard]] int count(Cause cause) const {
+    return setbacks.at(static_cast<std::size_t>(cause));
+  }
+
+  void drop_overlap(std::vector<std::string> reasons) {
+    overlap = Overlap::off;
+    known.blockers = std::move(reasons);
+  }
+};
+
+/// Passes that may be disturbed, and that may differ from eager, before the capture gives up.
+inline constexpr int most_comparisons = 3;
+
+inline std::string too_many_nodes() {
+  return c10::str("the graph has more than ", overlap_node_limit, " nodes");
+}
+
+/// For a body with `steps` operators that read memory. `can_undo` tells whether a launch can be
+/// rolled back.
+inline Plan first_plan(const CaptureOptions& options, std::size_t steps, bool can_undo) {
+  Plan plan{.overlap = options.overlap,
+            .verify = options.verify && can_undo,
+            .state_named = !options.state.empty()};
+  // With overlap on and no verifying the graph is never launched, which collectives rely on.
+  plan.time = options.overlap == Overlap::automatic || plan.verify;
+  if (options.overlap == Overlap::off) {
+    plan.drop_overlap({"it is switched off"});
+  } else if (steps > 2 * overlap_node_limit) {
+    plan.drop_overlap({too_many_nodes()});
+  } else if (options.overlap == Overlap::automatic && !can_undo) {
+    plan.drop_overlap({"timing needs rollback; ask for Overlap::on"});
+  }
+  if (options.verify && !can_undo) {
+    plan.known.notes = {"not compared with eager: rollback is off and the body writes state"};
+  }
+  return plan;
+}
+
+/// For a `GraphCapture`, which has no body to run again and so launches nothing.
+inline Plan scope_plan(const CaptureOptions& options) {
+  Plan plan{.overlap = options.overlap};
+  if (options.overlap != Overlap::on)
+    plan.drop_overlap({"GraphCapture times nothing, so it takes Overlap::on"});
+  return plan;
+}
+
+/// The plan for the pass after `setback`, if there is to be one.
+inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
+  using enum Plan::First;
+  const int times = ++plan.setbacks.at(static_cast<std::size_t>(setback.cause));
+  if (setback.report.chain_us) {
+    plan.known.chain_us = setback.report.chain_us;
+    plan.known.overlapped_us = setback.report.overlapped_us;
+  }
+  plan.first = nothing;
+  switch (setback.cause) {
+    case Cause::out_of_memory:
+      if (times == 1) {
+        plan.first = empty_cache;  // The allocator cannot do that by itself during a capture.
+      } else if (plan.overlap != Overlap::off) {
+        plan.drop_overlap({"there is no memory for it"});
+      } else {
+        return std::nullopt;
+      }
+      break;
+    case Cause::fused_late:
+    case Cause::raw_draw:
+      if (times > 1) return std::nullopt;
+      plan.first = setback.cause == Cause::raw_draw ? swap_generator : warm_up;
+      break;
+    case Cause::overlap_lost:
+      plan.drop_overlap(setback.report.blockers);
+      break;
+    case Cause::disturbed:
+      plan.first = warm_up;
+      break;
+    case Cause::mismatch:
+      if (times == most_comparisons) return std::nullopt;
+      if (times == 2 && setback.report.overlapped) {
+        plan.drop_overlap(
+            {"the overlapped form differed from eager, so some operator has hidden state"});
+      }
+      plan.first = measure_noise;  // Eager runs that agreed may have done so by chance.
+      break;
+  }
+  return plan;
+}
+
+struct Choice {
+  std::size_t form;
+  double overlapped_us;
+};
+
+/// From the times of the chain, the branched form and perhaps the one with priorities. Branches
+/// cost memory and host time, so a tie goes to the simpler form, unless the user `insists`.
+inline Choice choose_form(c10::ArrayRef<double> times, bool insists) {
+  const std::size_t best = times.back() < 0.99 * times[1] ? 2 : 1;
+  return {insists || times[best] < 0.98 * times[0] ? best : 0, times[best]};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/context.hpp"
+#include "reprise/capture/options.hpp"
+#include "reprise/core/event.hpp"
+#include "reprise/trace/rollback.hpp"
+
+namespace reprise::detail {
+
+/// The memory and the generators that a body changes, as they were before its first run. As the
+/// recorder's hooks it saves them just in time, and lets each run draw the same numbers.
+class SavedState final : public Hooks {
+ public:
+  SavedState(CaptureContext& context, const CaptureOptions& options)
+      : memory(
+            [&context](std::size_t bytes, c10::Device on) { return context.scratch(bytes, on); }),
+        context_(&context),
+        options_(options) {
+    generators.enroll(default_generator(context.device()));
+    for (std::size_t i = 0; i < options.state.size(); ++i) {
+      if (!options.state[i].defined()) {
+        raise(Errc::invalid_argument, "`state[", i, "]` of the options is undefined; remove it");
+      }
+      if (!options.rollback) continue;
+      for_each_part(options.state[i], [&](const at::Tensor& part) {
+        memory.save(part, [&] { return c10::str("`state[", i, "]` of the options"); });
+      });
+    }
+  }
+
+  ~SavedState() override {
+    if (!reseeds_rnn) return;
+    // The state was made from a stand-in's seed, so the next call must make it again.
+    quietly([&] {
+      at::Generator generator = default_generator(context_->device());
+      const std::scoped_lock lock{process().random, generator.mutex()};
+      generator.set_offset(generator.get_offset());
+    });
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> contents() const {
+    context_->synchronize();  // Some of it may be pinned memory.
+    return memory.contents();
+  }
+
+  /// Puts outside memory back, and waits until that is done.
+  void restore() const {
+    context_->synchronize();
+    memory.restore();
+    context_->synchronize();
+  }
+
+  /// Where the runs started to draw from `source`.
+  Philox start_of(const at::Generator& source) {
+    const at::Generator& origin = generators.enroll(source).origin;
+    return {origin.current_seed(), origin.get_offset()};
+  }
+
+  /// Turns to swapping the default generator for whole runs, for a body that draws from it outside
+  /// any operator.
+  void take_over_default_generator() {
+    owns_default_ = true;
+    WarmUpGenerators::put_back(generators.enroll(default_generator(context_->device())));
+  }
+  [[nodiscard]] bool owns_default_generator() const { return owns_default_; }
+
+  /// The swap for one run, where `take_over_default_generator` asked for it.
+  [[nodiscard]] std::shared_ptr<void> swap_default(Hooks& hooks, Recorder& recorder) const {
+    if (!owns_default_) return nullptr;
+    recorder.leave_default_generator();
+    struct Swap {
+      Swap(const at::Generator& source, Hooks& from) : swap(source, from.stand_in_for(source)) {}
+      std::scoped_lock<std::recursive_mutex> lock{process().random};
+      GeneratorSwap swap;
+    };
+    return std::make_shared<Swap>(default_generator(context_->device()), hooks);
+  }
+
+  /// A raw launch on the default stream is missing from a graph. To differ from a replay for sure,
+  /// a run must have it take effect between the operators around it, whatever the load.
+  void order_before_default_stream() const {
+    order(current_stream_of(context_->device()), default_stream());
+  }
+
+  Rollback memory;
+  WarmUpGenerators generators;
+  /// A run has made cuDNN's dropout state anew.
+  bool reseeds_rnn = false;
+
+ private:
+  at::Generator stand_in_for(const at::Generator& source) override {
+    return generators.stand_in_for(source);
+  }
+
+  void begin_draw(const at::Generator& source) override { generators.begin_draw(source); }
+  void end_draw(const at::Generator& source) override { generators.end_draw(source); }
+
+  void on_access(const at::Tensor& tensor, const Buffer& buffer, Access how) override {
+    if (!options_.rollback || buffer.origin < Origin::in_place) return;
+    const auto label = [&] {
+      return (buffer.origin == Origin::outside ? "an outside " : "an InPlace ") + buffer.describe();
+    };
+    if (how >= Access::write) {
+      memory.save(tensor, label);
+    } else if (!tensor.is_cpu() || (how == Access::maybe_write && context_->device().is_cpu())) {
+      memory.watch(tensor, false, label);  // Another thread may be filling a CPU buffer.
+    }
+  }
+
+  void begin_step(c10::Stream stream) override { order(default_stream(), stream); }
+  std::optional<Obstacle> end_step(Step& /*step*/) override {
+    order_before_default_stream();
+    return std::nullopt;
+  }
+  void on_product(const Step& /*step*/) override { context_->on_product(); }
+
+  [[nodiscard]] c10::Stream default_stream() const {
+    return c10::Stream{c10::Stream::DEFAULT, context_->device()};
+  }
+
+  void order(c10::Stream earlier, c10::Stream later) const {
+    if (options_.verify && context_->device().is_cuda()) order_streams(earlier, later);
+  }
+
+  CaptureContext* context_;
+  const CaptureOptions& options_;
+  bool owns_default_ = false;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,214 @@
+#pragma once
+
+// The stages of a capture. Each takes a value and gives the next; pipeline.hpp puts them in order.
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/captured_run.hpp"
+#include "reprise/capture/dry_run.hpp"
+#include "reprise/capture/plan.hpp"
+
+namespace reprise::detail {
+
+/// Runs the body once with the capture stream current and capturing, and undoes what ran for real.
+[[gnu::cold]] inline Captured capture_body(WarmUp& warm_up, Example example,
+                                           std::shared_ptr<Pool> pool,
+                                           const CapturedRunOptions& options) {
+  const auto undo = finally([&] { warm_up.state().restore(); });
+  CapturedRun run{std::move(pool), example, options};
+  run.recorder().renew_accumulators(warm_up.last().record, capture_stream());
+  // The body may ask a generator for its state before it draws.
+  for (const auto& [source, distance] : warm_up.last().draws) run.stand_in_for(source);
+  Bundled outputs;
+  try {
+    const auto swap = warm_up.state().swap_default(run, run.recorder());
+    outputs = warm_up.body().run(run.inputs(), example.signature.extents);
+  } catch (const Exception&) {
+    throw Refusal{run.explain(current_obstacle())};
+  }
+  return run.finish(std::move(outputs), warm_up.body().output_paths);
+}
+
+/// As `capture_body`, and the run has to do what the last eager one did.
+[[gnu::cold]] inline Captured record(WarmUp& warm_up, Example example, const Plan& plan,
+                                     std::shared_ptr<Pool> pool, bool shared) {
+  const Record& eager = warm_up.last().record;
+  const std::size_t memory = plan.overlap == Overlap::off ? 0 : warm_up.options().overlap_memory;
+  std::optional<Captured> captured;
+  try {
+    captured.emplace(
+        capture_body(warm_up, example, std::move(pool), {memory, eager.backward, shared}));
+  } catch (const Exception& thrown) {
+    if (thrown.code() == Errc::out_of_memory) throw Setback{Cause::out_of_memory, thrown.error()};
+    if (!is_raw_draw(thrown) || warm_up.state().owns_default_generator()) throw;
+    throw Setback{Cause::raw_draw, thrown.error()};
+  }
+  const std::pair streams{warm_up.context().stream_handle(),
+                          reinterpret_cast<std::int64_t>(capture_stream().stream())};
+  const std::vector<Error> changes = differences(eager, captured->record, streams);
+  if (changes.empty()) return *std::move(captured);
+  // Any other late change would come again.
+  if (any_fused(captured->record.steps)) throw Setback{Cause::fused_late, changes.front()};
+  throw Exception{changes.front()};
+}
+
+/// A graph on its way from stage to stage.
+struct Draft {
+  std::unique_ptr<CudaExecutable> executable;
+  std::shared_ptr<const Graph> chain;  ///< As captured.
+  Attribution attribution;
+  /// Where it keeps intermediate results that may be indices.
+  std::vector<Range> integers{};
+  /// The forms to choose from, the simplest first; at last only the chosen one.
+  std::vector<std::shared_ptr<const Form>> forms{};
+
+  [[nodiscard]] Report& report() const { return executable->report; }
+
+  void choose(std::size_t index) {
+    const std::shared_ptr<const Form> form = forms[index];
+    forms = {form};
+    executable->use(form);
+    report().nodes = form->graph->size();
+    report().longest_path = longest_path(form->graph->topology()).size();
+    report().overlapped = form->graph != chain;
+    report().prioritized = form->prioritized;
+  }
+};
+
+/// Adds the copies of a call, and the checks before one. `written` tells which copied inputs the
+/// body writes, and `lasts` which of the tensors that it made are meant to outlive the call.
+[[gnu::cold]] inline Draft assemble(Captured captured, const Signature& signature, const Plan& plan,
+                                    std::vector<bool> written,
+                                    c10::function_ref<bool(const Buffer&)> lasts) {
+  const auto empty = [](const at::Tensor& tensor) { return tensor.numel() == 0; };
+  const Tensors& outputs = captured.outputs;
+  if (captured.graph.size() == 0 &&
+      (outputs.empty() || !std::all_of(outputs.begin(), outputs.end(), empty))) {
+    raise(Errc::work_outside_capture,
+          "the graph is empty: the body launched nothing on the current stream; make sure that it "
+          "computes with CUDA tensors, and enter other streams with a reprise::StreamScope");
+  }
+
+  auto executable = std::make_unique<CudaExecutable>(signature, captured, std::move(written));
+  Draft draft{std::move(executable), std::make_shared<const Graph>(std::move(captured.graph)),
+              std::move(captured.attribution)};
+  const Tensors& results = draft.executable->output_buffers;
+  for (const Buffer& buffer : captured.record.buffers) {
+    if (buffer.origin != Origin::local) continue;
+    const auto holds = [&](const at::Tensor& result) {
+      return result.storage().unsafeGetStorageImpl() == buffer.id();
+    };
+    if (std::any_of(results.begin(), results.end(), holds)) continue;
+    if (is_leftover(buffer) && lasts(buffer)) draft.executable->liveness.watch_leftover(buffer);
+    if (buffer.dtype == at::kLong || buffer.dtype == at::kInt)
+      draft.integers.push_back(buffer.range);
+  }
+  std::sort(draft.integers.begin(), draft.integers.end(),
+            [](Range a, Range b) { return a.begin < b.begin; });
+  draft.integers.erase(std::unique(draft.integers.begin(), draft.integers.end()),
+                       draft.integers.end());
+
+  Report& report = draft.report();
+  report.blockers = plan.overlap == Overlap::off ? plan.known.blockers : draft.attribution.blockers;
+  report.notes.insert(report.notes.end(), plan.known.notes.begin(), plan.known.notes.end());
+  report.chain_us = plan.known.chain_us;
+  report.overlapped_us = plan.known.overlapped_us;
+  return draft;
+}
+
+/// Lets a test prove that it notices a missing kind of edge.
+inline Hazards& hazards_for_testing() {
+  static Hazards hazards;
+  return hazards;
+}
+
+/// The graph with only the edges that data needs, or null, with the reason in the report.
+[[gnu::cold]] inline std::shared_ptr<const Graph> branch(const Draft& draft, const Plan& plan) {
+  const Graph& chain = *draft.chain;
+  const auto blocked = [&](std::string reason) {
+    draft.report().blockers.push_back(std::move(reason));
+    return nullptr;
+  };
+  if (plan.overlap == Overlap::off) return nullptr;
+  if (plan.overlap == Overlap::automatic && draft.attribution.unattributed > 0 &&
+      !plan.state_named) {
+    return blocked(
+        "timing would repeat their writes; name those in CaptureOptions::state, or ask for "
+        "Overlap::on");
+  }
+  if (chain.size() > overlap_node_limit) return blocked(too_many_nodes());
+  if (!chain.editable())
+    return blocked("the graph has nodes that CUDA does not allow to be rearranged");
+  const Topology relaxed = relax(chain.topology(), draft.attribution.tasks, hazards_for_testing());
+  if (longest_path(relaxed).size() == longest_path(chain.topology()).size()) {
+    return blocked("each operator on the longest path needs the one before it");
+  }
+  return std::make_shared<const Graph>(chain.rewired(relaxed));
+}
+
+/// Instantiates the forms that the plan leaves to choose from.
+[[gnu::cold]] inline Draft arrange(Draft draft, const Plan& plan) {
+  const std::shared_ptr<const Graph> branched = branch(draft, plan);
+  if (!branched || plan.time) draft.forms.push_back(std::make_shared<Form>(draft.chain, false));
+  if (branched) draft.forms.push_back(std::make_shared<Form>(branched, false));
+  if (draft.forms.size() == 1) {
+    draft.choose(0);
+    return draft;
+  }
+  // Priorities are only a candidate, so a graph that does not take them is no error.
+  quietly([&] {
+    const auto urgent = std::make_shared<Graph>(branched->rewired(branched->topology()));
+    urgent->prioritize(critical_nodes(urgent->topology()));
+    draft.forms.push_back(std::make_shared<Form>(urgent, true));
+  });
+  return draft;
+}
+
+/// Keeps the fastest form. `own_pool` tells that another pass could start from an empty pool.
+[[gnu::cold]] inline Draft fastest(Draft draft, WarmUp& warm_up, Example example, const Plan& plan,
+                                   bool own_pool) {
+  Report& report = draft.report();
+  if (draft.forms.size() > 1) {
+    const std::vector<double> times = DryRun{warm_up, *draft.executable, example}.time(draft.forms);
+    const Choice choice = choose_form(times, plan.overlap == Overlap::on);
+    report.chain_us = times[0];
+    report.overlapped_us = choice.overlapped_us;
+    draft.choose(choice.form);
+  }
+  if (plan.overlap != Overlap::off && !report.overlapped && own_pool &&
+      !draft.executable->pool()->is_smallest()) {
+    throw Setback{
+        Cause::overlap_lost, {Errc::capture_failed, "overlap took memory in vain"}, report};
+  }
+  return draft;
+}
+
+/// Compares a replay with the last eager run.
+[[gnu::cold]] inline Draft verified(Draft draft, WarmUp& warm_up, Example example,
+                                    const Plan& plan) {
+  if (!plan.verify) return draft;
+  Report& report = draft.report();
+  const auto mismatch = DryRun{warm_up, *draft.executable, example}.mismatch(
+      draft.integers, draft.attribution.any_opaque);
+  report.verified = !mismatch;
+  if (!mismatch) return draft;
+
+  const std::optional<std::string> disturbed = warm_up.disturbance();
+  if (disturbed && plan.count(Cause::disturbed) + 1 == most_comparisons) {
+    report.notes.push_back("not compared with eager: others keep writing to " + *disturbed);
+    return draft;
+  }
+  throw Setback{
+      disturbed ? Cause::disturbed : Cause::mismatch,
+      make_error(Errc::replay_mismatch, "a replay differs from the eager call: ", *mismatch,
+                 "; some work is missing from the graph or depends on the host (a raw launch on "
+                 "another stream, or with a changing argument)"),
+      report};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,256 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/capture/run.hpp"
+#include "reprise/capture/unseen_writes.hpp"
+
+namespace reprise::detail {
+
+/// Runs a body eagerly under the recorder, each time from the same state, and undoes its effects.
+class WarmUp {
+ public:
+  WarmUp(std::unique_ptr<CaptureContext> context, Body& body, const CaptureOptions& options)
+      : context_(std::move(context)), body_(&body), options_(options), state_(*context_, options) {}
+
+  [[nodiscard]] Body& body() const { return *body_; }
+  [[nodiscard]] const CaptureOptions& options() const { return options_; }
+  [[nodiscard]] CaptureContext& context() const { return *context_; }
+  [[nodiscard]] SavedState& state() { return state_; }
+  [[nodiscard]] const Run& first() const { return *first_; }
+  [[nodiscard]] const Run& last() const { return *last_; }
+  [[nodiscard]] const Reference& reference() const { return reference_; }
+
+  /// Runs the body until two runs in a row agree, and gives all that stands against capturing it.
+  [[gnu::cold]] std::vector<Obstacle> settle(Example example) {
+    run(example, false);
+    std::vector<Error> changes;
+    for (std::size_t disagreements = 1;; ++disagreements) {
+      const std::shared_ptr<const Run> previous = last_;
+      run(example, true);
+      changes = differences(previous->record, last_->record, {0, 0});
+      if (changes.empty() && !previous->record.rnn_dropout_rebuilt) break;
+      reference_.update(reference_.results(), false);
+      if (never_settles(disagreements,
+                        previous->record.steps.size() == last_->record.steps.size())) {
+        break;
+      }
+    }
+    warn_of_rounding();
+
+    std::vector<Obstacle> obstacles = last_->record.obstacles;
+    for (const Error& change : changes) obstacles.push_back(Obstacle::of(change));
+    if (const auto error = lasting_state()) {
+      first_run_stands_ = obstacles.empty();
+      obstacles.push_back(Obstacle::of(*error));
+    }
+    return obstacles;
+  }
+
+  void require_settled(Example example) {
+    if (auto obstacles = settle(example); !obstacles.empty()) throw Refusal{obstacles.front()};
+  }
+
+  /// One more run. With `repeat`, its inputs are those of the last one. With `vary_state`, what
+  /// the body writes has other values at its start.
+  [[gnu::cold]] void run(Example example, bool repeat, bool vary_state = false) {
+    run_once(example, repeat, vary_state);
+    // What shows only in the second run was written in the first before it could be saved.
+    const bool look = runs_++ < 2 || !repeat || state_.memory.suspect();
+    if (!look || !state_.memory.find_suspects(repeat)) return;
+    if (!has_unseen_work_) has_unseen_work_ = look_for_unseen_work(example);
+    if (!has_unseen_work_) return;
+    unseen_.judge(*has_unseen_work_, on_gpu(), [&](bool vary_inputs) {
+      if (!vary_inputs) return run_once(example, false, vary_state);
+      run_once({example.signature, VariedCall{example.values}.flat}, false, vary_state);
+    });
+    run_once(example, false, vary_state);
+  }
+
+  std::optional<std::string> disturbance() { return unseen_.disturbance(); }
+
+  /// Outputs, written inputs and written state, labelled.
+  [[nodiscard]] std::vector<Observed> results_of(const Run& run, const Signature& signature) const {
+    std::vector<Observed> results;
+    const Paths paths = body_->output_paths(run.outputs.extents);
+    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
+      results.push_back({field_name("output", paths.leaves[i]), run.outputs.tensors[i]});
+    }
+    for (std::size_t i = 0; i < run.inputs.size(); ++i) {
+      results.push_back({signature.name(i), run.inputs[i]});
+    }
+    for (std::size_t i = 0; i < run.state.size(); ++i) {
+      results.push_back({state_.memory.label(i), run.state[i]});
+    }
+    for (std::size_t i = 0; i < run.unordered.size(); ++i) results[i].unordered = run.unordered[i];
+    return results;
+  }
+
+  /// Whether the graph can be launched without a trace.
+  [[nodiscard]] bool can_undo() const {
+    const auto& buffers = last_->record.buffers;
+    return options_.rollback || std::none_of(buffers.begin(), buffers.end(), [](auto& buffer) {
+             return buffer.written() && buffer.origin >= Origin::in_place;
+           });
+  }
+
+  /// Whether the only obstacle is state that the first run made, so that `commit_first_run` gives
+  /// exactly the effect of one call.
+  [[nodiscard]] bool first_run_stands() const { return first_run_stands_; }
+
+  /// Lets the first run count as a call with `in`.
+  Bundled commit_first_run(const Flat& in) {
+    const at::NoGradGuard no_grad;
+    state_.reseeds_rnn = false;
+    state_.memory.apply(first_->state);
+    for (std::size_t i = 0; i < first_->inputs.size(); ++i) {
+      if (first_->inputs[i].defined()) in.leaves[i].tensor->copy_(first_->inputs[i]);
+    }
+    for (auto [generator, distance] : first_->draws) reserve(generator, distance);
+    return first_->outputs;
+  }
+
+ private:
+  [[nodiscard]] bool on_gpu() const { return context_->device().is_cuda(); }
+
+  void run_once(Example example, bool repeat, bool vary_state) {
+    const Signature& signature = example.signature;
+    const Tensors inputs = example.copy();
+    const auto recorder = std::make_shared<Recorder>(context_->device(), state_, OnObstacle::note);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const LeafKind kind = signature.slots[i].kind;
+      if (kind == LeafKind::in_place && options_.rollback) {
+        state_.memory.watch(inputs[i], true, [&] { return signature.name(i); });
+      }
+      recorder->add_input(inputs[i], kind, i);
+    }
+
+    const auto undo = finally([&] { state_.restore(); });
+    if (vary_state) state_.memory.vary([&](Range range) { return is_read(last_->record, range); });
+    auto result = std::make_shared<Run>();
+    std::optional<Error> failure;
+    state_.generators.rewind();
+    try {
+      const auto allocations = context_->report_allocations(*recorder);
+      const auto swap = state_.swap_default(state_, *recorder);
+      state_.order_before_default_stream();
+      const RecordingScope scope{recorder};
+      result->outputs = body_->run(inputs, signature.extents);
+      result->output_signature =
+          accept_outputs(result->outputs, body_->output_paths, context_->device());
+      recorder->add_outputs(result->outputs.tensors);
+    } catch (...) {
+      failure = current_error(Errc::body_threw, "the body threw");
+    }
+    result->record = recorder->finish();
+    state_.reseeds_rnn |= result->record.rnn_dropout_rebuilt;
+    const bool reseeded = state_.generators.finish_run();
+    synchronize_streams(result->record);
+    if (failure) throw Exception{*std::move(failure)};
+
+    require_inputs_intact(signature, inputs);
+    observe(*result, example, inputs);
+    review(result->record, reseeded);
+    if (options_.verify) reference_.update(results_of(*result, signature), repeat);
+    if (!first_) first_ = result;
+    last_ = std::move(result);
+  }
+
+  /// Whether the body has work whose writes no schema tells. Only a capture shows a raw launch, so
+  /// there is no answer for a body that cannot be captured yet.
+  std::optional<bool> look_for_unseen_work(Example example) {
+    const Record& eager = last_->record;
+    const auto foreign = [](const Step& step) {
+      return !step.barrier.empty() && !step.barrier.starts_with("aten::");
+    };
+    if (std::any_of(eager.steps.begin(), eager.steps.end(), foreign)) return true;
+    if (on_gpu() && !eager.obstacles.empty()) return std::nullopt;
+    return context_->has_unseen_work(*this, example);
+  }
+
+  void warn_of_rounding() {
+    const auto& rounded = last_->record.rounded_value;
+    if (!rounded || std::exchange(body_->warned, true)) return;
+    TORCH_WARN("reprise: ", rounded->first, " rounds a Value to ", rounded->second,
+               " before it computes, which it does not do to a plain number; compute that step in "
+               "float32, as in (x.to(at::kFloat) * value.tensor()).to(x.dtype())");
+  }
+
+  void observe(Run& run, Example example, const Tensors& inputs) {
+    const at::NoGradGuard no_grad;
+    const auto unordered = unordered_storages(run.record);
+    const auto note = [&](const c10::StorageImpl* storage) {
+      run.unordered.push_back(unordered.contains(storage));
+    };
+    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
+      at::Tensor& output = run.outputs.tensors[i];
+      note(output.storage().unsafeGetStorageImpl());
+      if (run.outputs.kinds[i] != LeafKind::in_place) output = output.detach().clone();
+    }
+    // A raw kernel's write to an input shows only in its contents.
+    const Tensors pristine = example.copy();
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const bool written =
+          example.signature.slots[i].kind == LeafKind::tensor &&
+          (was_written(run.record, inputs[i]) || !same_bits(pristine[i], inputs[i]));
+      note(inputs[i].storage().unsafeGetStorageImpl());
+      run.inputs.push_back(written ? inputs[i].detach() : at::Tensor{});
+    }
+    run.state = state_.contents();
+    for (std::size_t i = 0; i < run.state.size(); ++i) note(state_.memory.storage(i));
+    run.draws = state_.generators.draws();
+  }
+
+  /// Adds the obstacles that show once a run is over, and notes what outlived it.
+  void review(Record& record, bool reseeded) {
+    for (Obstacle& obstacle : obstacles_after(record, context_->device())) {
+      record.obstacles.push_back(std::move(obstacle));
+    }
+    if (reseeded) {
+      record.obstacles.push_back({Errc::host_value_changes, "the body reseeds a generator",
+                                  "a replay would not, so seed it before each call instead"});
+    }
+    for (const Buffer& buffer : record.buffers) {
+      const bool gone = buffer.storage.expired();
+      if (buffer.origin == Origin::local && !gone) made_.push_back(buffer.storage);
+      // On the CPU no allocator tells a temporary that was made unseen from outside memory.
+      if (buffer.origin == Origin::outside && gone && !on_gpu() && !is_among(made_, buffer)) {
+        forget_addresses(record, buffer.range);
+      }
+    }
+  }
+
+  /// An effect of the runs that was not, and cannot be, undone.
+  [[nodiscard]] std::optional<Error> lasting_state() const {
+    if (!options_.rollback) return std::nullopt;
+    if (unseen_.missed()) {
+      return make_error(Errc::invalid_state, "a raw kernel wrote to ", *unseen_.missed(),
+                        " before it could be saved, so it keeps the effect of one call; name it in "
+                        "CaptureOptions::state");
+    }
+    return first_run_effect(first_->record, last_->record, made_);
+  }
+
+  std::unique_ptr<CaptureContext> context_;  // First: the copies below are in its memory.
+  /// Autograd's threads let go of a gradient only some time after backward has returned, so it
+  /// could pass for something that the body left behind.
+  BackwardOnThisThread backward_here_;
+  Body* body_;
+  const CaptureOptions& options_;
+  SavedState state_;
+  UnseenWrites unseen_{state_};
+  Reference reference_;
+  std::shared_ptr<const Run> first_;
+  std::shared_ptr<const Run> last_;
+  std::vector<WeakStorage> made_;
+  std::optional<bool> has_unseen_work_;
+  std::size_t runs_ = 0;
+  bool first_run_stands_ = false;
+};
+
+}  // namespace reprise::detail

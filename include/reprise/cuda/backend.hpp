@@ -1,0 +1,41 @@
+#pragma once
+
+// What code that also compiles without CUDA may use of this folder. The other headers here, but for
+// driver.hpp, need CUDA's.
+
+#include "reprise/core/config.hpp"
+#include "reprise/core/stream.hpp"
+
+#if REPRISE_HAS_CUDA
+#include "reprise/cuda/launch_order.hpp"
+#include "reprise/cuda/status.hpp"
+#include "reprise/cuda/stream.hpp"
+#else
+namespace reprise {
+namespace detail {
+
+[[noreturn]] inline void require_cuda(std::string_view who) {
+  raise(Errc::no_cuda, who,
+        " needs CUDA, but this program was compiled without it (a CPU-only or ROCm libtorch, or no "
+        "CUDA headers in reach); build against a CUDA libtorch with the toolkit's headers");
+}
+
+inline bool is_capturing(c10::Device /*device*/) { return false; }
+
+/// All work is done when its call returns.
+struct LaunchOrder {
+  void join(c10::Device /*device*/) {}
+  void drain() {}
+};
+
+}  // namespace detail
+
+inline Result<Stream> Stream::create(c10::Device device, Priority /*priority*/) {
+  return detail::attempt(Errc::cuda_error, "Stream::create", [&]() -> Stream {
+    detail::require_cuda_type(device, "Stream::create");
+    detail::require_cuda("Stream::create");
+  });
+}
+
+}  // namespace reprise
+#endif

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "reprise/cache/autocast_graphs.hpp"
+#include "reprise/cache/graph_cache.hpp"
+#include "reprise/graph/entry_points.hpp"
+
+namespace reprise::detail {
+
+class ThreadBoundCapture final : public AnyCapture {
+ public:
+  ThreadBoundCapture(const Flat& example, PathsOf paths, const CaptureOptions& options)
+      : extents_(example.extents), open_(signature_to_capture(example, paths), example, options) {}
+
+  [[nodiscard]] Bundled inputs() const override { return {open_.inputs(), extents_}; }
+  [[nodiscard]] bool on_own_thread() const override {
+    return thread_ == std::this_thread::get_id();
+  }
+
+  std::unique_ptr<AnyExec> finish(const Flat& out, PathsOf paths) override {
+    return std::make_unique<AutocastGraphs>(nullptr, CaptureOptions{},
+                                            open_.finish(own(out), paths));
+  }
+
+ private:
+  /// Only the thread that began a capture can end it. From any other, that is left to its next
+  /// operator or capture.
+  void abandon() noexcept override {
+    if (on_own_thread()) return delete this;
+    open_.abandon([this] {
+      if (on_own_thread()) delete this;
+    });
+  }
+
+  std::thread::id thread_ = std::this_thread::get_id();
+  Extents extents_;
+  OpenCapture open_;
+};
+
+REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, const Flat& example,
+                                                CaptureOptions options) {
+  auto graph = capture_graph(*body, example, options);
+  return std::make_unique<AutocastGraphs>(std::move(body), std::move(options), std::move(graph));
+}
+
+REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example) {
+  std::vector<Obstacle> obstacles;
+  try {
+    const c10::Device device = device_for(example);
+    const Signature signature = signature_of("input", example, body.input_paths, device);
+    if (device.is_cuda()) compile_ahead(device);
+    const CaptureOptions options{.overlap = Overlap::off};
+    WarmUp warm_up{open_context(device), body, options};
+    obstacles = warm_up.settle({signature, example});
+    if (obstacles.empty() && device.is_cuda())
+      capture_graph(warm_up, {signature, example}, nullptr);
+  } catch (...) {
+    return {current_error(Errc::capture_failed, "the check failed")};
+  }
+  std::vector<Error> errors;
+  for (const Obstacle& obstacle : obstacles) {
+    Error error = obstacle.located();
+    if (std::find(errors.begin(), errors.end(), error) == errors.end())
+      errors.push_back(std::move(error));
+  }
+  return errors;
+}
+
+REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf paths,
+                                               const CaptureOptions& options) {
+  return AnyCapture::Pointer{new ThreadBoundCapture{example, paths, options}};
+}
+
+REPRISE_DECL std::unique_ptr<AnyGraphed> make_graphed(std::unique_ptr<Body> body,
+                                                      GraphedOptions options) {
+  return std::make_unique<GraphCache>(std::move(body), std::move(options));
+}
+
+}  // namespace reprise::detail

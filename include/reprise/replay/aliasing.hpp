@@ -1,0 +1,210 @@
+#pragma once
+
+// A graph works on copies of its inputs, so it cannot see one argument change through another.
+
+#include <ATen/MemoryOverlap.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/replay/executable.hpp"
+#include "reprise/trace/record.hpp"
+#include "reprise/trace/sharing.hpp"
+
+namespace reprise::detail {
+
+/// Notes in `graph` the inputs for which a view and a copy are not the same to the body.
+[[gnu::cold]] inline void find_stride_followers(GraphBuffers& graph, const Record& record) {
+  std::vector<bool> follows = graph.written;
+  std::vector<bool> reshaped(follows.size());
+  for (std::size_t s = 0; s < record.steps.size(); ++s) {
+    const Step& step = record.steps[s];
+    const bool raw = step.name == "aten::as_strided";
+    if (!raw && !is_any_of(step.name, {"aten::reshape", "aten::reshape_as", "aten::flatten",
+                                       "aten::ravel", "aten::contiguous"})) {
+      continue;
+    }
+    for (const std::uint32_t index : step.buffers) {
+      if (record.buffers[index].origin != Origin::input) continue;
+      const std::size_t i = ~record.buffers[index].identity;
+      reshaped[i] = true;
+      follows[i] = follows[i] || raw || !step.writes.empty();
+    }
+  }
+  for (std::size_t i = 0; i < follows.size(); ++i) {
+    if (!follows[i] || graph.input.slots[i].kind != LeafKind::tensor) continue;
+    graph.follows_strides.push_back(i);
+    graph.reshapes = graph.reshapes || reshaped[i];
+  }
+}
+
+[[noreturn, gnu::cold]] inline void refuse_overlap(const std::string& name,
+                                                   const std::string& other) {
+  raise(Errc::invalid_argument, name, " shares memory with ", other,
+        ", and one of them is written; pass a clone, or make it InPlace");
+}
+
+inline void require_distinct_elements(const at::Tensor& tensor, const Signature& signature,
+                                      std::size_t index) {
+  if (at::has_internal_overlap(tensor) != at::MemOverlap::Yes && !tensor.is_conj() &&
+      !tensor.is_neg()) {
+    return;
+  }
+  raise(Errc::invalid_argument, signature.name(index),
+        " is written, but is an expanded or conjugated view; pass a tensor of its own");
+}
+
+inline bool is_view_of(const at::Tensor& tensor, const at::Tensor& buffer) {
+  return tensor.const_data_ptr() == buffer.const_data_ptr() && tensor.strides() == buffer.strides();
+}
+
+/// Which memory a graph uses, and which arguments it therefore has to refuse.
+class AliasRules {
+ public:
+  [[gnu::cold]] AliasRules(const GraphBuffers& graph, const Record& record) : graph_(&graph) {
+    const RangeSet lasting = map_outside(record);
+    std::vector<Range> buffers;
+    for (std::size_t i = 0; i < graph.input_buffers.size(); ++i) {
+      const at::Tensor& buffer = graph.input_buffers[i];
+      const bool copied = graph.input.slots[i].kind != LeafKind::in_place;
+      if (copied) buffers.push_back(range_of(buffer));
+      if (copied ? graph.written[i] : was_written(record, buffer)) changed_inputs_.push_back(i);
+    }
+    own_inputs_ = RangeSet{buffers};
+
+    passed_through_.resize(graph.output_buffers.size());
+    for (std::size_t i = 0; i < graph.output_buffers.size(); ++i) {
+      const at::Tensor& result = graph.output_buffers[i];
+      if (graph.output.slots[i].kind != LeafKind::in_place) {
+        buffers.push_back(range_of(result));
+        continue;
+      }
+      if (result.numel() > 0 && !lasting.overlaps(range_of(result))) {
+        raise(Errc::invalid_argument, graph.output.name(i),
+              " is InPlace but lies in the graph's own memory; return it as a plain tensor");
+      }
+      for (std::size_t j = 0; j < graph.input_buffers.size(); ++j) {
+        const at::Tensor& buffer = graph.input_buffers[j];
+        if (is_view_of(result, buffer) && result.sizes() == buffer.sizes()) passed_through_[i] = j;
+      }
+    }
+    own_buffers_ = RangeSet{std::move(buffers)};
+  }
+
+  [[nodiscard]] bool writes_state() const { return !outside_written_.empty(); }
+  /// The inputs that the body writes to, `InPlace` ones included.
+  [[nodiscard]] const std::vector<std::size_t>& changed_inputs() const { return changed_inputs_; }
+  /// The input that an `InPlace` output is, if any.
+  [[nodiscard]] std::optional<std::size_t> passed_through(std::size_t output) const {
+    return passed_through_[output];
+  }
+
+  /// Tells whether input `i` lies in the graph's own input buffers.
+  [[nodiscard]] bool check_source(const Flat& in, std::size_t i) const {
+    const Range range = range_of(*in.leaves[i].tensor);
+    if (outside_written_.overlaps(range))
+      refuse_overlap(graph_->input.name(i), "state of the body");
+    return own_inputs_.overlaps(range);
+  }
+
+  void check_written_inputs(const Flat& in) const {
+    const Signature& input = graph_->input;
+    NumberedTensors written;
+    for (const std::size_t i : changed_inputs_) {
+      const at::Tensor& tensor = *in.leaves[i].tensor;
+      if (!graph_->written[i] || is_view_of(tensor, graph_->input_buffers[i])) continue;
+      const Range range = range_of(tensor);
+      require_distinct_elements(tensor, input, i);
+      if (own_buffers_.overlaps(range)) refuse_overlap(input.name(i), "the graph's own buffers");
+      if (outside_used_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
+      written.push_back({&tensor, i});
+    }
+    if (written.empty()) return;
+    if (const auto pair = find_shared(written, tensors_of(in), true)) {
+      refuse_overlap(input.name(pair->first), input.name(pair->second));
+    }
+  }
+
+  /// Whether `into` has to copy output `i` to its destination.
+  [[nodiscard]] bool is_copied_out(const Flat& out, std::size_t i) const {
+    return graph_->output.slots[i].kind != LeafKind::in_place &&
+           !is_view_of(*out.leaves[i].tensor, graph_->output_buffers[i]);
+  }
+
+  void check_destinations(const Flat& in, const Flat& out) const {
+    const Signature& output = graph_->output;
+    NumberedTensors destinations;
+    bool own = false;
+    for (std::size_t i = 0; i < out.leaves.size(); ++i) {
+      if (!is_copied_out(out, i)) continue;
+      const at::Tensor& to = *out.leaves[i].tensor;
+      require_distinct_elements(to, output, i);
+      if (at::GradMode::is_enabled() && to.requires_grad() && to.is_leaf()) {
+        raise(Errc::invalid_argument, output.name(i),
+              " is a leaf that requires grad; write to it under a NoGradGuard");
+      }
+      own = own || own_buffers_.overlaps(range_of(to));
+      destinations.push_back({&to, i});
+    }
+    // Feeding a result back into `inputs()` is fine, unless the last copy also reads from there.
+    NumberedTensors sources;
+    for (std::size_t j = 0; own && j < graph_->output_buffers.size(); ++j) {
+      sources.push_back({&graph_->output_buffers[j], j});
+    }
+    if (const auto pair = find_shared(destinations, sources, false)) {
+      refuse_overlap(output.name(pair->first), "the graph's own buffers");
+    }
+    if (const auto pair = find_shared(destinations, destinations, true)) {
+      refuse_overlap(output.name(pair->first), output.name(pair->second));
+    }
+    NumberedTensors written;
+    for (const std::size_t j : changed_inputs_) {
+      if (!graph_->written[j]) continue;
+      written.append({{in.leaves[j].tensor, j}, {&graph_->input_buffers[j], j}});
+    }
+    if (const auto pair = find_shared(destinations, written, false)) {
+      refuse_overlap(output.name(pair->first), graph_->input.name(pair->second));
+    }
+  }
+
+ private:
+  static NumberedTensors tensors_of(const Flat& flat) {
+    NumberedTensors tensors;
+    for (std::size_t i = 0; i < flat.leaves.size(); ++i) {
+      if (flat.leaves[i].tensor != nullptr) tensors.push_back({flat.leaves[i].tensor, i});
+    }
+    return tensors;
+  }
+
+  /// Gives all the memory that outlasts a call.
+  RangeSet map_outside(const Record& record) {
+    std::vector<Range> outside;
+    for (const Buffer& buffer : record.buffers) {
+      if (buffer.origin >= Origin::in_place) outside.push_back(buffer.range);
+    }
+    RangeSet lasting{std::move(outside)};
+    std::vector<Range> used;
+    std::vector<Range> written;
+    const auto lasts = [&](Range range) { return lasting.overlaps(range); };
+    for (const Step& step : record.steps) {
+      std::copy_if(step.reads.begin(), step.reads.end(), std::back_inserter(used), lasts);
+      std::copy_if(step.writes.begin(), step.writes.end(), std::back_inserter(written), lasts);
+    }
+    used.insert(used.end(), written.begin(), written.end());
+    outside_used_ = RangeSet{std::move(used)};
+    outside_written_ = RangeSet{std::move(written)};
+    return lasting;
+  }
+
+  const GraphBuffers* graph_;
+  std::vector<std::size_t> changed_inputs_;
+  std::vector<std::optional<std::size_t>> passed_through_;
+  RangeSet outside_used_;
+  RangeSet outside_written_;
+  RangeSet own_inputs_;
+  RangeSet own_buffers_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <vector>
+
+#include "reprise/cuda/graph.hpp"
+#include "reprise/replay/aliasing.hpp"
+#include "reprise/replay/staging.hpp"
+
+namespace reprise::detail {
+
+/// The copies of one call: into a graph's buffers by its first nodes, and out of them by its last.
+class CallCopies {
+ public:
+  /// Adds those nodes to `graph`, with room for `numbers` besides the inputs. Without `kernels`
+  /// there are none, and `around` makes plain copies.
+  [[gnu::cold]] CallCopies(Graph& graph, const GraphBuffers& owner, std::size_t numbers,
+                           const CopyKernels* kernels)
+      : owner_(&owner) {
+    std::vector<std::int64_t> in_ranks;
+    std::vector<std::int64_t> out_ranks;
+    for (std::size_t i = 0; i < owner.input.slots.size(); ++i) {
+      const Slot& slot = owner.input.slots[i];
+      if (slot.kind == LeafKind::in_place) continue;
+      in_ranks.insert(in_ranks.end(), std::max<std::size_t>(slot.pads.size(), 1),
+                      std::ssize(slot.sizes));
+      if (owner.written[i]) out_ranks.push_back(std::ssize(slot.sizes));
+    }
+    in_ranks.insert(in_ranks.end(), numbers, 0);
+    for (const Slot& slot : owner.output.slots) {
+      if (slot.kind != LeafKind::in_place) out_ranks.push_back(std::ssize(slot.sizes));
+    }
+    inputs = CopyStage{kernels, in_ranks};
+    outputs = CopyStage{kernels, out_ranks};
+    for (std::size_t i = 0; i < inputs.nodes(); ++i)
+      ids_.push_back(graph.add_first(inputs.params(i)));
+    for (std::size_t i = 0; i < outputs.nodes(); ++i)
+      ids_.push_back(graph.add_last(outputs.params(i)));
+  }
+
+  /// Of the nodes for the inputs, and then of those for the outputs.
+  [[nodiscard]] const std::vector<NodeId>& ids() const { return ids_; }
+
+  /// From now on `update` is for an instance of `graph`.
+  void follow(const Graph& graph) {
+    inputs.forget();
+    outputs.forget();
+    nodes_.clear();
+    for (const NodeId id : ids_) nodes_.push_back(graph.node(id));
+  }
+
+  void clear() {
+    inputs.clear();
+    outputs.clear();
+    temporaries_.clear();
+  }
+
+  /// Adds the copies from the tensors and numbers of `in`, and back to those that the body writes.
+  void add_inputs(const Flat& in, const AliasRules& aliases) {
+    aliases.check_written_inputs(in);
+    for (std::size_t i = 0; i < in.leaves.size(); ++i) {
+      const Leaf& leaf = in.leaves[i];
+      const at::Tensor& buffer = owner_->input_buffers[i];
+      if (leaf.kind == LeafKind::in_place) continue;
+      if (leaf.tensor == nullptr) {
+        inputs.add_number(buffer.mutable_data_ptr(), leaf.bits, buffer.element_size());
+        continue;
+      }
+      const at::Tensor* from = leaf.tensor;
+      const bool own = aliases.check_source(in, i);
+      if (own && is_view_of(*from, buffer) && !from->is_conj() && !from->is_neg()) continue;
+      if (owner_->written[i]) {
+        outputs.add({from, &buffer});
+      } else if (own || from->is_conj() || from->is_neg() || from->_is_zerotensor()) {
+        from = &temporaries_.emplace_back(from->detach().clone());
+      }
+      const std::vector<Pad>& pads = owner_->input.slots[i].pads;
+      if (pads.size() > 1) {
+        add_padded(buffer, *from, pads);
+      } else {
+        inputs.add({&buffer, from, pads.empty() ? nullptr : &pads.front().value});
+      }
+    }
+  }
+
+  void update(cudaGraphExec_t exec) {
+    inputs.update(exec, nodes_);
+    outputs.update(exec, c10::ArrayRef<cudaGraphNode_t>{nodes_}.slice(inputs.nodes()));
+  }
+
+  /// Runs `launch` between the copies that are no nodes.
+  template <class F>
+  void around(const F& launch) {
+    inputs.run_plainly(owner_->input.device.index());
+    launch();
+    outputs.run_plainly(owner_->input.device.index());
+    temporaries_.clear();
+  }
+
+  CopyStage inputs;
+  CopyStage outputs;
+
+ private:
+  /// A copy has one pad value, so each change of value splits off a slab.
+  void add_padded(const at::Tensor& buffer, const at::Tensor& from, const std::vector<Pad>& pads) {
+    const at::Tensor* rest = &buffer;
+    for (std::size_t k = 0; k + 1 < pads.size(); ++k) {
+      const std::int64_t dim = pads[k].dim;
+      const auto differs = [&](const Pad& later) {
+        return later.value.toComplexDouble() != pads[k].value.toComplexDouble();
+      };
+      if (from.size(dim) == buffer.size(dim) ||
+          std::none_of(pads.begin() + static_cast<std::ptrdiff_t>(k), pads.end(), differs)) {
+        continue;
+      }
+      const at::Tensor& slab = temporaries_.emplace_back(rest->slice(dim, from.size(dim)));
+      inputs.add({&slab, &temporaries_.emplace_back(from.slice(dim, 0, 0)), &pads[k].value});
+      rest = &temporaries_.emplace_back(rest->slice(dim, 0, from.size(dim)));
+    }
+    inputs.add({rest, &from, &pads.back().value});
+  }
+
+  const GraphBuffers* owner_;
+  std::vector<NodeId> ids_;
+  std::vector<cudaGraphNode_t> nodes_;
+  std::deque<at::Tensor> temporaries_;
+};
+
+}  // namespace reprise::detail

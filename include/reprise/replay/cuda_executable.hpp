@@ -1,0 +1,304 @@
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/record_function.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/replay/call_copies.hpp"
+#include "reprise/replay/draws.hpp"
+#include "reprise/replay/memory_nodes.hpp"
+#include "reprise/trace/attribution.hpp"
+#include "reprise/trace/autograd.hpp"
+#include "reprise/trace/dot.hpp"
+#include "reprise/trace/liveness.hpp"
+
+namespace reprise::detail {
+
+/// All that a capture gives.
+struct Captured {
+  std::shared_ptr<Pool> pool;  // First: the tensors below are in it.
+  Tensors inputs;
+  Tensors outputs;
+  Signature output_signature;
+  std::vector<Draw> draws;
+  Record record;
+  Graph graph;
+  Attribution attribution;
+};
+
+/// One arrangement of a graph's nodes, ready to launch.
+struct Form {
+  Form(std::shared_ptr<const Graph> arranged, bool priorities)
+      : graph(std::move(arranged)), exec(graph->instantiate(priorities)), prioritized(priorities) {}
+
+  std::shared_ptr<const Graph> graph;
+  UniqueExec exec;
+  bool prioritized;
+};
+
+/// Launches a captured graph, with a copy kernel before it for the inputs and random seeds and one
+/// after it for the outputs. It is destroyed under the `CaptureLock`.
+class CudaExecutable final : public Executable {
+ public:
+  /// Takes the memory of `captured`, and adds the copy nodes to its graph. `writes` tells which
+  /// copied inputs the body writes to.
+  [[gnu::cold]] CudaExecutable(const Signature& signature, Captured& captured,
+                               std::vector<bool> writes)
+      : Executable({signature,
+                    std::move(captured.output_signature),
+                    {},
+                    std::move(captured.outputs),
+                    std::move(writes)}),
+        draws(std::move(captured.draws), captured.record),
+        pool_(captured.pool),
+        keep_alive_(std::move(captured.record.keep_alive)),
+        preconditions_(std::move(captured.record.preconditions)),
+        labels_(std::move(captured.attribution.labels)) {
+    for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
+      const bool copied = input.slots[i].kind != LeafKind::in_place;
+      input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
+    }
+    captured.inputs.clear();  // Their gradients go with them.
+    liveness.watch(captured.record);
+    hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
+    aliases_.emplace(*this, captured.record);
+    report.unattributed_nodes = captured.attribution.unattributed;
+    report.pool_bytes = pool_->bytes();
+    report.staging_bytes = input.copied_bytes();
+    stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
+    find_stride_followers(*this, captured.record);
+    add_copy_nodes(captured.graph);
+  }
+
+  ~CudaExecutable() override {
+    quietly([&] { order->drain(); });
+    input_buffers.clear();  // They are the base class's, and would outlive the pool.
+    output_buffers.clear();
+  }
+
+  [[nodiscard]] const std::shared_ptr<Pool>& pool() const { return pool_; }
+
+  /// Launches in this form from now on.
+  void use(std::shared_ptr<const Form> form) {
+    form_ = std::move(form);
+    copies_->follow(*form_->graph);
+  }
+
+  /// Lets other graphs of the pool use the memory of the input and output buffers, and stops
+  /// holding `InPlace` inputs, whose address each call brings along.
+  void release_buffers() {
+    const auto release = [&](at::Tensor& tensor) {
+      tensor = at::for_blob(tensor.data_ptr(), tensor.sizes())
+                   .strides(tensor.strides())
+                   .options(tensor.options())
+                   .target_device(input.device)
+                   .make_tensor();
+    };
+    const c10::InferenceMode ordinary{false};
+    shares_pool = true;
+    std::for_each(input_buffers.begin(), input_buffers.end(), release);
+    for (std::size_t i = 0; i < output_buffers.size(); ++i) {
+      if (output.slots[i].kind != LeafKind::in_place || aliases_->passed_through(i)) {
+        release(output_buffers[i]);
+      }
+    }
+  }
+
+  void call(const Flat& in, Bundled& results, const Cuts* cuts) override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    stage_inputs(in);
+    results.extents = output.extents;
+    Tensors& out = results.tensors;
+    out.resize(output.slots.size());
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      const Slot& slot = output.slots[i];
+      if (slot.kind == LeafKind::in_place) {
+        const auto source = aliases_->passed_through(i);
+        out[i] = source ? *in.leaves[*source].tensor : output_buffers[i];
+        continue;
+      }
+      const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
+      out[i] = whole ? allocate(slot.sizes, slot.strides, slot.dtype)
+                     : allocate_like(output_buffers[i], (*cuts)[i]);
+      copies_->outputs.add({&out[i], &output_buffers[i]});
+    }
+    launch(&in);
+    guard_gradients(in, out);
+  }
+
+  void admit(const Flat& in) override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    stage_inputs(in);
+    copies_->clear();
+    check();
+  }
+
+  void guard_gradients(const Flat& in, const Tensors& out) const override {
+    if (at::GradMode::is_enabled()) guard_each(in, [&](std::size_t i) { return &out[i]; });
+  }
+
+  void call_into(const Flat& in, const Flat& out) override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    stage_inputs(in);
+    aliases_->check_destinations(in, out);
+    for (std::size_t i = 0; i < output.slots.size(); ++i) {
+      if (aliases_->is_copied_out(out, i))
+        copies_->outputs.add({out.leaves[i].tensor, &output_buffers[i]});
+    }
+    launch(&in);
+    for (const Leaf& leaf : out.leaves) bump_version(*leaf.tensor);
+    if (!at::GradMode::is_enabled()) return;
+    guard_each(in, [&](std::size_t i) {
+      const at::Tensor* to = out.leaves[i].tensor;
+      return to->is_view() ? &static_cast<const at::Tensor&>(to->_base()) : to;
+    });
+  }
+
+  void replay() override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    copies_->clear();
+    // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
+    if (!bare_ && draws.numbers() == 0 && form_->graph->editable()) {
+      bare_ = form_->graph->instantiate_without(copies_->ids(), form_->prioritized);
+    }
+    launch(nullptr);
+  }
+
+  [[nodiscard]] bool is_stale() const override {
+    return !attempt(Errc::stale_tensor, "", [&] { liveness.check(), draws.check(); });
+  }
+
+  [[nodiscard]] std::string dot() const override {
+    return to_dot(form_->graph->topology(), {labels_.begin(), labels_.end()});
+  }
+
+  Liveness liveness;
+  Draws draws;
+
+ private:
+  static void bump_version(const at::Tensor& tensor) {
+    c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    if (impl->version_counter().enabled()) impl->bump_version();
+  }
+
+  /// As `at::empty_strided`, without the dispatcher.
+  static at::Tensor allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                             at::ScalarType dtype) {
+    return at::detail::empty_strided_generic(sizes, strides, allocator::get(),
+                                             c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype);
+  }
+
+  /// With other sizes than `like`, in its memory format.
+  static at::Tensor allocate_like(const at::Tensor& like, c10::IntArrayRef sizes) {
+    const at::ScalarType dtype = like.scalar_type();
+    if (!like.is_contiguous()) return allocate(sizes, dense_strides(like, sizes), dtype);
+    return at::detail::empty_generic(sizes, allocator::get(),
+                                     c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype, {});
+  }
+
+  [[gnu::cold]] void add_copy_nodes(Graph& graph) {
+    const CopyKernels* kernels = nullptr;
+    try {
+      kernels = &CopyKernels::on(input.device.index());
+    } catch (const Exception& thrown) {
+      report.notes.push_back(
+          c10::str("plain copies serve, as NVRTC could not be used: ", thrown.what()));
+    }
+    report.staging_kernels = kernels != nullptr;
+    if (kernels != nullptr) report.converted_nodes = memory_nodes_to_kernels(graph, *kernels);
+    copies_.emplace(graph, *this, draws.numbers(), kernels);
+    labels_.insert(labels_.end(), copies_->inputs.nodes(), "copy inputs");
+    labels_.insert(labels_.end(), copies_->outputs.nodes(), "copy outputs");
+  }
+
+  void stage_inputs(const Flat& in) {
+    copies_->clear();
+    copies_->add_inputs(in, *aliases_);
+  }
+
+  void check() const {
+    liveness.check();
+    draws.check();
+    for (const Precondition& precondition : preconditions_) {
+      if (auto error = precondition()) throw Exception{*std::move(error)};
+    }
+  }
+
+  void launch(const Flat* in) {
+    RECORD_USER_SCOPE("reprise::replay");
+    check();
+    if (draws.enqueues()) order->join(input.device);
+    draws.stage(copies_->inputs);
+
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
+    const bool bare = in == nullptr && bare_;
+    cudaGraphExec_t exec = bare ? bare_.get() : form_->exec.get();
+    if (!bare) copies_->update(exec);
+    order->submit(stream, [&] {
+      copies_->around([&] { check_cuda(cudaGraphLaunch(exec, stream), "launch the graph"); });
+    });
+    for (const std::size_t i : aliases_->changed_inputs()) {
+      bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
+    }
+  }
+
+  /// Whether an eager call in grad mode would give output `i` a gradient function.
+  [[nodiscard]] bool is_differentiable(std::size_t i, bool input_requires_grad) const {
+    const Slot& slot = output.slots[i];
+    return slot.kind != LeafKind::in_place &&
+           (c10::isFloatingType(slot.dtype) || c10::isComplexType(slot.dtype)) &&
+           (slot.requires_grad || input_requires_grad || hid_gradients_);
+  }
+
+  void guard_each(const Flat& in, c10::function_ref<const at::Tensor*(std::size_t)> result) const {
+    const bool tracked = std::any_of(in.leaves.begin(), in.leaves.end(), [](const Leaf& leaf) {
+      return leaf.tensor != nullptr && leaf.tensor->requires_grad();
+    });
+    c10::SmallVector<const at::Tensor*, 8> results;
+    for (std::size_t i = 0; i < output.slots.size(); ++i) {
+      if (is_differentiable(i, tracked) && !result(i)->is_inference()) results.push_back(result(i));
+    }
+    forbid_backward(results);
+  }
+
+  std::shared_ptr<Pool> pool_;
+  std::vector<std::shared_ptr<const void>> keep_alive_;
+  std::vector<Precondition> preconditions_;
+  std::vector<std::string_view> labels_;  ///< One for each node.
+  std::optional<AliasRules> aliases_;
+  /// It was captured without grad mode, so its outputs do not tell whether they would have
+  /// gradients.
+  bool hid_gradients_ = false;
+  std::optional<CallCopies> copies_;
+  std::shared_ptr<const Form> form_;
+  UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
+};
+
+/// Gives `graph` to an owner who may drop it at any time, on any thread.
+inline std::shared_ptr<Executable> publish(std::unique_ptr<CudaExecutable> graph) {
+  graph->order->drain();
+  return {graph.release(), [](CudaExecutable* dropped) {
+            // Another thread may be capturing in CUDA's global mode, unknown to reprise.
+            bool possible = true;
+            quietly([&] {
+              // Even if freeing has to wait: the caller may now free memory that the graph uses.
+              const RelaxedCaptureMode relaxed;
+              if (dropped->order->can_drain()) dropped->order->drain();
+              possible = !inside_capture(dropped->input.device) && dropped->order->can_drain();
+            });
+            CaptureLock::when_idle(
+                [dropped] {
+                  const RelaxedCaptureMode relaxed;
+                  delete dropped;
+                },
+                possible);
+          }};
+}
+
+}  // namespace reprise::detail

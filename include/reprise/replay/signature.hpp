@@ -1,0 +1,193 @@
+#pragma once
+
+// What a graph was captured for, and the check of each call against it.
+
+#include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/accumulate.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/body.hpp"
+#include "reprise/trace/extent.hpp"
+
+namespace reprise::detail {
+
+/// The dtype that CUDA operators are cast to on this thread, if any.
+inline std::optional<at::ScalarType> autocast_mode() {
+  if (!at::autocast::is_autocast_enabled(at::kCUDA)) return std::nullopt;
+  return at::autocast::get_autocast_dtype(at::kCUDA);
+}
+
+/// Where a body runs: with its first tensor that is not on the CPU. Without any tensor that is the
+/// current GPU, if there is one.
+inline c10::Device device_for(const Flat& in) {
+  bool any = false;
+  for (const Leaf& leaf : in.leaves) {
+    if (leaf.tensor == nullptr || !leaf.tensor->defined()) continue;
+    if (!leaf.tensor->is_cpu()) return leaf.tensor->device();
+    any = true;
+  }
+  if (any || !at::hasCUDA()) return c10::kCPU;
+  return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
+}
+
+/// Dense strides for `sizes`, in the memory format of `like`.
+inline at::DimVector dense_strides(const at::Tensor& like, c10::IntArrayRef sizes) {
+  if (like.sizes() == sizes && like.is_non_overlapping_and_dense()) {
+    return at::DimVector{like.strides()};
+  }
+  if (like.is_contiguous()) return c10::contiguous_strides(sizes);
+  return at::DimVector{at::infer_dense_strides(sizes, like.strides())};
+}
+
+/// One dimension that a bucket pads.
+struct Pad {
+  std::int64_t dim;
+  c10::Scalar value;
+};
+
+/// One tensor of a bundle, as the graph has it.
+struct Slot {
+  LeafKind kind = LeafKind::tensor;
+  at::ScalarType dtype = at::kFloat;
+  at::DimVector sizes{};
+  at::DimVector strides{};
+  bool requires_grad = false;
+  const void* address = nullptr;  ///< Of an `InPlace`.
+  /// Where two of them meet, the first one's value counts.
+  std::vector<Pad> pads{};
+};
+
+struct Signature {
+  std::string_view role;  ///< "input" or "output"
+  c10::Device device = c10::kCPU;
+  Extents extents;
+  std::vector<Slot> slots;
+  Paths paths;
+
+  [[nodiscard]] std::string name(std::size_t slot) const {
+    return field_name(role, paths.leaves[slot]);
+  }
+
+  [[nodiscard]] std::size_t copied_bytes() const {
+    std::size_t bytes = 0;
+    for (const Slot& slot : slots) {
+      if (slot.kind == LeafKind::in_place) continue;
+      bytes += static_cast<std::size_t>(c10::multiply_integers(slot.sizes)) *
+               c10::elementSize(slot.dtype);
+    }
+    return bytes;
+  }
+
+  /// Throws `input_mismatch` unless `flat` fits.
+  void check(const Flat& flat) const {
+    if (c10::IntArrayRef{flat.extents} != c10::IntArrayRef{extents}) explain_extents(flat);
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      const Slot& slot = slots[i];
+      const at::Tensor* tensor = flat.leaves[i].tensor;
+      if (tensor == nullptr) continue;
+      if (!tensor->defined() || !is_plain(*tensor) || tensor->scalar_type() != slot.dtype ||
+          tensor->device() != device || tensor->sizes() != c10::IntArrayRef{slot.sizes} ||
+          (slot.kind == LeafKind::in_place && !is_at(*tensor, slot))) {
+        explain(i, *tensor);
+      }
+    }
+  }
+
+ private:
+  static bool is_at(const at::Tensor& tensor, const Slot& slot) {
+    return tensor.const_data_ptr() == slot.address &&
+           tensor.strides() == c10::IntArrayRef{slot.strides};
+  }
+
+  [[noreturn, gnu::cold]] void explain_extents(const Flat& flat) const {
+    std::size_t i = 0;
+    while (flat.extents[i] == extents[i]) ++i;
+    raise(Errc::input_mismatch, field_name(role, paths.extents[i]), " has length ", flat.extents[i],
+          " but was captured with length ", extents[i], "; pass as many, or use reprise::graphed");
+  }
+
+  [[noreturn, gnu::cold]] void explain(std::size_t i, const at::Tensor& tensor) const {
+    const Slot& slot = slots[i];
+    const c10::IntArrayRef sizes = slot.sizes;
+    const auto differs = [&](const char* what, const auto& given, const auto& captured,
+                             const char* remedy) {
+      return make_error(Errc::input_mismatch, name(i), " ", what, " ", given,
+                        " but was captured as ", captured, "; ", remedy);
+    };
+    throw Exception{[&] {
+      if (!tensor.defined()) return differs("is", "undefined", sizes, "pass a tensor");
+      if (!is_plain(tensor)) {
+        return differs("is", tensor.toString(), "a strided tensor", "convert it");
+      }
+      if (tensor.device() != device) return differs("is on", tensor.device(), device, "move it");
+      if (tensor.scalar_type() != slot.dtype) {
+        return differs("has dtype", tensor.scalar_type(), slot.dtype, "convert it with to()");
+      }
+      if (tensor.sizes() != sizes) {
+        return differs("has shape", tensor.sizes(), sizes, "pad it, or use reprise::graphed");
+      }
+      if (tensor.const_data_ptr() != slot.address) {
+        return differs("is InPlace at address", tensor.const_data_ptr(), slot.address,
+                       "pass the same memory, or capture again");
+      }
+      return differs("is InPlace with strides", tensor.strides(), c10::IntArrayRef{slot.strides},
+                     "pass the same view, or capture again");
+    }()};
+  }
+};
+
+/// Throws unless every tensor of `flat` is a defined, strided one on `device`.
+[[gnu::cold]] inline Signature signature_of(std::string_view role, const Flat& flat,
+                                            PathsOf paths_of, c10::Device device) {
+  Signature signature{role, device, flat.extents, {}, paths_of(flat.extents)};
+  for (const Leaf& leaf : flat.leaves) {
+    const std::string name = signature.name(signature.slots.size());
+    Slot& slot = signature.slots.emplace_back(Slot{leaf.kind, leaf.dtype});
+    if (leaf.tensor == nullptr) continue;
+    const at::Tensor& tensor = *leaf.tensor;
+    if (!tensor.defined()) {
+      raise(Errc::invalid_argument, name,
+            " is an undefined tensor; give it a value, or make the field a std::optional");
+    }
+    if (!is_plain(tensor)) {
+      raise(Errc::invalid_argument, name, " is a ", tensor.toString(),
+            ", but a bundle takes strided tensors only; pass its parts");
+    }
+    if (tensor.device() != device) {
+      raise(tensor.is_cpu() ? Errc::host_tensor : Errc::work_outside_capture, name, " is on ",
+            tensor.device(), " but the graph runs on ", device,
+            "; move it there, or pass a host number as a reprise::Value");
+    }
+    const bool in_place = leaf.kind == LeafKind::in_place;
+    slot.dtype = tensor.scalar_type();
+    slot.sizes = tensor.sizes();
+    slot.strides = in_place ? at::DimVector{tensor.strides()} : dense_strides(tensor, slot.sizes);
+    slot.requires_grad = tensor.requires_grad();
+    slot.address = in_place ? tensor.const_data_ptr() : nullptr;
+  }
+  return signature;
+}
+
+/// The part of `tensor` that starts at index 0 and has the given sizes.
+inline at::Tensor corner(const at::Tensor& tensor, c10::IntArrayRef sizes) {
+  return tensor.as_strided(sizes, tensor.strides());
+}
+
+/// A `Flat` over tensors that the caller keeps alive.
+inline Flat view_of(const Tensors& tensors, const Extents& extents,
+                    c10::function_ref<LeafKind(std::size_t)> kind) {
+  Flat flat{{}, extents};
+  for (const at::Tensor& tensor : tensors) {
+    const at::ScalarType dtype = tensor.defined() ? tensor.scalar_type() : at::kFloat;
+    flat.leaves.push_back({&tensor, kind(flat.leaves.size()), dtype, 0});
+  }
+  return flat;
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,326 @@
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/leaf.hpp"
+#include "reprise/trace/autograd.hpp"
+#include "reprise/trace/buffer_index.hpp"
+#include "reprise/trace/digest.hpp"
+#include "reprise/trace/hooks.hpp"
+#include "reprise/trace/obstacles.hpp"
+
+namespace reprise::detail {
+
+/// What the recorder does on meeting an obstacle. It throws before the operator runs.
+enum class OnObstacle : std::uint8_t { note, throw_quickly, throw_with_line };
+
+/// The half of the `Recorder` that writes steps, their arguments and their memory into the record.
+class RecordBuilder : public Interceptor {
+ public:
+  RecordBuilder(c10::Device device, Hooks& hooks, OnObstacle on_obstacle)
+      : device_(device), hooks_(&hooks), on_obstacle_(on_obstacle) {}
+
+  void add_input(const at::Tensor& tensor, LeafKind kind, std::size_t position) {
+    const Origin origin = kind == LeafKind::in_place ? Origin::in_place : Origin::input;
+    const auto index = buffer_index_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
+    record_.buffers[index].from_value = kind == LeafKind::value && tensor.dtype() != at::kBool;
+  }
+
+  /// The outputs count as the arguments of a last step, so two runs must agree on them as well.
+  void add_outputs(c10::ArrayRef<at::Tensor> outputs) {
+    Frame frame{*this, "the body's return statement"};
+    for (const at::Tensor& output : outputs) {
+      if (output.defined()) note(frame, "result", output, Access::read);
+    }
+    frame.close();
+  }
+
+  [[nodiscard]] const LiveBlocks& blocks() const { return blocks_; }
+  void on_allocation(Range block) {
+    if (inside_hook() || active_interceptor() != this) return;
+    blocks_.add(block);
+    if (Frame* frame = current_frame()) frame->step.writes.push_back(block);
+  }
+  /// Tells whether the block had been allocated by this run.
+  bool on_free(std::uintptr_t address) { return blocks_.remove(address); }
+
+  [[nodiscard]] const Record& record() const { return record_; }
+
+ protected:
+  /// The step that this thread is in. It enters the record even if its operator throws.
+  struct Frame {
+    Frame(RecordBuilder& owner, std::string_view name)
+        : builder(&owner),
+          step{name},
+          stream(c10::impl::VirtualGuardImpl{owner.device_.type()}.getStream(owner.device_)),
+          autocast_cache(at::autocast::is_autocast_cache_enabled()) {
+      // A cached cast of a weight would be made once and then go stale.
+      at::autocast::set_autocast_cache_enabled(false);
+      owner.hook([&] {
+        auto& streams = owner.record_.streams;
+        if (std::find(streams.begin(), streams.end(), stream) == streams.end()) {
+          streams.push_back(stream);
+        }
+        owner.record_.backward |= static_cast<bool>(torch::autograd::get_current_node());
+        owner.hooks_->begin_step(stream);
+      });
+      current_frame() = this;
+    }
+    Frame(Frame&&) = delete;
+    ~Frame() {
+      quietly([&] { close(); });
+    }
+
+    void close() {
+      if (current_frame() != this) return;
+      current_frame() = nullptr;
+      at::autocast::set_autocast_cache_enabled(autocast_cache);
+      std::optional<Obstacle> obstacle;
+      builder->hook([&] {
+        for (const auto& [index, range] : host_reads) {
+          auto& ranges = builder->record_.buffers[index].read_by_host;
+          const bool copied = std::find(uploads.begin(), uploads.end(), index) != uploads.end();
+          if (!copied && std::find(ranges.begin(), ranges.end(), range) == ranges.end()) {
+            ranges.push_back(range);
+          }
+        }
+        // A mere view may be of any memory: `zero_grad` detaches a new gradient in each run.
+        if (step.reads.empty() && !writes_arguments) {
+          for (Argument& argument : step.arguments) argument.address = 0;
+        }
+        obstacle = builder->hooks_->end_step(step);
+        builder->record_.steps.push_back(std::move(step));
+      });
+      if (obstacle) builder->report(*std::move(obstacle));
+    }
+
+    RecordBuilder* builder;
+    Step step;
+    c10::Stream stream;
+    bool autocast_cache;
+    bool works_on_device = false;
+    bool writes_arguments = false;
+    bool reads_data = false;  ///< As opposed to constants; for CPU runs only.
+    /// The generators that an operator of this step has swapped for their stand-ins.
+    c10::SmallVector<const c10::GeneratorImpl*, 2> swapped;
+    bool reported = false;
+    std::vector<std::pair<std::uint32_t, Range>> host_reads;
+    /// Pinned buffers that the device, not the host, reads or writes.
+    std::vector<std::uint32_t> uploads;
+  };
+
+  static Frame*& current_frame() {
+    static thread_local Frame* frame = nullptr;
+    return frame;
+  }
+  static bool& inside_hook() {
+    static thread_local bool inside = false;
+    return inside;
+  }
+
+  /// Runs the recorder's own work: under its lock, and unrecorded.
+  void hook(c10::function_ref<void()> work) {
+    const std::scoped_lock lock{mutex_};
+    const Unrecorded unrecorded;
+    const bool outer = std::exchange(inside_hook(), true);
+    const auto leave = c10::make_scope_exit([&] { inside_hook() = outer; });
+    work();
+  }
+
+  [[gnu::cold]] void report(Obstacle obstacle) {
+    const bool throws = on_obstacle_ != OnObstacle::note;
+    Frame* frame = current_frame();
+    if (frame != nullptr && std::exchange(frame->reported, true) && !throws) return;
+    if (const auto node = torch::autograd::get_current_node()) {
+      obstacle.subject += " in the backward pass, under " + node->name();
+    }
+    hook([&] {
+      if (record_.obstacles.size() == 64) return;
+      obstacle.site = CallSite::here();
+      record_.obstacles.push_back(obstacle);
+    });
+    if (on_obstacle_ == OnObstacle::throw_with_line) throw Exception{obstacle.located()};
+    if (throws) throw Exception{obstacle.error()};
+  }
+
+  void start_device_work(Frame& frame) {
+    if (std::exchange(frame.works_on_device, true)) return;
+    std::optional<Obstacle> obstacle;
+    hook([&] { obstacle = hooks_->on_device_work(frame.step); });
+    if (obstacle) report(*std::move(obstacle));
+  }
+
+  /// Notes that the step uses `tensor`, and gives its buffer's index.
+  std::uint32_t touch(Frame& frame, const at::Tensor& tensor, Access access, bool top_level) {
+    Step& step = frame.step;
+    std::uint32_t index = 0;
+    hook([&] {
+      const bool fresh = !buffer_index_.knows(tensor);
+      index = buffer_index_.enter(tensor, Origin::outside, step.name, record_.steps.size());
+      Buffer& buffer = record_.buffers[index];
+      if ((top_level || fresh) && buffer.origin != Origin::local && buffer_index_.meet(tensor)) {
+        buffer.owners.emplace_back(tensor.getIntrusivePtr());
+        if (tensor.is_cuda()) accumulators_.renew(tensor, frame.stream);
+      }
+      if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
+      if (access == Access::none) return;
+
+      const Range range = range_of(tensor);
+      const bool writes = access >= Access::write;
+      if (!std::exchange(buffer.used, true)) {
+        buffer.scratch = access == Access::overwrite && range == buffer.range &&
+                         tensor.is_non_overlapping_and_dense();
+      }
+      if (buffer.origin != Origin::local) hooks_->on_access(tensor, buffer, access);
+      if (writes && !buffer.written()) buffer.writer = step.name;
+      (writes ? step.writes : step.reads).push_back(range);
+      step.buffers.push_back(index);
+      frame.writes_arguments |= writes;
+      if (top_level && writes && frame.reads_data) buffer.constant = false;
+      if (tensor.is_cpu() && !device_.is_cpu() && buffer.origin == Origin::outside && !writes) {
+        frame.host_reads.emplace_back(index, range);
+      }
+    });
+    if (access != Access::none && !tensor.is_cpu() && tensor.device() != device_) {
+      report(other_device_obstacle(step.name, tensor.device(), device_));
+    }
+    return index;
+  }
+
+  /// As `touch`, for a top-level argument, which two runs must agree on.
+  void note(Frame& frame, std::string_view name, const at::Tensor& whole, Access access,
+            bool feeds_device = false) {
+    Argument argument{name};
+    for_each_part(whole, [&](const at::Tensor& tensor) {
+      const bool literal = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      const std::uint32_t index = literal ? 0 : touch(frame, tensor, access, true);
+      // Attention's seeds are on the CPU in eager mode, and on the device in a capture.
+      if (name.starts_with("philox_") || tensor.is_nested()) return;
+      hook([&] {
+        // Where an input lies in its storage is the caller's business.
+        const bool placed = literal || record_.buffers[index].origin != Origin::input;
+        argument.digest =
+            mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl(), placed));
+        if (literal || (feeds_device && tensor.is_cpu() && access < Access::write)) {
+          argument.digest = mix(argument.digest, digest_contents(tensor));
+          if (tensor.dim() == 0 && tensor.has_storage() && !tensor._is_zerotensor()) {
+            argument.shown = tensor.item();
+          }
+        } else if (const Buffer& buffer = record_.buffers[index];
+                   buffer.origin != Origin::outside) {
+          argument.digest = mix(argument.digest, buffer.identity);
+        } else if (tensor.device() == device_) {
+          argument.address = range_of(tensor).begin;
+        }
+      });
+    });
+    frame.step.arguments.push_back(std::move(argument));
+  }
+
+  void note_results(Frame& frame, c10::ArrayRef<c10::IValue> results, bool top_level) {
+    for (const c10::IValue& result : results) {
+      for_each_tensor(result, [&](const at::Tensor& whole) {
+        for_each_part(whole, [&](const at::Tensor& tensor) {
+          const std::scoped_lock lock{mutex_};
+          const std::uint32_t index =
+              buffer_index_.enter(tensor, Origin::local, frame.step.name, record_.steps.size());
+          Buffer& buffer = record_.buffers[index];
+          if (buffer.origin != Origin::local) {
+            buffer_index_.meet(tensor);  // A view made here owns nothing.
+          } else if (top_level && buffer.identity == record_.steps.size()) {
+            buffer.constant = tensor.dim() == 0 && !frame.reads_data;
+          }
+          if (top_level) frame.step.buffers.push_back(index);
+        });
+      });
+    }
+  }
+
+  void note_arguments(Frame& frame, bool top_level, const OperatorFacts& facts,
+                      c10::ArrayRef<c10::IValue> arguments, bool on_gpu) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      const auto& parameter = facts.parameters[i];
+      const bool trained = parameter.written_in_training && facts.trains(arguments);
+      const Access access = trained ? Access::write : parameter.access;
+      const std::size_t before = frame.step.arguments.size();
+      if (parameter.name == "dropout_state") {
+        if (facts.drops_out(arguments)) note_rnn_dropout(frame, facts, arguments, arguments[i]);
+        continue;
+      }
+      for_each_tensor(arguments[i], [&](const at::Tensor& whole) {
+        if (!is_plain(whole)) frame.step.barrier = facts.name;
+        if (top_level) {
+          const bool by_value = on_gpu && !facts.view && facts.base_name != "copy_";
+          return note(frame, parameter.name, whole, access, by_value);
+        }
+        for_each_part(whole, [&](const at::Tensor& tensor) {
+          // CPU kernels make temporaries unseen, which would pass for outside memory.
+          if (tensor.is_cpu() && frame.step.barrier.empty() && !known(tensor)) return;
+          touch(frame, tensor, access, false);
+        });
+      });
+      if (top_level && frame.step.arguments.size() == before) {
+        const bool shown = is_printable(arguments[i]);
+        frame.step.arguments.push_back(
+            {parameter.name, digest_of(arguments[i]), 0, shown ? arguments[i] : c10::IValue{}});
+      }
+    }
+  }
+
+  void note_rnn_dropout(Frame& frame, const OperatorFacts& facts,
+                        c10::ArrayRef<c10::IValue> arguments, const c10::IValue& state) {
+    const c10::IValue* rate = facts.find(arguments, "dropout");
+    for_each_tensor(state, [&](const at::Tensor& tensor) {
+      const std::uint32_t index = touch(frame, tensor, Access::write, false);
+      const std::scoped_lock lock{mutex_};
+      record_.buffers[index].rnn_dropout = true;
+      if (rate == nullptr || !rate->isDouble() || record_.rnn_dropout) return;
+      record_.rnn_dropout = {WeakTensor{tensor.getIntrusivePtr()}, rate->toDouble()};
+    });
+  }
+
+  /// Follows the numbers that come from a `Value`, and notes where one is rounded to 16 bits.
+  void follow_values(const Step& step, const OperatorFacts& facts,
+                     c10::ArrayRef<c10::IValue> results) {
+    const std::scoped_lock lock{mutex_};
+    const auto from_value = [&](std::uint32_t index) { return record_.buffers[index].from_value; };
+    if (results.empty() || !results.front().isTensor() ||
+        std::none_of(step.buffers.begin(), step.buffers.end(), from_value)) {
+      return;
+    }
+    const at::Tensor& result = results.front().toTensor();
+    if (!result.defined() || !is_plain(result)) return;
+    const at::ScalarType dtype = result.scalar_type();
+    const bool narrow = dtype == at::kHalf || dtype == at::kBFloat16;
+    if (result.dim() == 0 && !narrow && dtype != at::kBool && buffer_index_.knows(result)) {
+      Buffer& buffer = record_.buffers[buffer_index_.enter(result, Origin::local, step.name, 0)];
+      buffer.from_value = buffer.from_value || buffer.origin == Origin::local;
+    } else if (narrow && facts.casts_scalars && !record_.rounded_value) {
+      record_.rounded_value = {step.name, dtype};
+    }
+  }
+
+  bool known(const at::Tensor& tensor) {
+    const std::scoped_lock lock{mutex_};
+    return buffer_index_.knows(tensor);
+  }
+
+  c10::Device device_;
+  Hooks* hooks_;
+  OnObstacle on_obstacle_;
+  std::recursive_mutex mutex_;  // Backward runs on other threads.
+  Record record_;
+  LiveBlocks blocks_;
+  BufferIndex buffer_index_{record_.buffers, blocks_};
+  FreshAccumulators accumulators_;
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,1 @@
+unit_sources += files('call_checks_test.cpp', 'copy_table_test.cpp')

@@ -1,0 +1,3 @@
+// Compiled once for all tests, examples and benchmarks.
+
+#include "reprise/impl.hpp"
