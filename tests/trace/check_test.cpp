@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "reprise/reprise.hpp"
+#include "reprise/trace/interceptor.hpp"
 #include "support/bodies.hpp"
 #include "support/random_program.hpp"
 #include "support/test.hpp"
