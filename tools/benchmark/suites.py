@@ -15,12 +15,12 @@ from .tables import Row, Table, Target
 ROOT = Path(__file__).resolve().parents[2]
 SKIP_STATUS = 77
 SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
-# A row's name and bound, and the file and macros that it compiles.
+# A row's name and bound, and the file that it compiles, with its macros.
 COMPILED = (
-    ("One capture, separate compilation", 1.15, "with_reprise.cpp", SEPARATE),
-    ("Only calls, graph_exec.hpp", 1.15, "only_calls.cpp", "-DHEADER=<reprise/graph_exec.hpp>"),
-    ("Only calls, reprise.hpp", 1.15, "only_calls.cpp", "-DHEADER=<reprise/reprise.hpp>"),
-    ("One capture", None, "with_reprise.cpp"),
+    ("One capture, separate compilation", 1.15, "with_reprise.cpp", [SEPARATE]),
+    ("Only calls, graph_exec.hpp", 1.15, "only_calls.cpp", ["-DHEADER=<reprise/graph_exec.hpp>"]),
+    ("Only calls, reprise.hpp", 1.15, "only_calls.cpp", ["-DHEADER=<reprise/reprise.hpp>"]),
+    ("One capture", None, "with_reprise.cpp", []),
 )
 
 
@@ -65,7 +65,7 @@ def compile_time(build: Path) -> Outcome:
         if kept and word != SEPARATE:
             command.append(word)
 
-    def seconds(file: str, *defines: str) -> float | None:
+    def seconds(file: str, defines: Sequence[str] = ()) -> float | None:
         words = [*command, *defines, str(ROOT / "benchmarks/compile_time" / file)]
         compiler = subprocess.Popen(words, cwd=entry["directory"])
         _, status, usage = os.wait4(compiler.pid, 0)
@@ -73,13 +73,13 @@ def compile_time(build: Path) -> Outcome:
 
     with ThreadPoolExecutor(2) as pool:
         baseline = [pool.submit(seconds, "by_hand.cpp") for _ in range(2)]
-        ours = [pool.submit(seconds, *arguments) for _, _, *arguments in COMPILED]
+        ours = [pool.submit(seconds, file, defines) for _, _, file, defines in COMPILED]
     times = [time for each in baseline + ours if (time := each.result()) is not None]
     if len(times) < len(baseline + ours):
         return Outcome(failures=["a file did not compile"])
     by_hand = min(times[:2])
     rows = [
         Row(name, [by_hand, time, time / by_hand], [Target(-1, "<=", bound)] if bound else [])
-        for (name, bound, *_), time in zip(COMPILED, times[2:], strict=True)
+        for (name, bound, _, _), time in zip(COMPILED, times[2:], strict=True)
     ]
     return Outcome([Table("Compile time at -O2, s", ["hand-written", "reprise", "ratio"], rows)])

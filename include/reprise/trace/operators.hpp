@@ -17,8 +17,7 @@ namespace reprise::detail {
 
 /// A copy of `text` that lasts as long as the process.
 inline std::string_view intern(std::string_view text) {
-  const std::string key{text};
-  return once_per_process<std::string>(key, [&] { return key; });
+  return once_per_process<std::string>(std::string{text}, [text] { return text; });
 }
 
 inline bool is_any_of(std::string_view name, std::initializer_list<std::string_view> names) {
