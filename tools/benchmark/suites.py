@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SKIP_STATUS = 77
 SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
 # A row's name and bound, and the file that it compiles, with its macros.
-COMPILED = (
+COMPILED: Sequence[tuple[str, float | None, str, Sequence[str]]] = (
     ("One capture, separate compilation", 1.15, "with_reprise.cpp", [SEPARATE]),
     ("Only calls, graph_exec.hpp", 1.15, "only_calls.cpp", ["-DHEADER=<reprise/graph_exec.hpp>"]),
     ("Only calls, reprise.hpp", 1.15, "only_calls.cpp", ["-DHEADER=<reprise/reprise.hpp>"]),
