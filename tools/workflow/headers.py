@@ -16,7 +16,6 @@ import os
 import re
 import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +28,8 @@ from .shell import ROOT, StepError, run, run_all, sources
 # Precompiling costs about this many plain parses, and loading the result this part of one.
 PRECOMPILE_COST = 1.5
 LOAD_COST = 0.15
+# Not those of torch/csrc/distributed, which differ between releases.
+LARGE = re.compile(r"(ATen/(?!ops/)|torch/(?!csrc/distributed/)).*")
 END = "the header has been parsed"
 
 
@@ -36,6 +37,24 @@ def included_files(command: Sequence[str], name: str) -> set[Path]:
     rule = run(*command, "-M", "-xc++", os.devnull, "-include", name, quiet=True)
     words = re.findall(r"(?:\\ |[^\s\\])+", rule.partition(":")[2])
     return {Path(os.path.normpath(word.replace("\\ ", " "))) for word in words}
+
+
+def closures_of(command: Sequence[str], headers: Sequence[str]) -> dict[str, set[Path]]:
+    """The files that each header reads, and each large one of libtorch's that they name.
+
+    Preprocessing libtorch takes a second or two, so it is done for each of those and not for
+    each of ours.
+    """
+    blind = [word for word in command if not word.startswith("-isystem")] + ["-nostdinc", "-MG"]
+    listed = {name: included_files(blind, name) for name in headers}
+    large = {str(f) for files in listed.values() for f in files if LARGE.fullmatch(str(f))}
+    with ThreadPoolExecutor(CORES) as pool:
+        found = pool.map(functools.partial(included_files, command), large)
+        closures = dict(zip(large, found, strict=True))
+    return closures | {
+        name: {f for each in files for f in closures.get(str(each), {each}) if f.is_absolute()}
+        for name, files in listed.items()
+    }
 
 
 def choose_bases(headers: Sequence[str], closures: Mapping[str, set[Path]]) -> dict[str, str]:
@@ -70,15 +89,9 @@ def parse_only(command: Sequence[str], file: Path) -> None:
 def check(_: argparse.Namespace) -> None:
     """Compile every header alone."""
     command = [*setup.compiler(), *checks.flags(setup.libtorch().findings)]
-    texts = {
-        str(p.relative_to(ROOT / "include")): p.read_text() for p in sources(["include"], "*.hpp")
-    }
-    del texts["reprise/impl.hpp"]  # It needs the macro, and is checked below.
-    named = Counter(re.findall(r"#include <(ATen/core/\S+|ATen/ATen.h)>", "".join(texts.values())))
-    names = [*texts, *(name for name, count in named.items() if count > 1)]
-    with ThreadPoolExecutor(CORES) as pool:
-        closures = pool.map(functools.partial(included_files, command), names)
-        bases = choose_bases(list(texts), dict(zip(names, closures, strict=True)))
+    headers = [str(path.relative_to(ROOT / "include")) for path in sources(["include"], "*.hpp")]
+    headers.remove("reprise/impl.hpp")  # It needs the macro, and is checked below.
+    bases = choose_bases(headers, closures_of(command, headers))
     precompiled = sorted(set(bases.values()))
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,7 +111,7 @@ def check(_: argparse.Namespace) -> None:
             else:
                 parse_only([*command, *how], includer(name))
 
-        for group in (precompiled, [name for name in texts if name not in precompiled]):
+        for group in (precompiled, [name for name in headers if name not in precompiled]):
             run_all({name: functools.partial(compile_alone, name) for name in group})
 
         def compile_separately(name: str) -> None:
