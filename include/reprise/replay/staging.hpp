@@ -13,6 +13,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
@@ -74,11 +75,17 @@ class CopyKernels {
 
  private:
   explicit CopyKernels(c10::DeviceIndex device) : device_(device) {
-    const Module& compiled = load_module(copy_kernel::source(), copy_kernel::names(), device);
+    // Side by side, since one after another they would take longer than most captures.
+    std::vector<std::future<cudaKernel_t>> compiled;
+    for (const std::string& name : copy_kernel::names()) {
+      compiled.push_back(std::async(std::launch::async, [name, device] {
+        return load_module(copy_kernel::source(), {&name, 1}, device).kernel(0);
+      }));
+    }
     const c10::cuda::CUDAGuard on_device{device};
     const RelaxedCaptureMode relaxed;
     for (std::size_t i = 0; i < kernels_.size(); ++i) {
-      kernels_[i] = compiled.kernel(i);
+      kernels_[i] = compiled[i].get();
       // CUDA loads a kernel at its first use and may wait for the device then; no call should.
       cudaFuncAttributes attributes{};
       check_cuda(cudaFuncGetAttributes(&attributes, kernels_[i]), "load the copy kernel");
