@@ -226,6 +226,27 @@ GPU_TEST("a raw launch that misses the graph fails the comparison with eager") {
   test::check_process_is_whole();
 }
 
+GPU_TEST("a raw launch that misses the graph is found although it makes the first replay right") {
+  const c10::cuda::CUDAStream side = c10::cuda::getStreamFromPool();
+  const Tensor mailbox = at::empty({8}, gpu());
+  const auto fill = [&](int byte, cudaStream_t stream) {
+    C10_CUDA_CHECK(cudaMemsetAsync(mailbox.data_ptr(), byte, mailbox.nbytes(), stream));
+  };
+  const auto body = [&](const Tensor& x) {
+    {
+      const c10::cuda::CUDAStreamCaptureModeGuard may_wait{cudaStreamCaptureModeRelaxed};
+      fill(0x40, side);
+      C10_CUDA_CHECK(cudaStreamSynchronize(side));
+    }
+    const Tensor y = at::empty_like(x);
+    test::raw_copy(y, mailbox);
+    fill(0, c10::cuda::getCurrentCUDAStream());
+    return x + y;
+  };
+  CHECK_ERROR(try_capture(body), replay_mismatch);
+  test::check_process_is_whole();
+}
+
 GPU_TEST("a raw launch with a frozen argument fails the comparison unless that is turned off") {
   const Tensor table = at::arange(64 * 8, gpu());
   const float* next = table.data_ptr<float>();

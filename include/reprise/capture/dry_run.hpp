@@ -31,26 +31,20 @@ class DryRun {
   DryRun(DryRun&&) = delete;
   ~DryRun() { graph_->draws.start_of = {}; }
 
-  /// Describes how a replay differs from the last eager run, if it does. Work that is missing from
-  /// the graph could leave right values behind, so the pool is filled with NaNs first; `integers`
-  /// get zeros instead, since a wild index would end the process. `any_opaque` is as in
-  /// `Attribution`.
+  /// Describes how a replay differs from the last eager run, if it does. `integers` are as in
+  /// `poison`, and `any_opaque` as in `Attribution`.
   [[gnu::cold]] std::optional<std::string> mismatch(const std::vector<Range>& integers,
                                                     bool any_opaque) {
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    const auto fill = [&](Range range, int byte) {
-      check_cuda(cudaMemsetAsync(pointer_to(range.begin), byte, range.size(), stream),
-                 "overwrite the graph's memory");
-    };
-    for (const Range& segment : segments_of(graph_->pool()->id)) {
-      fill(segment, 0xFF);
-      for (const Range& range : integers) {
-        if (segment.contains(range)) fill(range, 0);
-      }
-    }
     const Reference& eager = warm_up_->reference();
-    const std::vector<Observed> replayed = results();
-    if (auto found = eager.mismatch(replayed)) return found;
+    std::vector<Observed> replayed;
+    // A launch that missed the graph ran for real, on a stream that nobody waits for. However late
+    // it lands, it can make only one replay right.
+    for (int i = 0; i < 2; ++i) {
+      replayed.clear();
+      poison(integers);
+      replayed = results();
+      if (auto found = eager.mismatch(replayed)) return found;
+    }
     if (!eager.noisy() || !any_opaque) return std::nullopt;
 
     // Eager runs also differ where a raw launch gets a new argument each time. Replays then vary
@@ -93,6 +87,22 @@ class DryRun {
   }
 
  private:
+  /// Fills the pool with NaNs, or work that is missing from the graph could leave right values
+  /// behind. `integers` get zeros instead, since a wild index would end the process.
+  void poison(const std::vector<Range>& integers) {
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    const auto fill = [&](Range range, int byte) {
+      check_cuda(cudaMemsetAsync(pointer_to(range.begin), byte, range.size(), stream),
+                 "overwrite the graph's memory");
+    };
+    for (const Range& segment : segments_of(graph_->pool()->id)) {
+      fill(segment, 0xFF);
+      for (const Range& range : integers) {
+        if (segment.contains(range)) fill(range, 0);
+      }
+    }
+  }
+
   std::vector<Observed> results() {
     const auto undo = finally([&] { warm_up_->state().restore(); });
     example_.load(inputs_);

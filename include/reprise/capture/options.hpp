@@ -17,7 +17,7 @@ enum class Overlap : std::uint8_t {
 
 struct CaptureOptions {
   Overlap overlap = Overlap::automatic;
-  /// Compare one replay with an eager run before `capture` returns.
+  /// Compare replays with an eager run before `capture` returns.
   bool verify = true;
   /// Undo what warming up wrote. Off, nothing is copied, and a body that writes to outside memory
   /// has done so several times; it is then neither verified nor timed.
