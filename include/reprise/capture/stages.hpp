@@ -188,7 +188,7 @@ inline Hazards& hazards_for_testing() {
   return draft;
 }
 
-/// Compares a replay with the last eager run.
+/// Compares replays with the last eager run.
 [[gnu::cold]] inline Draft verified(Draft draft, WarmUp& warm_up, Example example,
                                     const Plan& plan) {
   if (!plan.verify) return draft;

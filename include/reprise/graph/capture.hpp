@@ -8,7 +8,7 @@
 
 namespace reprise {
 
-/// Warms `body` up on `example`, captures it, tunes the graph and compares a replay with an eager
+/// Warms `body` up on `example`, captures it, tunes the graph and compares replays with an eager
 /// run. The body runs several times; its effects on tensors and generators are undone. The host
 /// waits, and so do other threads that capture. Gives a `Result<GraphExec<In, Out>>`.
 template <class In, class F>
