@@ -333,6 +333,9 @@ GPU_TEST("after a recheck what the body keeps still follows the calls") {
 }
 
 GPU_TEST("a recheck gives way to another thread's capture and to a lack of memory") {
+  // Without a limit, expandable segments take all the card's memory before they give up, and other
+  // processes' tests fail.
+  c10::cuda::CUDACachingAllocator::setMemoryFraction(0.5, c10::cuda::current_device());
   const Tensor calls = at::zeros({}, gpu());
   bool greedy = false;
   const auto body = [&](const Tensor& x) {
