@@ -51,13 +51,15 @@ TEST_CASE("nothing is launched where that cannot be undone or was not asked for"
   CHECK(blames(scope_plan({}), "takes Overlap::on"));
 }
 
-TEST_CASE("a lack of memory empties the cache and then gives up overlap and then the capture") {
+TEST_CASE(
+    "a lack of memory empties the cache and then gives up overlap and fusion and the capture") {
   using enum Cause;
   const Plan second = *after({out_of_memory});
   CHECK((second.first == First::empty_cache && second.overlap == Overlap::automatic));
   const Plan third = *after({out_of_memory, out_of_memory});
   CHECK((third.first == First::nothing && blames(third, "no memory")));
-  CHECK_FALSE(after({out_of_memory, out_of_memory, out_of_memory}));
+  CHECK((third.fuse && !after({out_of_memory, out_of_memory, out_of_memory})->fuse));
+  CHECK_FALSE(after({out_of_memory, out_of_memory, out_of_memory, out_of_memory}));
 }
 
 TEST_CASE("a late fusion and a raw draw each get one more warm-up") {
@@ -78,6 +80,28 @@ TEST_CASE("a second mismatch blames the branches and a third is final") {
   CHECK_FALSE(after({mismatch, disturbed, mismatch, mismatch}));
 }
 
+TEST_CASE("fusion is blamed for a mismatch before the branches are") {
+  using enum Cause;
+  const Report both{.overlapped = true, .fusions = {{{"aten::add", "aten::mul"}, 1}}};
+  CHECK(after({mismatch}, both)->fuse);
+  const Plan third = *after({mismatch, mismatch}, both);
+  CHECK((!third.fuse && third.overlap == Overlap::automatic && third.known.notes.size() == 1));
+  const Setback again{mismatch, {reprise::Errc::capture_failed, "why"}, {.overlapped = true}};
+  const Plan fourth = *revised(third, again);
+  CHECK(blames(fourth, "hidden state"));
+  CHECK_FALSE(revised(fourth, again));
+}
+
+TEST_CASE("fusion loses only by more than noise and the report keeps its times") {
+  CHECK(fusion_loses({110, 111, 112, 300}, {100, 100, 101, 102}));
+  CHECK_FALSE(fusion_loses({101, 102, 103, 104}, {100, 100, 101, 102}));
+  CHECK_FALSE(fusion_loses({90, 900, 900, 900}, {100, 100, 101, 102}));
+  const Plan plan = *after({Cause::fusion_lost}, {.unfused_us = 5, .fused_us = 6});
+  CHECK((!plan.fuse && plan.known.unfused_us == 5 && plan.known.fused_us == 6));
+  CHECK_FALSE(first_plan({.fuse = false}, 10, true).fuse);
+  CHECK_FALSE(scope_plan({}).fuse);
+}
+
 TEST_CASE("the pass after overlap has lost still reports the times and the reasons") {
   const Plan plan =
       *after({Cause::overlap_lost}, {.chain_us = 5, .overlapped_us = 6, .blockers = {"a sort"}});
@@ -90,6 +114,7 @@ TEST_CASE("a tie between forms goes to the simpler one") {
   CHECK_EQ(choose_form({100, 90, 89.5}, false).form, 1);
   CHECK_EQ(choose_form({100, 90, 80}, false).form, 2);
   CHECK_EQ(choose_form({100, 90}, false).form, 1);
+  CHECK_EQ(choose_form({100, 90, 95, 80, 79.5}, false).form, 3);
   CHECK_EQ(choose_form({100, 120, 130}, true).form, 1);
   CHECK_EQ(choose_form({100, 130, 120}, false).overlapped_us, 120);
 }

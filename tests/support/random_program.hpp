@@ -40,6 +40,34 @@ class RandomProgram {
     };
   }
 
+  /// Mostly pointwise ones, which read a tensor at other places than they write it.
+  static std::vector<Statement> fusable_statements() {
+    using T = const at::Tensor&;
+    using Row = std::int64_t;
+    constexpr Row half = side / 2;
+    return {
+        [](T to, T from, Row) { to.mul_(0.5).add_(from * from, -0.25).tanh_(); },
+        [](T to, T from, Row) { to.copy_(to.t() * 0.5 + from.sin()); },
+        [](T to, T, Row row) { to.narrow(0, 0, half).copy_(to.narrow(0, row, half).neg()); },
+        [](T to, T, Row row) { to.narrow(1, row, half).sub_(to.narrow(1, 0, half) / 3); },
+        [](T to, T from, Row row) { to.copy_((to + from).roll(row - 7, row % 2).cos()); },
+        [](T to, T from, Row row) { to.select(1, row).copy_(from.diagonal().exp().clamp_max(2)); },
+        [](T to, T from, Row row) { to.slice(row % 2, 1, side, 2).fill_(1), to.lerp_(from, 0.25); },
+        [](T to, T from, Row) { to.copy_(at::cat({-from.chunk(2, 1)[1], to.chunk(2, 1)[0]}, 1)); },
+        [](T to, T from, Row) { to.copy_(at::stack({to.abs(), from}, 2).view({-1, side})[3]); },
+        [](T to, T from, Row) { to.view({4, -1}).add_(from.sigmoid().view({-1, 4}).t(), -0.5); },
+        [](T to, T from, Row) { to.copy_(at::where(from > to, from.to(at::kHalf), to * 0.75)); },
+        [](T to, T from, Row row) { to.masked_fill_((from * 4).to(at::kInt) == row % 3, -0.5); },
+        [](T to, T from, Row row) {
+          const at::Tensor padded = at::constant_pad_nd(from * 0.5, {1, 2, row % 3, 0}, 0.25);
+          to.add_(padded.narrow(0, 0, side).narrow(1, row % 4, side)).clamp_(-2, 2);
+        },
+        [](at::Tensor to, T from, Row row) { at::mul_out(to, from, from[row].sin()); },
+        [](T to, T from, Row) { (void)(to * from).sum(0).exp(); },
+        [](T to, T from, Row) { to.sub_(from.sin().amax(1, true)).mul_(0.5); },
+    };
+  }
+
   static Statement product() {
     return [](const at::Tensor& to, const at::Tensor& from, std::int64_t) {
       to.copy_(from.mm(to).tanh());

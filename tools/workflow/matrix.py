@@ -71,7 +71,7 @@ def sanitizers(options: argparse.Namespace) -> int:
     """Run the non-GPU tests of the folders that analyse and decide under ASan and UBSan."""
     os.environ.setdefault("UBSAN_OPTIONS", "halt_on_error=1:print_stacktrace=1")
     settings = {
-        **unit_options(options, ["core", "trace", "replay", "capture", "cache"]),
+        **unit_options(options, ["core", "trace", "program", "replay", "capture", "cache"]),
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }

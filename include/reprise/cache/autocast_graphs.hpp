@@ -24,8 +24,15 @@ namespace reprise::detail {
 [[gnu::cold]] inline std::shared_ptr<Executable> capture_graph(Body& body, const Flat& example,
                                                                const CaptureOptions& options) {
   const Signature signature = signature_to_capture(example, body.input_paths);
-  WarmUp warm_up{open_context(signature.device), body, options};
-  return capture_graph(warm_up, {signature, example}, nullptr);
+  for (bool first = true;; first = false) {
+    try {
+      WarmUp warm_up{open_context(signature.device), body, options};
+      warm_up.can_restart = first;
+      return capture_graph(warm_up, {signature, example}, nullptr);
+    } catch (const KernelsMissing& missing) {
+      missing.compile();
+    }
+  }
 }
 
 /// The graphs of a `GraphExec`: autocast changes what the body computes, so each of its states has

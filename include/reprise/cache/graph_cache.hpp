@@ -225,7 +225,7 @@ class GraphCache final : public AnyGraphed {
     if (found.outdated) table_.graphs.erase(request.key);
   }
 
-  [[gnu::cold]] Outcome on_miss(Request& request, const Turn& turn, const CachedGraph* entry) {
+  [[gnu::cold]] Outcome on_miss(Request& request, Turn& turn, const CachedGraph* entry) {
     const std::shared_ptr<History> history =
         entry != nullptr ? entry->history : table_.history_of(request.key);
     const Miss miss{.graph = entry == nullptr,
@@ -242,7 +242,7 @@ class GraphCache final : public AnyGraphed {
       case Response::capture:
         break;
     }
-    const EagerGate::Closed alone = quiesce(turn);
+    EagerGate::Closed alone = quiesce(turn);
     if (!alone && request.is_call) return Outcome::eager;
     if (!alone)
       raise(Errc::invalid_state,
@@ -252,6 +252,15 @@ class GraphCache final : public AnyGraphed {
     if (made.verdict) {
       history->learn(*made.verdict);
       request.own_rule = made.verdict->rule;
+    }
+    if (made.missing) {
+      alone = {};
+      turn.launch.unlock();
+      turn.table.unlock();
+      made.missing->compile();
+      request.compiled = true;
+      resume(turn);
+      return Outcome::again;
     }
     if (made.graph) return add(std::move(made), request, turn.instance->pool, history);
     if (made.failure && is_lasting(made.failure->code)) {

@@ -22,6 +22,8 @@ struct Request {
   std::optional<CutRule> own_rule{};
   /// Why it runs eagerly, if the user is yet to be told.
   std::optional<Obstacle> notice{};
+  /// It has left the locks once to compile kernels, and does not again.
+  bool compiled = false;
 };
 
 /// What came of a capture for a request. With nothing set, others disturbed the check of the
@@ -34,6 +36,7 @@ struct Made {
   bool has_run = false;
   std::optional<Obstacle> failure{};
   bool padding_failed = false;
+  std::optional<KernelsMissing> missing{};
 };
 
 /// A pool that has grown by small steps is too fragmented for a large graph, so a new one is
@@ -46,10 +49,11 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
       c10::IntArrayRef{largest} == c10::IntArrayRef{request.fit.buckets}) {
     return graph;
   }
-  quietly([&] {
+  try {
     graph = capture_graph(warm_up, {request.plan->padded(exact, request.in, largest), request.in},
                           &pool);
-  });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the pool grows as it can.
+  }
   return graph;
 }
 
@@ -63,6 +67,7 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
     const Signature padded =
         request.plan ? request.plan->padded(exact, in, request.fit.buckets) : exact;
     WarmUp warm_up{open_context(request.device), body, options.capture};
+    warm_up.can_restart = !request.compiled;
     try {
       if (request.plan) {
         warm_up.require_settled({exact, in});
@@ -88,6 +93,8 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
     }
     if (made.graph)
       made.outline = outline_of(warm_up.last().record, warm_up.context().stream_handle());
+  } catch (KernelsMissing& missing) {
+    made.missing = std::move(missing);
   } catch (...) {
     made.failure = current_obstacle();
   }

@@ -7,6 +7,7 @@
 
 #include "reprise/capture/shared_pool.hpp"
 #include "reprise/capture/warm_up.hpp"
+#include "reprise/kernel/fused_kernels.hpp"
 #include "reprise/replay/executable.hpp"
 
 #if REPRISE_HAS_CUDA

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include "reprise/capture/reuse.hpp"
 #include "reprise/core/event.hpp"
 #include "reprise/cuda/kernel_arguments.hpp"
+#include "reprise/program/lift.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 #include "reprise/trace/recorder.hpp"
 
@@ -26,6 +28,9 @@ struct CapturedRunOptions {
   /// The input buffers lie in the pool too, unfilled, so that other graphs can use their memory.
   bool shared = false;
   OnObstacle on_obstacle = OnObstacle::throw_quickly;
+  /// Set if the run is to give a `Program`: what a chain may spend on keeping the inputs of
+  /// pointwise operators from being overwritten by their neighbours.
+  std::optional<std::size_t> fusion_memory{};
 };
 
 /// One run of a body with the capture stream current and capturing. The thread's operators are
@@ -37,6 +42,7 @@ class CapturedRun final : public Hooks {
         signature_(&example.signature),
         budget_(options.overlap_memory, options.backward, pool_->sizing, signature_->copied_bytes(),
                 options.overlap_memory > 0 ? Workspace::full_bytes() : 0),
+        fusion_memory_(options.fusion_memory),
         recorder_(std::make_shared<Recorder>(signature_->device, *this, options.on_obstacle)) {
     if (!options.shared) inputs_ = example.copy();
     capture_.emplace(*pool_);
@@ -92,8 +98,17 @@ class CapturedRun final : public Hooks {
     for (at::Tensor& output : outputs.tensors) output = output.detach();
     record.keep_alive.push_back(capture_->keep_alive());
     Graph numbered{std::move(graph)};
+    const std::vector<Span> spans = spans_in(numbered);
     Attribution attribution =
-        attribute(numbered.topology(), numbered.ordinary_nodes(), record, spans_in(numbered));
+        attribute(numbered.topology(), numbered.ordinary_nodes(), record, spans);
+    Program program;
+    if (logs_calls()) {
+      const auto id_of = [&](void* node) {
+        return numbered.id_of(static_cast<cudaGraphNode_t>(node));
+      };
+      program =
+          lift(numbered.topology(), record, spans, attribution, std::move(log_).finish(), id_of);
+    }
     return {pool_,
             std::move(inputs_),
             std::move(outputs.tensors),
@@ -101,7 +116,8 @@ class CapturedRun final : public Hooks {
             std::move(draws),
             std::move(record),
             std::move(numbered),
-            std::move(attribution)};
+            std::move(attribution),
+            std::move(program)};
   }
 
   /// The cause behind `thrown`, which came out of the body.
@@ -197,10 +213,38 @@ class CapturedRun final : public Hooks {
   void on_block(const BlockEvent& event) {
     if (event.allocated) {
       recorder_->on_allocation(event.block);
+      const std::scoped_lock lock{freed_mutex_};
+      log_.on_allocation(event.block);
     } else if (recorder_->on_free(event.block.begin)) {
       const std::scoped_lock lock{freed_mutex_};
       freed_.push_back(event);
+      if (fusion_memory_) log_.on_free(event.block);
     }
+  }
+
+  /// Operators on several threads have no one order, so nothing is fused then.
+  [[nodiscard]] bool logs_calls() const override { return fusion_memory_ && !ever_crowded_; }
+  [[nodiscard]] bool has_rule(const OperatorFacts& facts) const override {
+    return detail::has_rule(facts.name);
+  }
+
+  static Frontier frontier_of(const CaptureInfo& info) {
+    return {info.frontier.begin(), info.frontier.end()};
+  }
+
+  /// Of the stream that this thread's step is on.
+  Frontier frontier() {
+    return frontier_of(capture_info(open_[std::this_thread::get_id()].stream));
+  }
+
+  void begin_call(const Step& step, const std::shared_ptr<Call>& call, bool view) override {
+    const std::scoped_lock lock{freed_mutex_};
+    if (logs_calls()) log_.begin_call(step, frontier(), call, view);
+  }
+
+  void end_call(const Step& step, const c10::ArrayRef<c10::IValue>* results) override {
+    const std::scoped_lock lock{freed_mutex_};
+    if (logs_calls()) log_.end_call(step, frontier(), results, signature_->device);
   }
 
   void begin_step(c10::Stream stream) override {
@@ -209,20 +253,28 @@ class CapturedRun final : public Hooks {
     const cudaStream_t handle = c10::cuda::CUDAStream{stream};
     const Open& open =
         open_[std::this_thread::get_id()] = {handle, capture_info(handle), {}, crowded};
-    if (!is_ours(open.info)) return;
-    lanes_->enter(handle);
-
     std::unique_lock lock{freed_mutex_};
+    ever_crowded_ = ever_crowded_ || crowded;
+    if (logs_calls()) log_.begin_step(spans_.size(), frontier_of(open.info));
+    if (!is_ours(open.info)) return;
     std::vector<BlockEvent> freed = std::exchange(freed_, {});
+    const bool only_fusing = logs_calls() && budget_.total == 0;
+    if (only_fusing) {
+      std::erase_if(freed, [&](const BlockEvent& event) { return !log_.feeds_run(event.block); });
+    }
     lock.unlock();
+    lanes_->enter(handle);
+    if (only_fusing && !log_.in_run()) held_.release();
+
     // Largest first, or a small one would take a piece of a large one's place.
     std::sort(freed.begin(), freed.end(),
               [](auto& a, auto& b) { return a.block.size() > b.block.size(); });
     const std::size_t rest =
         budget_.total - std::min(budget_.total, lanes_->extra_bytes(budget_.free_lanes));
+    const std::size_t limit = only_fusing ? *fusion_memory_ : std::min(rest, budget_.held);
     for (const BlockEvent& event : freed) {
       if (event.stream != handle || recorder_->blocks().find(event.block.begin)) continue;
-      held_.hold(event.block, handle, std::min(rest, budget_.held), budget_.held_small);
+      held_.hold(event.block, handle, limit, only_fusing ? limit : budget_.held_small);
     }
   }
 
@@ -257,6 +309,10 @@ class CapturedRun final : public Hooks {
       breaker_->site = CallSite::here();
     }
     if (is_ours(now)) span = {open.info.frontier, now.frontier};
+    if (logs_calls()) {
+      const std::scoped_lock lock{freed_mutex_};
+      log_.end_step(frontier_of(now));
+    }
     if (open.crowded) step.barrier = "operators on several threads";
     if (step.fused) find_fused_reads(step, now);
     lanes_->collect(step, open.stream, open.lane, recorder_->record(), recorder_->blocks());
@@ -290,6 +346,7 @@ class CapturedRun final : public Hooks {
   std::shared_ptr<Pool> pool_;
   const Signature* signature_;
   ReuseBudget budget_;
+  std::optional<std::size_t> fusion_memory_;
   std::shared_ptr<Recorder> recorder_;
   std::optional<StreamCapture> capture_;
   unsigned long long id_ = 0;
@@ -304,6 +361,8 @@ class CapturedRun final : public Hooks {
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;
   std::vector<BlockEvent> freed_;  ///< Since the current step began.
+  CallLog log_;                    ///< Under the same lock.
+  std::atomic<bool> ever_crowded_ = false;
   std::optional<AllocationListener> listener_;
   std::optional<RecordingScope> scope_;
 };

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "reprise/capture/plan.hpp"
 #include "reprise/capture/warm_up.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 
@@ -55,13 +56,13 @@ class DryRun {
     return replays.mismatch(eager.results(), {.tipping = false});
   }
 
-  /// The median latency of a call in each form, in microseconds. The forms take turns.
-  [[gnu::cold]] std::vector<double> time(const std::vector<std::shared_ptr<const Form>>& forms) {
+  /// The latencies of calls in each form. The forms take turns.
+  [[gnu::cold]] std::vector<Samples> time(const std::vector<std::shared_ptr<const Form>>& forms) {
     using Clock = std::chrono::steady_clock;
     constexpr int fewest_rounds = 3;
     constexpr int most_rounds = 15;
     const auto deadline = Clock::now() + std::chrono::milliseconds{100};
-    std::vector<std::vector<double>> samples(forms.size());
+    std::vector<Samples> samples(forms.size());
     // Round 0 uploads the graphs, and does not count.
     for (int round = 0; round <= most_rounds; ++round) {
       if (round > fewest_rounds && Clock::now() > deadline) break;
@@ -78,12 +79,8 @@ class DryRun {
         if (round > 0) samples[i].push_back(took.count());
       }
     }
-    std::vector<double> medians;
-    for (std::vector<double>& times : samples) {
-      std::sort(times.begin(), times.end());
-      medians.push_back(times[times.size() / 2]);
-    }
-    return medians;
+    for (Samples& times : samples) std::sort(times.begin(), times.end());
+    return samples;
   }
 
  private:

@@ -24,8 +24,10 @@ struct CaptureOptions {
   bool rollback = true;
   /// Further tensors to roll back: those that raw kernels write.
   std::vector<at::Tensor> state{};
-  /// The most device memory that overlap may add, in bytes.
+  /// The most device memory that overlap and fusion may add, in bytes.
   std::size_t overlap_memory = std::size_t{256} << 20U;
+  /// Merge operators into fewer kernels, with the same bits. `GraphCapture` never does.
+  bool fuse = true;
 };
 
 /// A graph with more nodes than this stays a chain.

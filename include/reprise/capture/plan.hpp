@@ -24,6 +24,7 @@ enum class Cause : std::uint8_t {
   overlap_lost,  ///< The chain was no slower, and would take less memory.
   disturbed,     ///< Others wrote to what the body reads, so a replay could not be compared.
   mismatch,      ///< A replay differed from eager.
+  fusion_lost,   ///< The captured nodes were faster than the generated ones.
 };
 
 /// Thrown by a stage. Its error is the capture's, unless `revised` knows another way.
@@ -42,13 +43,16 @@ struct Plan {
 
   First first = First::nothing;
   Overlap overlap = Overlap::off;
+  bool fuse = false;
   bool time = false;
   bool verify = false;
+  /// A launch can be rolled back.
+  bool can_undo = false;
   /// The user has named what raw launches write, so timing may repeat those.
   bool state_named = false;
   /// The report starts from this: what earlier passes timed, and why `overlap` is off.
   Report known{};
-  std::array<int, 6> setbacks{};
+  std::array<int, 7> setbacks{};
 
   [[nodiscard]] int count(Cause cause) const {
     return setbacks.at(static_cast<std::size_t>(cause));
@@ -57,6 +61,11 @@ struct Plan {
   void drop_overlap(std::vector<std::string> reasons) {
     overlap = Overlap::off;
     known.blockers = std::move(reasons);
+  }
+
+  void drop_fusion(const std::string& reason) {
+    fuse = false;
+    known.notes.push_back("not fused: " + reason);
   }
 };
 
@@ -71,7 +80,9 @@ inline std::string too_many_nodes() {
 /// rolled back.
 inline Plan first_plan(const CaptureOptions& options, std::size_t steps, bool can_undo) {
   Plan plan{.overlap = options.overlap,
+            .fuse = options.fuse,
             .verify = options.verify && can_undo,
+            .can_undo = can_undo,
             .state_named = !options.state.empty()};
   // With overlap on and no verifying the graph is never launched, which collectives rely on.
   plan.time = options.overlap == Overlap::automatic || plan.verify;
@@ -104,6 +115,11 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
     plan.known.chain_us = setback.report.chain_us;
     plan.known.overlapped_us = setback.report.overlapped_us;
   }
+  if (setback.report.unfused_us) {
+    plan.known.unfused_us = setback.report.unfused_us;
+    plan.known.fused_us = setback.report.fused_us;
+  }
+  const bool fused = !setback.report.fusions.empty() || setback.report.dropped_operators > 0;
   plan.first = nothing;
   switch (setback.cause) {
     case Cause::out_of_memory:
@@ -111,6 +127,8 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
         plan.first = empty_cache;  // The allocator cannot do that by itself during a capture.
       } else if (plan.overlap != Overlap::off) {
         plan.drop_overlap({"there is no memory for it"});
+      } else if (plan.fuse) {
+        plan.drop_fusion("there is no memory for it");
       } else {
         return std::nullopt;
       }
@@ -128,11 +146,17 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
       break;
     case Cause::mismatch:
       if (times == most_comparisons) return std::nullopt;
-      if (times == 2 && setback.report.overlapped) {
+      if (times == 2 && fused) {
+        plan.drop_fusion("the fused graph differed from eager");
+        --plan.setbacks.at(static_cast<std::size_t>(Cause::mismatch));  // Overlap gets its turn.
+      } else if (times == 2 && setback.report.overlapped) {
         plan.drop_overlap(
             {"the overlapped form differed from eager, so some operator has hidden state"});
       }
       plan.first = measure_noise;  // Eager runs that agreed may have done so by chance.
+      break;
+    case Cause::fusion_lost:
+      plan.drop_fusion("libtorch's own kernels were faster");
       break;
   }
   return plan;
@@ -143,11 +167,24 @@ struct Choice {
   double overlapped_us;
 };
 
-/// From the times of the chain, the branched form and perhaps the one with priorities. Branches
-/// cost memory and host time, so a tie goes to the simpler form, unless the user `insists`.
+/// From the times of the chain and then of the branched forms, the simplest first. Branches cost
+/// memory and host time, so a tie goes to the simpler form, unless the user `insists`.
 inline Choice choose_form(c10::ArrayRef<double> times, bool insists) {
-  const std::size_t best = times.back() < 0.99 * times[1] ? 2 : 1;
+  std::size_t best = 1;
+  for (std::size_t i = 2; i < times.size(); ++i) {
+    if (times[i] < 0.99 * times[best]) best = i;
+  }
   return {insists || times[best] < 0.98 * times[0] ? best : 0, times[best]};
+}
+
+/// Microseconds for some calls of one form, in rising order.
+using Samples = std::vector<double>;
+
+inline double median(const Samples& samples) { return samples[samples.size() / 2]; }
+
+/// Fewer nodes are the simpler form, so they lose only by more than the noise of a busy GPU.
+inline bool fusion_loses(const Samples& fused, const Samples& unfused) {
+  return fused.front() > 1.02 * unfused[unfused.size() * 3 / 4];
 }
 
 }  // namespace reprise::detail

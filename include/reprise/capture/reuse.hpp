@@ -199,6 +199,7 @@ class WorkspaceLanes {
       if (const auto block = blocks.find(address)) owner.ranges[kind] = *block;
       known_blas_handle() = workspace.handle();
       step.writes.push_back(owner.ranges[kind]);
+      step.workspaces.push_back(owner.ranges[kind]);
       owner.workspaces[kind] = std::move(workspace);
     }
     if (!extra.empty()) spare_ = std::move(extra);

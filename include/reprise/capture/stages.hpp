@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "reprise/capture/captured_run.hpp"
+#include "reprise/capture/draft.hpp"
 #include "reprise/capture/dry_run.hpp"
+#include "reprise/capture/optimizer.hpp"
 #include "reprise/capture/plan.hpp"
 
 namespace reprise::detail {
@@ -39,10 +41,11 @@ namespace reprise::detail {
                                      std::shared_ptr<Pool> pool, bool shared) {
   const Record& eager = warm_up.last().record;
   const std::size_t memory = plan.overlap == Overlap::off ? 0 : warm_up.options().overlap_memory;
+  CapturedRunOptions options{memory, eager.backward, shared};
+  if (plan.fuse) options.fusion_memory = warm_up.options().overlap_memory / 2;
   std::optional<Captured> captured;
   try {
-    captured.emplace(
-        capture_body(warm_up, example, std::move(pool), {memory, eager.backward, shared}));
+    captured.emplace(capture_body(warm_up, example, std::move(pool), options));
   } catch (const Exception& thrown) {
     if (thrown.code() == Errc::out_of_memory) throw Setback{Cause::out_of_memory, thrown.error()};
     if (!is_raw_draw(thrown) || warm_up.state().owns_default_generator()) throw;
@@ -56,29 +59,6 @@ namespace reprise::detail {
   if (any_fused(captured->record.steps)) throw Setback{Cause::fused_late, changes.front()};
   throw Exception{changes.front()};
 }
-
-/// A graph on its way from stage to stage.
-struct Draft {
-  std::unique_ptr<CudaExecutable> executable;
-  std::shared_ptr<const Graph> chain;  ///< As captured.
-  Attribution attribution;
-  /// Where it keeps intermediate results that may be indices.
-  std::vector<Range> integers{};
-  /// The forms to choose from, the simplest first; at last only the chosen one.
-  std::vector<std::shared_ptr<const Form>> forms{};
-
-  [[nodiscard]] Report& report() const { return executable->report; }
-
-  void choose(std::size_t index) {
-    const std::shared_ptr<const Form> form = forms[index];
-    forms = {form};
-    executable->use(form);
-    report().nodes = form->graph->size();
-    report().longest_path = longest_path(form->graph->topology()).size();
-    report().overlapped = form->graph != chain;
-    report().prioritized = form->prioritized;
-  }
-};
 
 /// Adds the copies of a call, and the checks before one. `written` tells which copied inputs the
 /// body writes, and `lasts` which of the tensors that it made are meant to outlive the call.
@@ -95,8 +75,11 @@ struct Draft {
   }
 
   auto executable = std::make_unique<CudaExecutable>(signature, captured, std::move(written));
-  Draft draft{std::move(executable), std::make_shared<const Graph>(std::move(captured.graph)),
-              std::move(captured.attribution)};
+  Draft draft{std::move(executable), std::move(captured.attribution), std::move(captured.program)};
+  const std::vector<std::string_view>& labels = draft.attribution.labels;
+  draft.chains.push_back(
+      {std::make_shared<const Graph>(std::move(captured.graph)), std::move(draft.attribution.tasks),
+       std::make_shared<std::vector<std::string>>(labels.begin(), labels.end())});
   const Tensors& results = draft.executable->output_buffers;
   for (const Buffer& buffer : captured.record.buffers) {
     if (buffer.origin != Origin::local) continue;
@@ -118,6 +101,32 @@ struct Draft {
   report.notes.insert(report.notes.end(), plan.known.notes.begin(), plan.known.notes.end());
   report.chain_us = plan.known.chain_us;
   report.overlapped_us = plan.known.overlapped_us;
+  report.unfused_us = plan.known.unfused_us;
+  report.fused_us = plan.known.fused_us;
+  return draft;
+}
+
+/// Adds the chains in which generated kernels stand for operators.
+[[gnu::cold]] inline Draft optimize(Draft draft, WarmUp& warm_up, const Plan& plan) {
+  std::vector<std::string>& notes = draft.report().notes;
+  if (!plan.fuse || draft.attribution.steps.empty()) return draft;
+  if (draft.program.empty() || !draft.chains[0].graph->editable()) {
+    notes.emplace_back(
+        draft.program.empty()
+            ? "not fused: the body runs operators on several threads at once"
+            : "not fused: the graph has nodes that CUDA does not allow to be rearranged");
+    return draft;
+  }
+  Optimizer optimizer{std::move(draft.program), warm_up.context(),
+                      !warm_up.can_restart || !plan.can_undo};
+  for (const Schedule& schedule : optimizer.run(/*gathers=*/plan.overlap != Overlap::on)) {
+    const Program& program = optimizer.program();
+    if (schedule.size() < program.size() || std::ranges::any_of(schedule, &Group::generated)) {
+      draft.chains.push_back(
+          rewritten(draft.chains[0], program, schedule, warm_up.context().device()));
+    }
+  }
+  notes.insert(notes.end(), optimizer.notes().begin(), optimizer.notes().end());
   return draft;
 }
 
@@ -127,45 +136,56 @@ inline Hazards& hazards_for_testing() {
   return hazards;
 }
 
-/// The graph with only the edges that data needs, or null, with the reason in the report.
-[[gnu::cold]] inline std::shared_ptr<const Graph> branch(const Draft& draft, const Plan& plan) {
-  const Graph& chain = *draft.chain;
-  const auto blocked = [&](std::string reason) {
-    draft.report().blockers.push_back(std::move(reason));
-    return nullptr;
-  };
-  if (plan.overlap == Overlap::off) return nullptr;
-  if (plan.overlap == Overlap::automatic && draft.attribution.unattributed > 0 &&
-      !plan.state_named) {
-    return blocked(
-        "timing would repeat their writes; name those in CaptureOptions::state, or ask for "
-        "Overlap::on");
-  }
-  if (chain.size() > overlap_node_limit) return blocked(too_many_nodes());
-  if (!chain.editable())
-    return blocked("the graph has nodes that CUDA does not allow to be rearranged");
-  const Topology relaxed = relax(chain.topology(), draft.attribution.tasks, hazards_for_testing());
-  if (longest_path(relaxed).size() == longest_path(chain.topology()).size()) {
-    return blocked("each operator on the longest path needs the one before it");
-  }
-  return std::make_shared<const Graph>(chain.rewired(relaxed));
+/// Whether launches have no effect that the rollback misses.
+inline bool may_repeat(const Draft& draft, const Plan& plan) {
+  return plan.can_undo && (draft.attribution.unattributed == 0 || plan.state_named);
 }
 
-/// Instantiates the forms that the plan leaves to choose from.
-[[gnu::cold]] inline Draft arrange(Draft draft, const Plan& plan) {
-  const std::shared_ptr<const Graph> branched = branch(draft, plan);
-  if (!branched || plan.time) draft.forms.push_back(std::make_shared<Form>(draft.chain, false));
-  if (branched) draft.forms.push_back(std::make_shared<Form>(branched, false));
-  if (draft.forms.size() == 1) {
-    draft.choose(0);
-    return draft;
+/// The graph of `chain` with only the edges that data needs, or why there is none.
+[[gnu::cold]] inline std::pair<std::shared_ptr<const Graph>, std::string> branch(const Draft& draft,
+                                                                                 const Chain& chain,
+                                                                                 const Plan& plan) {
+  const Graph& graph = *chain.graph;
+  if (plan.overlap == Overlap::automatic && !may_repeat(draft, plan)) {
+    return {nullptr,
+            "timing would repeat their writes; name those in CaptureOptions::state, or ask for "
+            "Overlap::on"};
   }
-  // Priorities are only a candidate, so a graph that does not take them is no error.
-  quietly([&] {
-    const auto urgent = std::make_shared<Graph>(branched->rewired(branched->topology()));
-    urgent->prioritize(critical_nodes(urgent->topology()));
-    draft.forms.push_back(std::make_shared<Form>(urgent, true));
-  });
+  if (graph.size() > overlap_node_limit) return {nullptr, too_many_nodes()};
+  if (!graph.editable()) {
+    return {nullptr, "the graph has nodes that CUDA does not allow to be rearranged"};
+  }
+  const Topology relaxed = relax(graph.topology(), chain.tasks, hazards_for_testing());
+  if (longest_path(relaxed).size() == longest_path(graph.topology()).size()) {
+    return {nullptr, "each operator on the longest path needs the one before it"};
+  }
+  return {std::make_shared<const Graph>(graph.rewired(relaxed)), ""};
+}
+
+/// Instantiates the forms that the plan leaves to choose from: the shortest chain, and then the
+/// branched forms.
+[[gnu::cold]] inline Draft arrange(Draft draft, const Plan& plan) {
+  const std::size_t shortest = draft.chains.size() - 1;
+  std::string blocker;
+  for (std::size_t i = shortest; plan.overlap != Overlap::off; --i) {
+    std::shared_ptr<const Graph> branched;
+    std::tie(branched, blocker) = branch(draft, draft.chains[i], plan);
+    if (branched) draft.add_form(i, branched, false);
+    // Priorities are only a candidate, so a graph that does not take them is no error.
+    quietly([&] {
+      if (!branched || !plan.time) return;
+      const auto urgent = std::make_shared<Graph>(branched->rewired(branched->topology()));
+      urgent->prioritize(critical_nodes(urgent->topology()));
+      draft.add_form(i, urgent, true);
+    });
+    if (i <= 1) break;  // The captured chain serves only if there is no other.
+  }
+  if (draft.forms.empty() && !blocker.empty()) draft.report().blockers.push_back(blocker);
+  if (draft.forms.empty() || plan.time) {
+    draft.add_form(shortest, draft.chains[shortest].graph, false);
+    std::rotate(draft.forms.begin(), draft.forms.end() - 1, draft.forms.end());
+  }
+  if (draft.forms.size() == 1) draft.choose(0);
   return draft;
 }
 
@@ -173,12 +193,32 @@ inline Hazards& hazards_for_testing() {
 [[gnu::cold]] inline Draft fastest(Draft draft, WarmUp& warm_up, Example example, const Plan& plan,
                                    bool own_pool) {
   Report& report = draft.report();
-  if (draft.forms.size() > 1) {
-    const std::vector<double> times = DryRun{warm_up, *draft.executable, example}.time(draft.forms);
-    const Choice choice = choose_form(times, plan.overlap == Overlap::on);
-    report.chain_us = times[0];
-    report.overlapped_us = choice.overlapped_us;
-    draft.choose(choice.form);
+  std::vector<std::shared_ptr<const Form>> forms;
+  for (const Draft::Candidate& candidate : draft.forms) forms.push_back(candidate.form);
+  const bool times_fusion =
+      draft.chains.size() > 1 && plan.time && may_repeat(draft, plan) && !report.unfused_us;
+  if (times_fusion) {
+    forms.push_back(std::make_shared<Form>(draft.chains[0].graph, draft.chains[0].labels, false));
+  }
+  if (forms.size() > 1) {
+    const std::vector<Samples> samples = DryRun{warm_up, *draft.executable, example}.time(forms);
+    std::vector<double> times;
+    for (std::size_t i = 0; i < draft.forms.size(); ++i) times.push_back(median(samples[i]));
+    if (times_fusion) {
+      report.fused_us = times[0];
+      report.unfused_us = median(samples.back());
+    }
+    if (times_fusion && fusion_loses(samples[0], samples.back())) {
+      throw Setback{Cause::fusion_lost, {Errc::capture_failed, "fusion was in vain"}, report};
+    }
+    std::size_t best = 0;
+    if (times.size() > 1) {
+      const Choice choice = choose_form(times, plan.overlap == Overlap::on);
+      report.chain_us = times[0];
+      report.overlapped_us = choice.overlapped_us;
+      best = choice.form;
+    }
+    draft.choose(best);
   }
   if (plan.overlap != Overlap::off && !report.overlapped && own_pool &&
       !draft.executable->pool()->is_smallest()) {

@@ -115,6 +115,9 @@ class WarmUp {
     return first_->outputs;
   }
 
+  /// Its owner answers `KernelsMissing` by compiling them, and then starting again.
+  bool can_restart = false;
+
  private:
   [[nodiscard]] bool on_gpu() const { return context_->device().is_cuda(); }
 

@@ -10,6 +10,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <type_traits>
 #include <unordered_map>
 #include <utility>
@@ -156,20 +157,50 @@ class Graph {
 
   /// A clone with the same node ids and the given edges. One that both have keeps its data.
   [[nodiscard]] Graph rewired(const Topology& wanted) const {
+    std::vector<NodeId> all(size());
+    std::iota(all.begin(), all.end(), 0);
+    return rebuilt(wanted, all, {});
+  }
+
+  /// As `rewired`, with only the nodes `origins`, numbered in that order. `kernels` take the place
+  /// of those whose new ids they have.
+  [[nodiscard]] Graph rebuilt(const Topology& wanted, const std::vector<NodeId>& origins,
+                              const std::map<NodeId, cudaKernelNodeParams>& kernels) const {
     cudaGraph_t cloned = nullptr;
     check_cuda(cudaGraphClone(&cloned, get()), "clone a graph");
     Graph clone;
     clone.graph_.reset(cloned);
-    for (NodeId id = 0; id < size(); ++id) {
-      cudaGraphNode_t twin = nullptr;
-      check_cuda(cudaGraphNodeFindInClone(&twin, nodes_[id], cloned), "find a cloned node");
-      clone.enrol(twin, types_[id]);
+    const auto twin = [&](NodeId id) {
+      cudaGraphNode_t found = nullptr;
+      check_cuda(cudaGraphNodeFindInClone(&found, nodes_[id], cloned), "find a cloned node");
+      return found;
+    };
+    std::vector<NodeId> ids(size(), no_node);
+    for (NodeId id = 0; id < origins.size(); ++id) {
+      if (const auto kernel = kernels.find(id); kernel != kernels.end()) {
+        clone.enrol(clone.new_kernel(kernel->second), cudaGraphNodeTypeKernel);
+      } else {
+        ids[origins[id]] = clone.enrol(twin(origins[id]), types_[origins[id]]);
+      }
     }
-    clone.edge_data_ = edge_data_;
+    std::vector<cudaGraphNode_t> unwanted;
+    for (NodeId id = 0; id < size(); ++id) {
+      if (ids[id] == no_node) unwanted.push_back(twin(id));
+    }
+    for (cudaGraphNode_t handle : unwanted)
+      check_cuda(cudaGraphDestroyNode(handle), "remove a graph node");
+
+    std::vector<Edge> present;
+    for (const Edge edge : topology_.edges) {
+      if (ids[edge.from] == no_node || ids[edge.to] == no_node) continue;
+      present.push_back({ids[edge.from], ids[edge.to]});
+      if (const auto data = edge_data_.find(edge); data != edge_data_.end()) {
+        clone.edge_data_.emplace(present.back(), data->second);
+      }
+    }
+    sort_unique(present);
     clone.topology_.edges = wanted.edges;
     sort_unique(clone.topology_.edges);
-    std::vector<Edge> present = topology_.edges;
-    sort_unique(present);
     clone.disconnect(difference(present, clone.topology_.edges));
     clone.connect(difference(clone.topology_.edges, present));
     return clone;

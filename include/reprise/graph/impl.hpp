@@ -54,7 +54,7 @@ REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example) 
     const c10::Device device = device_for(example);
     const Signature signature = signature_of("input", example, body.input_paths, device);
     if (device.is_cuda()) compile_ahead(device);
-    const CaptureOptions options{.overlap = Overlap::off};
+    const CaptureOptions options{.overlap = Overlap::off, .fuse = false};
     WarmUp warm_up{open_context(device), body, options};
     obstacles = warm_up.settle({signature, example});
     if (obstacles.empty() && device.is_cuda())

@@ -79,6 +79,17 @@ class DeviceFunction {
                "launch a kernel");
   }
 
+  /// The same launch as a graph's node.
+  [[nodiscard]] cudaKernelNodeParams node(std::int64_t blocks, int threads,
+                                          void** parameters) const {
+    cudaKernelNodeParams params{};
+    params.func = const_cast<void*>(function_);
+    params.gridDim = dim3{static_cast<unsigned>(blocks)};
+    params.blockDim = dim3{static_cast<unsigned>(threads)};
+    params.kernelParams = parameters;
+    return params;
+  }
+
  private:
   const Module* loaded_;
   const void* function_;

@@ -15,7 +15,7 @@
 #include <cstdint>
 
 #include "reprise/core/leaf.hpp"
-#include "reprise/kernel/elementwise_plan.hpp"
+#include "reprise/program/launch_plan.hpp"
 
 namespace reprise::detail {
 

@@ -9,10 +9,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -24,7 +24,6 @@
 #include "reprise/kernel/checks.hpp"
 #include "reprise/kernel/elementwise.hpp"
 #include "reprise/kernel/elementwise_layout.hpp"
-#include "reprise/kernel/elementwise_plan.hpp"
 #include "reprise/kernel/elementwise_source.hpp"
 #include "reprise/kernel/snippet.hpp"
 #include "reprise/trace/interceptor.hpp"
@@ -59,8 +58,8 @@ class ElementwiseProgram {
     return c10::str("input `", snippet_.inputs[i], "` of ", name_);
   }
 
-  /// Enqueues the kernel and gives the outputs: `given`, or new tensors if that is empty, in which
-  /// case those in `skipped` stay undefined. Autograd is not told, except of the writes.
+  /// Enqueues the kernel and gives the outputs: `given`, or new tensors if that is empty. Those in
+  /// `skipped` stay undefined. Autograd is not told, except of the writes.
   Tensors run(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
               OutputSet skipped = {}) const {
     CallOperands operands;
@@ -73,9 +72,12 @@ class ElementwiseProgram {
             " is on a CUDA device, so its result has no place; pass one as a CUDA tensor");
     }
     const at::DimVector shape = lay_out(operands);
-    for (const at::Tensor& output : given) output.unsafeGetTensorImpl()->bump_version();
+    for (const at::Tensor& output : given) {
+      if (output.defined()) output.unsafeGetTensorImpl()->bump_version();
+    }
     if (std::find(shape.begin(), shape.end(), 0) == shape.end()) {
-      launch(operands, plan_elementwise(common, shape, operands.planned, inputs.size()), device);
+      launch(inputs, operands, plan_elementwise(common, shape, operands.planned, inputs.size()),
+             device);
     }
     operands.tensors.erase(operands.tensors.begin(), operands.tensors.begin() + inputs.size());
     return std::move(operands.tensors);
@@ -126,15 +128,6 @@ class ElementwiseProgram {
     return output_dtypes_.empty() ? common : output_dtypes_[output];
   }
 
-  static std::uint64_t number_bits(const at::Scalar& number, at::ScalarType compute) {
-    if (compute == at::kDouble) return std::bit_cast<std::uint64_t>(number.toDouble());
-    if (compute == at::kFloat) {
-      return std::bit_cast<std::uint32_t>(static_cast<float>(number.toDouble()));
-    }
-    return number.type() == at::kUInt64 ? number.toUInt64()
-                                        : static_cast<std::uint64_t>(number.toLong());
-  }
-
   /// Gives the common dtype.
   at::ScalarType add_inputs(CallOperands& operands, c10::ArrayRef<ElementwiseInput> inputs,
                             c10::DeviceIndex& device) const {
@@ -175,7 +168,7 @@ class ElementwiseProgram {
                    OutputSet skipped, c10::DeviceIndex& device) const {
     for (std::size_t i = 0; i < snippet_.outputs; ++i) {
       const at::ScalarType result = result_dtype(i, common);
-      if (given.empty()) {
+      if (given.empty() || skipped[i]) {
         operands.tensors.emplace_back();
         operands.planned.push_back({result, skipped[i] ? Reach::unused : Reach::packed});
         continue;
@@ -195,7 +188,39 @@ class ElementwiseProgram {
     }
   }
 
-  void launch(const CallOperands& operands, ElementwisePlan plan, c10::DeviceIndex device) const {
+  /// What lets the optimizer merge this call with its neighbours; null if it cannot.
+  [[nodiscard]] std::shared_ptr<Call> call_of(c10::ArrayRef<ElementwiseInput> inputs,
+                                              const CallOperands& operands, at::ScalarType common,
+                                              c10::DeviceIndex device) const {
+    const auto run_again = [this](std::vector<c10::IValue>& stack) {
+      std::vector<ElementwiseInput> given;
+      std::vector<at::Tensor> outputs;
+      OutputSet skipped;
+      for (const c10::IValue& value : std::exchange(stack, {})) {
+        if (given.size() < snippet_.inputs.size()) {
+          given.push_back(value.isTensor() ? ElementwiseInput{value.toTensor()}
+                                           : ElementwiseInput{{}, value.toScalar()});
+        } else {
+          skipped[outputs.size()] = value.isNone();
+          outputs.push_back(value.isNone() ? at::Tensor{} : value.toTensor());
+        }
+      }
+      (void)run(given, outputs, skipped);
+    };
+    Call call{name_, {}, {}, run_again, snippet_formula(snippet_, common), compute_dtype(common)};
+    for (std::size_t i = 0; i < operands.tensors.size(); ++i) {
+      const bool input = i < inputs.size();
+      const c10::IValue value =
+          input && inputs[i].number ? c10::IValue{*inputs[i].number} : operands.tensors[i];
+      if (!describe(call.arguments, input ? "input" : "out", value, {c10::kCUDA, device})) {
+        return nullptr;
+      }
+    }
+    return std::make_shared<Call>(std::move(call));
+  }
+
+  void launch(c10::ArrayRef<ElementwiseInput> inputs, const CallOperands& operands,
+              ElementwisePlan plan, c10::DeviceIndex device) const {
     const DeviceFunction& function =
         functions_.get(plan.variant, device, elementwise_kernel_name(),
                        [&] { return elementwise_source(snippet_, plan.variant); });
@@ -220,7 +245,8 @@ class ElementwiseProgram {
               .reads = reads,
               .writes = writes,
               .host_bytes = host_bytes,
-              .opaque = function.has_variables()},
+              .opaque = function.has_variables(),
+              .call = call_of(inputs, operands, plan.variant.common, device)},
              enqueue);
   }
 

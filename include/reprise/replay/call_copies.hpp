@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <deque>
+#include <numeric>
 #include <vector>
 
 #include "reprise/cuda/graph.hpp"
@@ -43,8 +44,9 @@ class CallCopies {
   /// Of the nodes for the inputs, and then of those for the outputs.
   [[nodiscard]] const std::vector<NodeId>& ids() const { return ids_; }
 
-  /// From now on `update` is for an instance of `graph`.
+  /// From now on `update` is for an instance of `graph`, whose last nodes are those of the copies.
   void follow(const Graph& graph) {
+    std::iota(ids_.begin(), ids_.end(), static_cast<NodeId>(graph.size() - ids_.size()));
     inputs.forget();
     outputs.forget();
     nodes_.clear();

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/program/program.hpp"
 #include "reprise/replay/call_copies.hpp"
 #include "reprise/replay/draws.hpp"
 #include "reprise/replay/memory_nodes.hpp"
@@ -30,14 +31,22 @@ struct Captured {
   Record record;
   Graph graph;
   Attribution attribution;
+  Program program{};  ///< Empty unless the run was to be fused.
 };
+
+/// What each node of a graph is.
+using Labels = std::shared_ptr<const std::vector<std::string>>;
 
 /// One arrangement of a graph's nodes, ready to launch.
 struct Form {
-  Form(std::shared_ptr<const Graph> arranged, bool priorities)
-      : graph(std::move(arranged)), exec(graph->instantiate(priorities)), prioritized(priorities) {}
+  Form(std::shared_ptr<const Graph> arranged, Labels names, bool priorities)
+      : graph(std::move(arranged)),
+        labels(std::move(names)),
+        exec(graph->instantiate(priorities)),
+        prioritized(priorities) {}
 
   std::shared_ptr<const Graph> graph;
+  Labels labels;
   UniqueExec exec;
   bool prioritized;
 };
@@ -58,8 +67,7 @@ class CudaExecutable final : public Executable {
         draws(std::move(captured.draws), captured.record),
         pool_(captured.pool),
         keep_alive_(std::move(captured.record.keep_alive)),
-        preconditions_(std::move(captured.record.preconditions)),
-        labels_(std::move(captured.attribution.labels)) {
+        preconditions_(std::move(captured.record.preconditions)) {
     for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
       input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
@@ -73,7 +81,7 @@ class CudaExecutable final : public Executable {
     report.staging_bytes = input.copied_bytes();
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
     find_stride_followers(*this, captured.record);
-    add_copy_nodes(captured.graph);
+    add_copy_nodes(captured.graph, captured.attribution.labels);
   }
 
   ~CudaExecutable() override {
@@ -175,7 +183,7 @@ class CudaExecutable final : public Executable {
   }
 
   [[nodiscard]] std::string dot() const override {
-    return to_dot(form_->graph->topology(), {labels_.begin(), labels_.end()});
+    return to_dot(form_->graph->topology(), *form_->labels);
   }
 
   Liveness liveness;
@@ -202,7 +210,7 @@ class CudaExecutable final : public Executable {
                                      c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype, {});
   }
 
-  [[gnu::cold]] void add_copy_nodes(Graph& graph) {
+  [[gnu::cold]] void add_copy_nodes(Graph& graph, std::vector<std::string_view>& labels) {
     const CopyKernels* kernels = nullptr;
     try {
       kernels = &CopyKernels::on(input.device.index());
@@ -213,8 +221,8 @@ class CudaExecutable final : public Executable {
     report.staging_kernels = kernels != nullptr;
     if (kernels != nullptr) report.converted_nodes = memory_nodes_to_kernels(graph, *kernels);
     copies_.emplace(graph, *this, draws.numbers(), kernels);
-    labels_.insert(labels_.end(), copies_->inputs.nodes(), "copy inputs");
-    labels_.insert(labels_.end(), copies_->outputs.nodes(), "copy outputs");
+    labels.insert(labels.end(), copies_->inputs.nodes(), "copy inputs");
+    labels.insert(labels.end(), copies_->outputs.nodes(), "copy outputs");
   }
 
   void stage_inputs(const Flat& in) {
@@ -270,7 +278,6 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Pool> pool_;
   std::vector<std::shared_ptr<const void>> keep_alive_;
   std::vector<Precondition> preconditions_;
-  std::vector<std::string_view> labels_;  ///< One for each node.
   std::optional<AliasRules> aliases_;
   /// It was captured without grad mode, so its outputs do not tell whether they would have
   /// gradients.

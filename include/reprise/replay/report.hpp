@@ -9,6 +9,13 @@
 
 namespace reprise {
 
+/// Kernels that each do the work of the same operators.
+struct Fusion {
+  /// Such as "aten::add", in their order.
+  std::vector<std::string> operators{};
+  std::size_t kernels = 0;
+};
+
 /// What a capture made, tuned and measured.
 struct Report {
   /// Nodes of the graph, the copy kernels included.
@@ -37,6 +44,13 @@ struct Report {
   std::vector<std::string> blockers{};
   /// Checks that were skipped, and the like.
   std::vector<std::string> notes{};
+  /// What was fused into what. Why something was not is among the notes.
+  std::vector<Fusion> fusions{};
+  /// Operators whose results nothing reads, and which the graph leaves out.
+  std::size_t dropped_operators = 0;
+  /// The median latency of a call in the chain before and after that, where it was timed.
+  std::optional<double> unfused_us{};
+  std::optional<double> fused_us{};
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {
@@ -55,6 +69,26 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
   if (report.chain_us && report.overlapped_us) {
     out << " (chain " << tenths(*report.chain_us) << " us, overlapped "
         << tenths(*report.overlapped_us) << " us)";
+  }
+  std::size_t operators = 0;
+  std::size_t kernels = 0;
+  for (const Fusion& fusion : report.fusions) {
+    operators += fusion.kernels * fusion.operators.size();
+    kernels += fusion.kernels;
+  }
+  if (kernels > 0 || report.dropped_operators > 0 || report.unfused_us) {
+    out << "\nfusion:   " << operators << " operators in " << kernels << " kernels";
+    if (report.dropped_operators > 0) out << ", " << report.dropped_operators << " dropped";
+    if (report.unfused_us && report.fused_us) {
+      out << " (unfused " << tenths(*report.unfused_us) << " us, fused " << tenths(*report.fused_us)
+          << " us)";
+    }
+  }
+  for (const Fusion& fusion : report.fusions) {
+    out << "\n  " << fusion.kernels << " x";
+    for (const std::string& name : fusion.operators) {
+      out << ' ' << (name.starts_with("aten::") ? name.substr(6) : name);
+    }
   }
   for (const std::string& blocker : report.blockers) out << "\nblocker:  " << blocker;
   for (const std::string& note : report.notes) out << "\nnote:     " << note;

@@ -18,8 +18,33 @@ struct Span {
   c10::SmallVector<NodeId, 2> after;
 };
 
+/// Hands out each node once: to the first frontier that it leads to.
+class NodeClaims {
+ public:
+  explicit NodeClaims(const Topology& graph)
+      : before_(Neighbours::before(graph)), claimed_(graph.nodes) {}
+
+  std::vector<NodeId> operator()(c10::ArrayRef<NodeId> frontier) {
+    std::vector<NodeId> found;
+    const auto visit = [&](NodeId node) {
+      if (!claimed_[node]) found.push_back(node);
+      claimed_[node] = true;
+    };
+    for (const NodeId node : frontier) visit(node);
+    for (std::size_t i = 0; i < found.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows
+      for (const NodeId earlier : before_[found[i]]) visit(earlier);
+    }
+    return found;
+  }
+
+ private:
+  Neighbours before_;
+  std::vector<bool> claimed_;
+};
+
 struct Attribution {
   std::vector<Task> tasks;
+  std::vector<std::size_t> steps;        ///< One for each task.
   std::vector<std::string_view> labels;  ///< One for each node.
   std::size_t unattributed = 0;
   std::vector<std::string> blockers;
@@ -31,21 +56,7 @@ struct Attribution {
 /// one entry for each step. Only `ordinary` nodes may move: kernels, fills, copies and empty ones.
 [[gnu::cold]] inline Attribution attribute(const Topology& graph, const std::vector<bool>& ordinary,
                                            const Record& record, const std::vector<Span>& spans) {
-  const Neighbours predecessors = Neighbours::before(graph);
-  std::vector<bool> claimed(graph.nodes);
-  const auto claim = [&](c10::ArrayRef<NodeId> frontier) {
-    std::vector<NodeId> found;
-    const auto visit = [&](NodeId node) {
-      if (!claimed[node]) found.push_back(node);
-      claimed[node] = true;
-    };
-    for (const NodeId node : frontier) visit(node);
-    for (std::size_t i = 0; i < found.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows
-      for (const NodeId earlier : predecessors[found[i]]) visit(earlier);
-    }
-    return found;
-  };
-
+  NodeClaims claim{graph};
   Attribution result;
   result.labels.assign(graph.nodes, "unattributed");
   result.unattributed = graph.nodes;
@@ -72,6 +83,7 @@ struct Attribution {
     if (task.barrier) ++barriers[step.barrier.empty() ? step.name : step.barrier];
     result.unattributed -= task.nodes.size();
     result.tasks.push_back(std::move(task));
+    result.steps.push_back(i);
   }
   result.any_opaque = result.unattributed > 0 || !barriers.empty();
   for (const auto& [name, count] : barriers) {

@@ -2,8 +2,10 @@
 
 #include <ATen/core/Generator.h>
 
+#include <memory>
 #include <optional>
 
+#include "reprise/trace/call.hpp"
 #include "reprise/trace/operators.hpp"
 #include "reprise/trace/record.hpp"
 
@@ -32,6 +34,14 @@ class Hooks {
   virtual std::optional<Obstacle> on_device_work(const Step& /*step*/) { return std::nullopt; }
   /// The step is about to call cuBLAS.
   virtual void on_product(const Step& /*step*/) {}
+  /// Whether `begin_call` and `end_call` are wanted.
+  [[nodiscard]] virtual bool logs_calls() const { return false; }
+  /// Whether the operator is to be described to `begin_call`.
+  [[nodiscard]] virtual bool has_rule(const OperatorFacts& /*facts*/) const { return false; }
+  /// Around each operator, nested or not. `results` is null if it threw.
+  virtual void begin_call(const Step& /*step*/, const std::shared_ptr<Call>& /*call*/,
+                          bool /*view*/) {}
+  virtual void end_call(const Step& /*step*/, const c10::ArrayRef<c10::IValue>* /*results*/) {}
   /// The step is over, and will be the next in the record.
   virtual std::optional<Obstacle> end_step(Step& /*step*/) { return std::nullopt; }
 };

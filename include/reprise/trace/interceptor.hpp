@@ -27,6 +27,8 @@ namespace reprise::detail {
 /// Lies above autocast and autograd, is free in every libtorch, and is switched on per thread.
 inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
+struct Call;
+
 /// A kernel launch that bypasses the dispatcher, described by whoever makes it.
 struct Launch {
   std::string_view name;
@@ -38,6 +40,8 @@ struct Launch {
   std::shared_ptr<const void> keep_alive{};
   /// It also touches memory that is not listed, so it is ordered against everything.
   bool opaque = false;
+  /// For a launch that the optimizer may replace.
+  std::shared_ptr<Call> call{};
 };
 
 /// Runs on the caller's stream before each launch of a graph, which an error prevents.

@@ -95,6 +95,8 @@ struct Step {
   bool fused = false;
   /// It may add floating-point numbers in no fixed order.
   bool unordered = false;
+  /// Those of its writes that are cuBLAS's workspaces.
+  std::vector<Range> workspaces{};
 };
 
 /// What stands against a capture.

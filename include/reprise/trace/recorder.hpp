@@ -21,7 +21,7 @@ namespace reprise::detail {
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
+class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
  public:
   using RecordBuilder::RecordBuilder;
 
@@ -82,6 +82,8 @@ class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
     std::optional<Frame> own;
     Frame& frame =
         current_frame() != nullptr ? *current_frame() : own.emplace(*this, intern(launch.name));
+    CallScope call{*this, frame.step};
+    if (launch.call && hooks_->logs_calls()) call.begin([&] { return launch.call; }, false);
     for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
     for (const at::Tensor& tensor : launch.writes) note(frame, "output", tensor, Access::write);
     frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
@@ -92,6 +94,7 @@ class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
     }
     start_device_work(frame);
     enqueue();
+    call.end({});
     if (own) own->close();
   }
 
@@ -122,6 +125,44 @@ class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
   }
 
  private:
+  /// Tells the hooks of one call, and of its end even if it throws.
+  class CallScope {
+   public:
+    CallScope(Recorder& recorder, const Step& step) : recorder_(&recorder), step_(&step) {}
+    CallScope(CallScope&&) = delete;
+    ~CallScope() {
+      quietly([&] { close(nullptr); });
+    }
+
+    void begin(c10::function_ref<std::shared_ptr<Call>()> description, bool view) {
+      recorder_->hook([&] { recorder_->hooks_->begin_call(*step_, description(), view); });
+      open_ = true;
+    }
+    void end(c10::ArrayRef<c10::IValue> results) { close(&results); }
+
+   private:
+    void close(const c10::ArrayRef<c10::IValue>* results) {
+      if (!std::exchange(open_, false)) return;
+      recorder_->hook([&] { recorder_->hooks_->end_call(*step_, results); });
+    }
+
+    Recorder* recorder_;
+    const Step* step_;
+    bool open_ = false;
+  };
+
+  /// Null unless the hooks have a rule for it, and its tensors are ordinary ones.
+  std::shared_ptr<Call> call_of(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                                c10::ArrayRef<c10::IValue> arguments) const {
+    if (!hooks_->has_rule(facts)) return nullptr;
+    Call call{facts.name, {}, {}, [op](std::vector<c10::IValue>& stack) { op.callBoxed(stack); }};
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (!describe(call.arguments, facts.parameters[i].name, arguments[i], device_))
+        return nullptr;
+    }
+    return std::make_shared<Call>(std::move(call));
+  }
+
   const OperatorFacts& facts_of(const c10::OperatorHandle& op) {
     const std::scoped_lock lock{mutex_};
     auto known = facts_.find(&op.schema());
@@ -208,6 +249,8 @@ class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
     const std::size_t base = stack.size() - facts.parameters.size();
     const auto arguments = c10::ArrayRef<c10::IValue>(stack).slice(base);
     const c10::Device where = device_of(arguments);
+    CallScope call{*this, frame.step};
+    if (hooks_->logs_calls()) call.begin([&] { return call_of(op, facts, arguments); }, facts.view);
     if (facts.barrier) frame.step.barrier = facts.name;
     frame.step.unordered |= facts.unordered && !takes_integers(arguments, facts);
     if (facts.base_name == "_cudnn_init_dropout_state") {
@@ -235,6 +278,7 @@ class [[gnu::abi_tag("reprise_2")]] Recorder final : public RecordBuilder {
     }
     const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
     note_results(frame, results, top_level);
+    call.end(results);
     if (top_level) follow_values(frame.step, facts, results);
   }
 

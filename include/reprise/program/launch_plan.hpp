@@ -1,19 +1,74 @@
 #pragma once
 
-// From the memory of a call's operands to a kernel variant and its parameters. Pure arithmetic, so
-// it is tested without a GPU.
+// From the memory of a loop's operands to a variant of its code, and its parameters.
 
+#include <c10/core/Scalar.h>
 #include <c10/core/ScalarType.h>
 #include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
-#include "reprise/kernel/elementwise_source.hpp"
-
 namespace reprise::detail {
+
+/// The derivative of an `Elementwise` takes up to 32 inputs, and gives 16 outputs.
+inline constexpr std::size_t max_kernel_operands = 48;
+/// What every GPU takes, 4 KiB.
+inline constexpr std::size_t max_parameter_words = 512;
+inline constexpr int elementwise_threads = 128;
+
+inline std::size_t parameter_words(std::size_t rank, std::size_t operands) {
+  return (2 * rank) + (operands * (rank + 1));
+}
+
+/// How a thread reaches an operand.
+enum class Reach : std::uint8_t {
+  packed,  ///< `width` neighbours in one load or store.
+  single,  ///< One element, which stands for the whole pack.
+  number,
+  unused,
+};
+
+/// All that a loop's code depends on besides its terms. Sizes, strides and the values of numbers
+/// are parameters.
+struct KernelVariant {
+  /// The dtype that the inputs of an `Elementwise` are promoted to.
+  at::ScalarType common = at::kFloat;
+  std::uint8_t rank = 1;
+  /// Elements in a pack.
+  std::uint8_t width = 1;
+  /// Packs per thread.
+  std::uint8_t unroll = 1;
+  /// Counts elements in 64 bits.
+  bool wide = false;
+  /// Inputs, then outputs.
+  std::array<at::ScalarType, max_kernel_operands> dtypes{};
+  std::array<Reach, max_kernel_operands> reach{};
+
+  friend bool operator==(const KernelVariant&, const KernelVariant&) = default;
+};
+
+/// The dtype that a formula computes in.
+inline at::ScalarType compute_dtype(at::ScalarType common) {
+  return common == at::kHalf || common == at::kBFloat16 ? at::kFloat : common;
+}
+
+/// The parameter word for a number.
+inline std::uint64_t number_bits(const at::Scalar& number, at::ScalarType compute) {
+  if (compute == at::kDouble) return std::bit_cast<std::uint64_t>(number.toDouble());
+  if (compute == at::kBool) return number.toDouble() != 0 ? 1 : 0;
+  if (compute == at::kFloat) {
+    const bool integer = number.type() == at::kLong;  // Through double it would be rounded twice.
+    return std::bit_cast<std::uint32_t>(integer ? static_cast<float>(number.toLong())
+                                                : static_cast<float>(number.toDouble()));
+  }
+  return number.type() == at::kUInt64 ? number.toUInt64()
+                                      : static_cast<std::uint64_t>(number.toLong());
+}
 
 struct PlannedOperand {
   at::ScalarType dtype = at::kFloat;
@@ -27,7 +82,7 @@ struct PlannedOperand {
 
 struct ElementwisePlan {
   KernelVariant variant;
-  /// The kernel's one parameter, laid out as `elementwise_loop` describes.
+  /// The kernel's one parameter, laid out as `loop_support` describes.
   c10::SmallVector<std::uint64_t, 64> words;
   std::int64_t blocks = 0;
 };
@@ -58,10 +113,11 @@ inline bool splits_into_packs(c10::IntArrayRef shape, c10::ArrayRef<PlannedOpera
 }
 
 /// `shape` has the innermost dimension first, and at least one element. The first `inputs` of
-/// `operands` are read and the others written.
+/// `operands` are read and the others written. A thread gets at most `share` elements, a power of
+/// two.
 inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef shape,
-                                        c10::ArrayRef<PlannedOperand> operands,
-                                        std::size_t inputs) {
+                                        c10::ArrayRef<PlannedOperand> operands, std::size_t inputs,
+                                        std::int64_t share = 64) {
   constexpr std::size_t pack_bytes = 16;  // The most that one instruction loads.
   std::size_t widest = 1;
   std::size_t streams = 0;
@@ -70,11 +126,12 @@ inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef 
     widest = std::max(widest, c10::elementSize(operands[i].dtype));
     streams += i < inputs ? 1 : 0;
   }
-  auto width = static_cast<std::int64_t>(pack_bytes / widest);
+  auto width = std::min(share, static_cast<std::int64_t>(pack_bytes / widest));
   while (width > 1 && !splits_into_packs(shape, operands, inputs, width)) width /= 2;
   // Memory is saturated only with several loads in flight per thread. Many inputs provide them.
   const bool narrow_packs = static_cast<std::size_t>(width) * widest < pack_bytes;
-  const std::int64_t unroll = (streams > 4 ? 1 : 2) * (narrow_packs ? 2 : 1);
+  const std::int64_t unroll =
+      std::min<std::int64_t>(share / width, (streams > 4 ? 1 : 2) * (narrow_packs ? 2 : 1));
   std::int64_t elements = 1;
   for (const std::int64_t size : shape) elements *= size;
   const std::int64_t packs = elements / width;

@@ -1,0 +1,94 @@
+#pragma once
+
+// A graph on its way from stage to stage.
+
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/kernel/fused_kernels.hpp"
+#include "reprise/program/splice.hpp"
+#include "reprise/replay/cuda_executable.hpp"
+
+namespace reprise::detail {
+
+/// A graph whose operators run one after another on each stream, as captured or rewritten.
+struct Chain {
+  std::shared_ptr<const Graph> graph;
+  std::vector<Task> tasks;
+  Labels labels;
+  std::vector<Fusion> fusions{};
+  std::size_t dropped = 0;
+};
+
+/// The `captured` chain of `program`, following a `schedule` whose kernels have been compiled.
+[[gnu::cold]] inline Chain rewritten(const Chain& captured, const Program& program,
+                                     const Schedule& schedule, c10::Device device) {
+  Spliced spliced = splice(captured.graph->topology(), program, schedule);
+  const auto labels = std::make_shared<std::vector<std::string>>();
+  for (const NodeId origin : spliced.origins) labels->push_back((*captured.labels)[origin]);
+
+  std::vector<Fusion> fusions;
+  std::map<NodeId, cudaKernelNodeParams> kernels;
+  std::deque<std::pair<FusedLaunch, void*>> parameters;
+  for (std::size_t i = 0; i < schedule.size(); ++i) {
+    if (!schedule[i].generated) continue;
+    auto& [launch, argument] = parameters.emplace_back(plan_launch(schedule[i].loops()), nullptr);
+    argument = launch.words.data();
+    const NodeId node = spliced.tasks[i].nodes.front();
+    kernels[node] = or_throw(*FusedKernels::find(std::exchange(launch.source, {}), device.index()))
+                        .node(launch.blocks, elementwise_threads, &argument);
+
+    const std::vector<std::string> names = schedule[i].names(program);
+    (*labels)[node] = "fused:\n" + c10::Join("\n", names);
+    const auto like = std::ranges::find(fusions, names, &Fusion::operators);
+    ++(like != fusions.end() ? *like : fusions.emplace_back(Fusion{names})).kernels;
+  }
+  return {std::make_shared<const Graph>(
+              captured.graph->rebuilt(spliced.topology, spliced.origins, kernels)),
+          std::move(spliced.tasks), labels, std::move(fusions),
+          static_cast<std::size_t>(std::ranges::count_if(program, &Operation::dead))};
+}
+
+struct Draft {
+  struct Candidate {
+    std::size_t chain;
+    std::shared_ptr<const Form> form;
+  };
+
+  std::unique_ptr<CudaExecutable> executable;
+  Attribution attribution;
+  Program program;
+  /// As captured, and then with ever fewer nodes.
+  std::vector<Chain> chains{};
+  /// Where it keeps intermediate results that may be indices.
+  std::vector<Range> integers{};
+  /// The forms to choose from, the simplest first; at last only the chosen one.
+  std::vector<Candidate> forms{};
+
+  [[nodiscard]] Report& report() const { return executable->report; }
+
+  void add_form(std::size_t chain, std::shared_ptr<const Graph> graph, bool priorities) {
+    forms.push_back(
+        {chain, std::make_shared<Form>(std::move(graph), chains[chain].labels, priorities)});
+  }
+
+  void choose(std::size_t index) {
+    forms = {forms[index]};
+    const auto& [chain, form] = forms[0];
+    executable->use(form);
+    report().nodes = form->graph->size();
+    report().longest_path = longest_path(form->graph->topology()).size();
+    report().overlapped = form->graph != chains[chain].graph;
+    report().prioritized = form->prioritized;
+    report().fusions = chains[chain].fusions;
+    report().dropped_operators = chains[chain].dropped;
+  }
+};
+
+}  // namespace reprise::detail

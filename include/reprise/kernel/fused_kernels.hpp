@@ -1,0 +1,73 @@
+#pragma once
+
+// The kernels that the optimizer has generated, compiled once in a process.
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <future>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "reprise/core/result.hpp"
+#include "reprise/kernel/backend.hpp"
+#include "reprise/program/rules.hpp"
+#include "reprise/program/source.hpp"
+
+namespace reprise::detail {
+
+class FusedKernels {
+ public:
+  /// The kernel for the source of a `FusedLaunch`, or why there is none. Null until it is compiled.
+  static const Result<DeviceFunction>* find(const std::string& source, c10::DeviceIndex device) {
+    FusedKernels& self = instance();
+    const std::scoped_lock lock{self.mutex_};
+    const auto& known = self.kernels_[device];
+    const auto found = known.find(source);
+    return found == known.end() ? nullptr : &found->second;
+  }
+
+  /// Side by side, on all cores.
+  static void compile(const std::vector<std::string>& sources, c10::DeviceIndex device) {
+    std::atomic<std::size_t> next = 0;
+    const auto work = [&] {
+      for (std::size_t i = next++; i < sources.size(); i = next++) {
+        Result<DeviceFunction> kernel = attempt(Errc::compile_failed, "a fused kernel", [&] {
+          return DeviceFunction{with_support(sources[i], rule_helpers),
+                                std::string{fused_kernel_name}, device};
+        });
+        const std::scoped_lock lock{instance().mutex_};
+        instance().kernels_[device].emplace(sources[i], std::move(kernel));
+      }
+    };
+    std::vector<std::future<void>> others;
+    while (others.size() + 1 <
+           std::min<std::size_t>(sources.size(), std::thread::hardware_concurrency())) {
+      others.push_back(std::async(std::launch::async, work));
+    }
+    work();
+  }
+
+ private:
+  static FusedKernels& instance() {
+    static auto* const kernels = new FusedKernels;
+    return *kernels;
+  }
+
+  std::mutex mutex_;
+  std::map<c10::DeviceIndex, std::map<std::string, Result<DeviceFunction>>> kernels_;
+};
+
+/// Ends a capture that needs kernels, so that they are compiled outside its locks.
+struct KernelsMissing {
+  std::vector<std::string> sources;
+  c10::DeviceIndex device;
+
+  void compile() const { FusedKernels::compile(sources, device); }
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,214 @@
+#pragma once
+
+// Operators that become one kernel. Its loops run in any order, so each computes from memory as it
+// was before the kernel: a value that an earlier operator stores is computed again where it is
+// read.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "reprise/program/launch_plan.hpp"
+#include "reprise/program/loop.hpp"
+
+namespace reprise::detail {
+
+/// Whether `loops` may run side by side: an element that is stored is loaded by no one but the
+/// thread that stores it. A block that is used again, or a shifted view, can break that.
+inline bool is_legal(const std::vector<Loop>& loops) {
+  for (const Loop& writer : loops) {
+    for (const Store& store : writer.stores) {
+      if (!nested_dimensions(writer.shape, store.view)) return false;
+      for (const Loop& reader : loops) {
+        const auto safe = [&](const Term& term) {
+          return term.kind != Term::Kind::load ||
+                 (&reader == &writer && term.view.same_elements(store.view)) ||
+                 are_apart(reader.shape, term.view, writer.shape, store.view);
+        };
+        if (!std::all_of(reader.terms.begin(), reader.terms.end(), safe)) return false;
+      }
+    }
+  }
+  return true;
+}
+
+/// Whether one kernel takes the parameters of `loops`, and compiles them in a moment.
+inline bool fits_kernel(const std::vector<Loop>& loops) {
+  constexpr std::size_t most_terms_in_loop = 128;
+  constexpr std::size_t most_terms = 512;
+  std::size_t terms = 0;
+  std::size_t words = 0;
+  for (const Loop& loop : loops) {
+    const auto given = [](const Term& term) { return term.kind != Term::Kind::apply; };
+    const std::size_t operands =
+        loop.stores.size() + std::count_if(loop.terms.begin(), loop.terms.end(), given);
+    if (operands > max_kernel_operands || loop.terms.size() > most_terms_in_loop) return false;
+    terms += loop.terms.size();
+    words += 1 + parameter_words(loop.shape.size(), operands);
+  }
+  return loops.size() <= max_loops && terms <= most_terms && words <= max_parameter_words;
+}
+
+/// A launch takes about as long as moving this many bytes.
+inline constexpr double launch_cost = 4e6;
+
+/// An estimate of the time that `loops` take, in bytes moved.
+inline double cost_of(const std::vector<Loop>& loops) {
+  double cost = 0;
+  for (const Loop& loop : loops) {
+    const auto traffic = [&](const View& view) {
+      auto bytes = static_cast<double>(view.item());
+      for (std::size_t d = 0; d < loop.shape.size(); ++d) {
+        if (view.strides[d] != 0) bytes *= static_cast<double>(loop.shape[d]);
+      }
+      return view.strides[0] > view.item() ? 4 * bytes : bytes;  // Most of each sector is wasted.
+    };
+    for (const Term& term : loop.terms) {
+      if (term.kind == Term::Kind::load) cost += traffic(term.view);
+      if (term.kind == Term::Kind::apply) cost += static_cast<double>(loop.elements());
+    }
+    for (const Store& store : loop.stores) cost += traffic(store.view);
+  }
+  return cost;
+}
+
+struct Region {
+  /// In order.
+  std::vector<Time> operations{};
+  /// Their stores never overlap.
+  std::vector<Loop> loops{};
+
+  /// For a region that neither reads nor writes what this one writes, and the other way round.
+  void join(const Region& other) {
+    const auto middle =
+        operations.insert(operations.end(), other.operations.begin(), other.operations.end());
+    std::inplace_merge(operations.begin(), middle, operations.end());
+    loops.insert(loops.end(), other.loops.begin(), other.loops.end());
+  }
+
+  /// Adds the operation at `now`, whose `statements` run one after another.
+  /// If that is not possible it tells so, and the region is of no further use.
+  [[nodiscard]] bool add(const std::vector<Loop>& statements, Time now) {
+    operations.push_back(now);
+    forget([&](const Store& store) { return store.last_use < now; });
+    const bool moves = statements.size() > 1;
+    for (const Loop& statement : statements) {
+      std::vector<Loop> parts{statement};
+      for (std::uint32_t i = 0; i < statement.terms.size(); ++i) {
+        if (statement.terms[i].kind == Term::Kind::load && !forward(parts, i, now, moves))
+          return false;
+      }
+      for (const Store& store : statement.stores) {
+        if (!overwrite(statement.shape, store.view)) return false;
+      }
+      std::move(parts.begin(), parts.end(), std::back_inserter(loops));
+      if (loops.size() > 2 * max_loops) return false;
+    }
+    forget([&](const Store& store) { return store.last_use <= now; });
+    for (Loop& loop : loops) normalize(loop);
+    for (std::size_t i = 0; i < loops.size(); ++i) {
+      for (std::size_t k = i + 1; k < loops.size(); ++k) {
+        if (auto both = merged(loops[i], loops[k])) {
+          loops[i] = *std::move(both);
+          loops.erase(loops.begin() + static_cast<std::ptrdiff_t>(std::exchange(k, i)));
+        }
+      }
+    }
+    return true;
+  }
+
+  [[nodiscard]] std::vector<Range> reads() const {
+    std::vector<Range> ranges;
+    for (const Loop& loop : loops) {
+      for (const Term& term : loop.terms) {
+        if (term.kind == Term::Kind::load) ranges.push_back(range_of(loop.shape, term.view));
+      }
+    }
+    return ranges;
+  }
+
+  [[nodiscard]] std::vector<Range> writes() const {
+    std::vector<Range> ranges;
+    for (const Loop& loop : loops) {
+      for (const Store& store : loop.stores) ranges.push_back(range_of(loop.shape, store.view));
+    }
+    return ranges;
+  }
+
+ private:
+  void forget(c10::function_ref<bool(const Store&)> dead) {
+    for (Loop& loop : loops) std::erase_if(loop.stores, dead);
+    std::erase_if(loops, [](const Loop& loop) { return loop.stores.empty(); });
+  }
+
+  /// A value made of several loops and read at several offsets, as in the steps of a stencil, would
+  /// multiply them with each step.
+  [[nodiscard]] bool is_worth_repeating(const Store& store, Time now) const {
+    const auto has_part = [&](const Loop& loop) {
+      return std::any_of(loop.stores.begin(), loop.stores.end(),
+                         [&](const Store& other) { return other.statement == store.statement; });
+    };
+    return store.last_use <= now || std::count_if(loops.begin(), loops.end(), has_part) == 1;
+  }
+
+  /// Where the load `index` of `parts` would meet a store, gives it the stored value instead.
+  /// An operation that `moves` elements, as `roll` does, counts as reading at an offset.
+  bool forward(std::vector<Loop>& parts, std::uint32_t index, Time now, bool moves) const {
+    const auto load = [&](const Loop& part) -> const View& { return part.terms[index].view; };
+    for (const Loop& producer : loops) {
+      for (const Store& store : producer.stores) {
+        bool possible = true;
+        const auto take = [&](Loop&& part, const Relation& relation) {
+          if (relation.kind == Relation::Kind::inside) {
+            possible = possible && load(part).dtype == store.view.dtype &&
+                       ((!moves && part.elements() == producer.elements()) ||
+                        is_worth_repeating(store, now));
+            const std::uint32_t base = part.append(
+                producer, [&](const View& view) { return relation.pull(view, part.shape.size()); });
+            part.terms[index] = {.kind = Term::Kind::alias, .operands = {base + store.term}};
+          }
+          parts.push_back(std::move(part));
+        };
+        for (Loop& part : std::exchange(parts, {})) {
+          if (part.terms[index].kind != Term::Kind::load) {
+            parts.push_back(std::move(part));
+          } else if (!partition(std::move(part), load, producer.shape, store.view, take)) {
+            return false;
+          }
+        }
+        if (!possible || parts.size() > max_loops) return false;
+      }
+    }
+    return true;
+  }
+
+  /// Takes the elements of `view` out of every store.
+  bool overwrite(const Shape& shape, const View& view) {
+    std::vector<std::pair<Loop, std::size_t>> waiting;
+    for (Loop& loop : std::exchange(loops, {})) waiting.emplace_back(std::move(loop), 0);
+    for (std::size_t at = 0; at < waiting.size(); ++at) {
+      Loop loop = std::move(waiting[at].first);
+      std::size_t next = waiting[at].second;
+      while (next < loop.stores.size() &&
+             are_apart(loop.shape, loop.stores[next].view, shape, view)) {
+        ++next;
+      }
+      if (next == loop.stores.size()) {
+        if (next > 0) loops.push_back(std::move(loop));
+        continue;
+      }
+      const auto pick = [&](const Loop& part) -> const View& { return part.stores[next].view; };
+      const auto take = [&](Loop&& part, const Relation& relation) {
+        const bool covered = relation.kind == Relation::Kind::inside;
+        if (covered) part.stores.erase(part.stores.begin() + static_cast<std::ptrdiff_t>(next));
+        waiting.emplace_back(std::move(part), covered ? next : next + 1);
+      };
+      if (!partition(std::move(loop), pick, shape, view, take)) return false;
+    }
+    return true;
+  }
+};
+
+}  // namespace reprise::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+// The edges of a captured graph once its operations follow a schedule.
+
+#include <cstddef>
+#include <vector>
+
+#include "reprise/program/passes.hpp"
+#include "reprise/trace/topology.hpp"
+
+namespace reprise::detail {
+
+struct Spliced {
+  Topology topology;
+  /// For each node, the captured one that it is or takes the place of. They keep their order.
+  std::vector<NodeId> origins;
+  /// One for each group.
+  std::vector<Task> tasks;
+};
+
+/// The edges among the `kept` nodes, with a path through others as one edge.
+inline std::vector<Edge> contracted(const Topology& topology, const std::vector<bool>& kept) {
+  const Neighbours before = Neighbours::before(topology);
+  std::vector<std::vector<NodeId>> sources(topology.nodes);
+  std::vector<Edge> edges;
+  for (const NodeId node : topological_order(topology)) {
+    std::vector<NodeId>& own = sources[node];
+    for (const NodeId parent : before[node]) {
+      own.insert(own.end(), sources[parent].begin(), sources[parent].end());
+    }
+    std::sort(own.begin(), own.end());
+    own.erase(std::unique(own.begin(), own.end()), own.end());
+    if (!kept[node]) continue;
+    for (const NodeId source : own) edges.push_back({source, node});
+    own = {node};
+  }
+  return edges;
+}
+
+/// Between two fences the groups form a chain. All that led into that stretch or out of it still
+/// does.
+inline Spliced splice(const Topology& captured, const Program& program, const Schedule& schedule) {
+  const std::vector<std::size_t> stretches = stretches_of(program);
+  const auto start_of = [&](Time operation) {
+    return static_cast<NodeId>(captured.nodes + (2 * stretches[operation]));
+  };
+  Topology wired{captured.nodes + (program.empty() ? 0 : 2 * (stretches.back() + 1))};
+  std::vector<bool> kept(captured.nodes, true);
+  kept.resize(wired.nodes);
+  std::vector<Time> owners(captured.nodes, forever);
+  for (Time i = 0; i < program.size(); ++i) {
+    if (program[i].entries.empty()) continue;
+    wired.edges.push_back({start_of(i), start_of(i) + 1});
+    for (const NodeId node : program[i].task.nodes) owners[node] = i, kept[node] = false;
+  }
+
+  Spliced result;
+  std::vector<bool> plain(program.size());
+  std::vector<NodeId> ends;
+  for (std::size_t i = 0; i < schedule.size(); ++i) {
+    const Group& group = schedule[i];
+    const Operation& last = program[group.last()];
+    const std::vector<NodeId> kernel{last.task.nodes.front()};
+    result.tasks.push_back(group.task(program));
+    result.tasks.back().nodes = group.generated ? kernel : last.task.nodes;
+    if (last.entries.empty()) continue;
+    plain[group.last()] = !group.generated;
+    for (const NodeId node : result.tasks.back().nodes) kept[node] = true;
+
+    const NodeId start = start_of(group.last());
+    if (i == 0 || start_of(schedule[i - 1].last()) != start) ends = {start};
+    for (const NodeId from : ends) {
+      for (const NodeId to : group.generated ? kernel : last.entries) {
+        wired.edges.push_back({from, to});
+      }
+    }
+    ends = group.generated ? kernel : last.exits;
+    if (i + 1 < schedule.size() && start_of(schedule[i + 1].last()) == start) continue;
+    for (const NodeId from : ends) wired.edges.push_back({from, start + 1});
+  }
+  // The way round a stretch serves only one that has become empty.
+  std::vector<bool> filled(wired.nodes);
+  for (const Group& group : schedule) filled[start_of(group.last())] = true;
+  std::erase_if(wired.edges,
+                [&](Edge edge) { return filled[edge.from] && edge.to == edge.from + 1; });
+
+  for (const auto [from, to] : captured.edges) {
+    const Time a = owners[from];
+    const Time b = owners[to];
+    if (a != forever && b != forever && stretches[a] == stretches[b]) {
+      if (a == b && plain[a]) wired.edges.push_back({from, to});
+    } else {
+      wired.edges.push_back(
+          {a == forever ? from : start_of(a) + 1, b == forever ? to : start_of(b)});
+    }
+  }
+
+  std::vector<NodeId> ids(wired.nodes, no_node);
+  for (NodeId node = 0; node < captured.nodes; ++node) {
+    if (!kept[node]) continue;
+    ids[node] = static_cast<NodeId>(result.topology.nodes++);
+    result.origins.push_back(node);
+  }
+  for (const auto [from, to] : contracted(wired, kept)) {
+    result.topology.edges.push_back({ids[from], ids[to]});
+  }
+  for (Task& task : result.tasks) {
+    for (NodeId& node : task.nodes) node = ids[node];
+  }
+  return result;
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,158 @@
+#pragma once
+
+// Where the elements of a loop lie in memory, and how two such views meet.
+
+#include <ATen/core/DimVector.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+
+#include "reprise/trace/range.hpp"
+
+namespace reprise::detail {
+
+/// The sizes of a loop, innermost first, or something for each of its dimensions.
+using Shape = at::DimVector;
+
+struct View {
+  std::uintptr_t address = 0;
+  at::ScalarType dtype = at::kFloat;
+  /// In bytes, and never negative.
+  Shape strides{};
+  /// As in `Strided`. No decision depends on it, since blocks are used again.
+  const void* storage = nullptr;
+
+  [[nodiscard]] std::int64_t item() const {
+    return static_cast<std::int64_t>(c10::elementSize(dtype));
+  }
+  [[nodiscard]] bool same_elements(const View& other) const {
+    return address == other.address && item() == other.item() && strides == other.strides;
+  }
+};
+
+/// The largest value of the sum of each index times its step.
+inline std::int64_t span_of(const Shape& shape, const Shape& steps) {
+  std::int64_t span = 0;
+  for (std::size_t d = 0; d < shape.size(); ++d) span += (shape[d] - 1) * steps[d];
+  return span;
+}
+
+inline Range range_of(const Shape& shape, const View& view) {
+  const auto bytes = static_cast<std::uintptr_t>(span_of(shape, view.strides) + view.item());
+  return {view.address, view.address + bytes};
+}
+
+/// The dimensions that have several elements, the largest stride first. None if some stride does
+/// not step over all smaller ones, which libtorch's own views always do unless they are expanded.
+inline std::optional<Shape> nested_dimensions(const Shape& shape, const View& view) {
+  Shape order;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (shape[d] > 1) order.push_back(static_cast<std::int64_t>(d));
+  }
+  std::sort(order.begin(), order.end(),
+            [&](auto a, auto b) { return view.strides[a] < view.strides[b]; });
+  std::int64_t inner = view.item();
+  for (const std::int64_t d : order) {
+    if (view.strides[d] < inner) return std::nullopt;
+    inner += (shape[d] - 1) * view.strides[d];
+  }
+  std::reverse(order.begin(), order.end());
+  return order;
+}
+
+/// How the elements of one loop's view lie in another's.
+struct Relation {
+  enum class Kind : std::uint8_t {
+    apart,
+    inside,
+    cut,    ///< Ask again for the indices of `dim` below `at`, and for the rest.
+    split,  ///< Ask again with `dim` as two dimensions, the inner one of size `at`.
+    unknown,
+  };
+
+  Kind kind = Kind::unknown;
+  std::size_t dim = 0;
+  std::int64_t at = 0;
+  /// If inside, element `i` is the one whose index `j` is `origin[j] + Σ steps[j][d] * i[d]`.
+  Shape origin{};
+  c10::SmallVector<Shape, 5> steps{};
+
+  /// What is `other` in the other loop, for the first loop of `rank` dimensions.
+  [[nodiscard]] View pull(const View& other, std::size_t rank) const {
+    View view{other.address, other.dtype, Shape(rank, 0), other.storage};
+    for (std::size_t j = 0; j < steps.size(); ++j) {
+      view.address += static_cast<std::uintptr_t>(origin[j] * other.strides[j]);
+      for (std::size_t d = 0; d < rank; ++d) view.strides[d] += steps[j][d] * other.strides[j];
+    }
+    return view;
+  }
+};
+
+/// A cut that helps to part the indices where `first + Σ steps[d] * i[d]` is below `limit` from the
+/// others. There must be some of each.
+inline Relation cut_at(const Shape& shape, std::int64_t first, const Shape& steps,
+                       std::int64_t limit) {
+  const auto dim =
+      static_cast<std::size_t>(std::max_element(steps.begin(), steps.end()) - steps.begin());
+  const std::int64_t step = steps[dim];
+  const std::int64_t rest = span_of(shape, steps) - ((shape[dim] - 1) * step);
+  for (const std::int64_t room : {limit - first - rest, limit - first}) {
+    const std::int64_t at = (room + step - 1) / step;
+    if (at > 0 && at < shape[dim]) return {Relation::Kind::cut, dim, at};
+  }
+  return {Relation::Kind::cut, dim, 1};
+}
+
+/// Reads each offset of `view` as a number whose digits are the indices of `other`. Where no digit
+/// carries, they are linear in the indices of `view`.
+inline Relation relate(const Shape& shape, const View& view, const Shape& other_shape,
+                       const View& other) {
+  using enum Relation::Kind;
+  if (!range_of(shape, view).overlaps(range_of(other_shape, other))) return {apart};
+  std::optional<Shape> order = nested_dimensions(other_shape, other);
+  if (!order || view.item() != other.item()) return {unknown};
+  order->push_back(-1);  // One more digit, which is 0 unless the offset falls between elements.
+
+  const std::size_t rank = shape.size();
+  Relation found{inside};
+  found.origin.assign(other_shape.size(), 0);
+  found.steps.assign(other_shape.size(), Shape(rank, 0));
+  std::optional<Relation> border;
+  auto offset = static_cast<std::int64_t>(view.address - other.address);
+  Shape rest = view.strides;
+  for (const std::int64_t j : *order) {
+    const std::int64_t stride = j < 0 ? other.item() : other.strides[j];
+    const std::int64_t size = j < 0 ? 1 : other_shape[j];
+    const std::int64_t first = (offset / stride) - (offset % stride < 0 ? 1 : 0);
+    offset -= first * stride;
+    Shape steps(rank, 0);
+    for (std::size_t d = 0; d < rank; ++d) {
+      steps[d] = shape[d] > 1 ? rest[d] / stride : 0;
+      rest[d] = shape[d] > 1 ? rest[d] % stride : 0;
+    }
+    if (offset + span_of(shape, rest) >= stride) {
+      for (std::size_t d = 0; d < rank; ++d) {
+        const std::int64_t period = stride / std::gcd(stride, rest[d]);
+        if (period > 1 && period < shape[d] && shape[d] % period == 0) return {split, d, period};
+      }
+      return cut_at(shape, offset, rest, stride);
+    }
+    const std::int64_t last = first + span_of(shape, steps);
+    if (last < 0 || first >= size) return {apart};
+    if (!border && (first < 0 || last >= size)) {
+      border = cut_at(shape, first, steps, first < 0 ? 0 : size);
+    }
+    if (j < 0) continue;
+    found.origin[j] = first;
+    found.steps[j] = steps;
+  }
+  if (offset != 0) return {unknown};
+  return border ? *border : found;
+}
+
+}  // namespace reprise::detail

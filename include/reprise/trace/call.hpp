@@ -1,0 +1,112 @@
+#pragma once
+
+// One call of an operator, described so that it can be read and repeated when its tensors are gone.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "reprise/trace/extent.hpp"
+
+namespace reprise::detail {
+
+/// A tensor without its memory.
+struct Strided {
+  /// Unlike an address, it stands for one storage throughout a run.
+  const void* storage = nullptr;
+  std::uintptr_t address = 0;
+  at::ScalarType dtype = at::kFloat;
+  at::DimVector sizes{};
+  at::DimVector strides{};
+
+  static Strided of(const at::Tensor& tensor) {
+    return {tensor.storage().unsafeGetStorageImpl(), range_of(tensor).begin, tensor.scalar_type(),
+            at::DimVector{tensor.sizes()}, at::DimVector{tensor.strides()}};
+  }
+
+  [[nodiscard]] Range range() const {
+    std::int64_t last = 0;
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      if (sizes[i] == 0) return {};
+      last += (sizes[i] - 1) * strides[i];
+    }
+    return {address, address + (static_cast<std::uintptr_t>(last + 1) * c10::elementSize(dtype))};
+  }
+
+  [[nodiscard]] Strided narrow(std::size_t dim, std::int64_t start, std::int64_t length) const {
+    Strided part = *this;
+    part.address += static_cast<std::uintptr_t>(start * strides[dim]) * c10::elementSize(dtype);
+    part.sizes[dim] = length;
+    return part;
+  }
+};
+
+struct CallArgument {
+  std::string_view name;
+  /// Anything but tensors on the device. A tensor here is a number.
+  c10::IValue host{};
+  std::vector<Strided> tensors{};
+  bool list = false;
+
+  [[nodiscard]] bool is_tensor() const { return !list && !tensors.empty(); }
+  [[nodiscard]] bool is_none() const { return !list && tensors.empty() && host.isNone(); }
+  [[nodiscard]] bool is_number() const { return host.isTensor() || host.isScalar(); }
+  [[nodiscard]] at::Scalar number() const {
+    return host.isTensor() ? host.toTensor().item() : host.toScalar();
+  }
+};
+
+struct Call {
+  std::string_view name;
+  std::vector<CallArgument> arguments{};
+  std::vector<CallArgument> results{};
+  /// Takes the arguments off the stack, and leaves the results.
+  std::function<void(std::vector<c10::IValue>&)> run{};
+  /// An `Elementwise` brings its own formula, which computes in `compute`. Its arguments are
+  /// called "input" and "out".
+  std::string_view formula{};
+  at::ScalarType compute = at::ScalarType::Undefined;
+
+  /// The argument called `wanted`, or null.
+  [[nodiscard]] const CallArgument* find(std::string_view wanted) const {
+    for (const CallArgument& argument : arguments) {
+      if (argument.name == wanted) return &argument;
+    }
+    return nullptr;
+  }
+};
+
+/// Appends `value` to `described`, and tells whether that says all about it.
+inline bool describe(std::vector<CallArgument>& described, std::string_view name,
+                     const c10::IValue& value, c10::Device device) {
+  CallArgument& argument = described.emplace_back(CallArgument{name});
+  const auto add = [&](const at::Tensor& tensor) {
+    const bool ordinary = tensor.defined() && tensor.device() == device && is_plain(tensor) &&
+                          !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor();
+    if (ordinary) argument.tensors.push_back(Strided::of(tensor));
+    return ordinary;
+  };
+  if (value.isTensorList()) {
+    argument.list = true;
+    for (const c10::IValue& element : value.toListRef()) {
+      if (!add(element.toTensor())) return false;
+    }
+  } else if (!value.isTensor()) {
+    argument.host = value;
+  } else if (const at::Tensor& tensor = value.toTensor(); !tensor.defined()) {
+    return true;
+  } else if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    argument.host = value;
+  } else if (tensor.device() != device && tensor.is_cpu() && tensor.dim() == 0) {
+    argument.host = tensor.detach().clone();
+  } else {
+    return add(tensor);
+  }
+  return true;
+}
+
+}  // namespace reprise::detail
