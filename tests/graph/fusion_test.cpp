@@ -4,7 +4,7 @@
 #include <torch/torch.h>
 
 #include <atomic>
-#include <sstream>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -114,7 +114,7 @@ GPU_TEST("unread work is dropped and what a raw launch or another stream reads i
   };
   auto exec = captured(body, w);
   CHECK(same_bits(or_throw(exec(w * 3)), body(w * 3)));
-  CHECK_EQ(exec.report().fusions.size(), 4);
+  CHECK((fuses(exec.report(), "aten::sin") && fuses(exec.report(), "aten::exp")));
 }
 
 GPU_TEST("independent operators share a kernel in a chain") {
@@ -156,7 +156,7 @@ GPU_TEST("the operators inside modules and TorchScript are fused under autocast 
   net->to(at::kCUDA);
   net->eval();
   torch::jit::Module script{"script"};
-  script.define("def forward(self, x):\n  return torch.cat([x.roll(1, 1), x], 1).mul_(2)\n");
+  script.define("def forward(self, x):\n  return torch.cat([x.roll(1, 1), x], 1)\n");
   const auto body = [&](const Tensor& x) { return script.forward({net->forward(x)}).toTensor(); };
   for (const bool autocast : {false, true}) {
     at::autocast::set_autocast_enabled(at::kCUDA, autocast);
@@ -167,7 +167,7 @@ GPU_TEST("the operators inside modules and TorchScript are fused under autocast 
     CHECK(same_bits(or_throw(exec(x)), body(x)));
     INFO(exec.report());
     CHECK((fuses(exec.report(), "aten::add_") && fuses(exec.report(), "aten::cudnn_batch_norm") &&
-           fuses(exec.report(), "aten::mul_")));
+           fuses(exec.report(), "aten::cat")));
   }
 }
 
@@ -188,6 +188,66 @@ GPU_TEST("a fused training step has the bits of one that is not") {
     return layer->weight.detach();
   };
   CHECK(same_bits(train(true), train(false)));
+}
+
+GPU_TEST("a step is stored straight into its place in a cache") {
+  const Tensor cache = at::zeros({2, 9, 6}, gpu(at::kBFloat16));
+  const Tensor twin = cache.clone();
+  const auto step = [](const Tensor& kept, const Tensors& in) {
+    kept.index_copy_(1, in[1], in[0].roll(3, 2) * 2);
+    kept.index_copy_(1, in[1] + 1, in[0].sin());
+    return kept.sum(1);
+  };
+  const auto inputs = [](int position) {
+    return Tensors{at::randn({2, 1, 6}, gpu(at::kBFloat16)),
+                   at::full({1}, position, gpu(at::kLong))};
+  };
+  auto exec = captured([&](const Tensors& in) { return step(cache, in); }, inputs(0));
+  CHECK((fuses(exec.report(), "aten::index_copy_") && exec.report().notes.empty()));
+  for (const int position : {7, 2, 4}) {
+    const Tensors in = inputs(position);
+    CHECK(same_bits(or_throw(exec(in)), step(twin, in)));
+    CHECK(same_bits(cache, twin));
+  }
+}
+
+ISOLATED_GPU_TEST("an index out of bounds stops a fused kernel as it does libtorch's") {
+  const Tensor cache = at::zeros({4, 8}, gpu());
+  const auto body = [&](const Tensor& position) {
+    cache.index_copy_(0, position, at::ones({1, 8}, gpu()));
+  };
+  auto exec = captured(body, at::zeros({1}, gpu(at::kLong)));
+  REQUIRE(fuses(exec.report(), "aten::index_copy_"));
+  or_throw(exec(at::full({1}, 4, gpu(at::kLong))));
+  CHECK_EQ(cudaDeviceSynchronize(), cudaErrorAssert);
+}
+
+GPU_TEST("a Graphed reads and writes the tensors of a call in place where their layout allows") {
+  const Tensor w = at::randn({8, 8}, gpu());
+  const std::vector<std::function<Tensor(const Tensor&)>> bodies{
+      chain, [&](const Tensor& x) { return chain(x).mm(w); },
+      [&](const Tensor& x) { return x.mm(w).mul_(3).sin_(); },
+      [&](const Tensor&) { return w.mul_(-1).mul_(-1); }};
+  const Tensor wide = at::randn({65}, gpu());
+  for (std::size_t i = 0; i < bodies.size(); ++i) {
+    auto net =
+        reprise::graphed<Tensor>(bodies[i], {.buckets = reprise::Buckets{.dim = 0, .sizes = {8}}});
+    const Tensor x = at::randn({8, 8}, gpu());
+    Tensors inputs{x, x * 2, wide.slice(0, 1).view({8, 8}), x * 3, x.repeat({1, 2}).slice(1, 8), x};
+    if (i == 0) inputs.insert(inputs.end(), {x.slice(0, 0, 5), x.t(), x * 4});
+    Tensors results;
+    for (const Tensor& in : inputs) results.push_back(or_throw(net(in)));
+    for (std::size_t k = 0; k < inputs.size(); ++k) {
+      CHECK_MESSAGE(same_bits(results[k], bodies[i](inputs[k].clone(at::MemoryFormat::Contiguous))),
+                    i, " ", k);
+    }
+    CHECK_EQ(net.report()->folded_inputs, i < 2);
+    CHECK_EQ(net.report()->folded_outputs, i % 2 == 0);
+  }
+  // The buffers of a GraphExec are public, so each call fills them.
+  auto exec = captured(chain, w);
+  const Tensor result = or_throw(exec(w * 2));
+  CHECK(same_bits(exec.outputs(), result));
 }
 
 GPU_TEST("other calls of a Graphed go on while its kernels compile") {

@@ -122,8 +122,9 @@ Outcome run_programs(unsigned count, const std::vector<RandomProgram::Statement>
     const RandomProgram program{seed, 30, statements};
     const Tensor state = square();
     const Tensor eager_state = state.clone();
-    auto exec = captured([&](const Tensor& x) { return program(x, state); }, square(),
-                         {.overlap = Overlap::on, .verify = false, .state = {state}});
+    auto exec = captured(
+        [&](const Tensor& x) { return program(x, state); }, square(),
+        {.overlap = Overlap::on, .verify = false, .state = {state}, .fuse = seed % 16 == 1});
     bool identical = true;
     for (int call = 0; call < 5; ++call) {
       const Tensor x = square();
@@ -285,7 +286,8 @@ GPU_TEST("branches made with StreamScope are kept in every mode") {
   };
   for (const Overlap mode : all_modes) {
     auto exec = captured(body, row(), {.overlap = mode});
-    CHECK_LE(exec.report().longest_path, exec.report().nodes - 3);
+    CHECK_EQ(exec.report().fusions.at(0).kernels, 2);
+    CHECK_LE(exec.report().longest_path, exec.report().nodes - 2);
     const Tensor x = row();
     CHECK(same(or_throw(exec(x)), (x * 2).sin() + (x * 3).sin()));
   }
@@ -314,7 +316,7 @@ GPU_TEST("past the node limit the chain is kept and the report says so") {
     return halves[0] + halves[1];
   };
   const Tensor x = at::ones({8}, gpu());
-  auto exec = captured(body, x, {.overlap = Overlap::on});
+  auto exec = captured(body, x, {.overlap = Overlap::on, .fuse = false});
   CHECK_FALSE(exec.report().overlapped);
   CHECK_FALSE(exec.report().blockers.empty());
   CHECK(same(or_throw(exec(x * 2)), x * 32'800));
@@ -322,7 +324,7 @@ GPU_TEST("past the node limit the chain is kept and the report says so") {
 
 GPU_TEST("the DOT text labels nodes by operator and marks the critical path") {
   const auto body = [](const Tensor& x) { return x.sin().exp().tanh() + x.cos(); };
-  const std::string dot = captured(body, row(), {.overlap = Overlap::on}).dot();
+  const std::string dot = captured(body, row(), {.overlap = Overlap::on, .fuse = false}).dot();
   CHECK(dot.starts_with("digraph"));
   CHECK_NE(dot.find("->"), std::string::npos);
   // What follows an operator's name on its line: the node's attributes.

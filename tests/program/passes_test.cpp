@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "program/lifted.hpp"
+#include "reprise/program/folding.hpp"
 #include "reprise/program/splice.hpp"
 #include "support/random_program.hpp"
 #include "support/test.hpp"
@@ -191,6 +192,45 @@ TEST_CASE("splicing keeps forks and joins and the nodes of no operation") {
   CHECK(spliced.origins == std::vector<NodeId>{1, 4, 5, 6});
   sort_unique(spliced.topology.edges);
   CHECK((spliced.topology.edges == std::vector<Edge>{{0, 1}, {0, 3}, {2, 0}, {3, 1}}));
+}
+
+TEST_CASE("a store at an index joins its source and nothing that follows or makes the index") {
+  const Tensor cache = at::ones({6, 4});
+  const Tensor row = at::ones({1, 4});
+  const Tensor index = at::ones({1}, at::kLong);
+  CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index, row * 2) + 1; }}.text(),
+           "[mul index_copy_] add");
+  CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index + 1, row); }}.text(), "add index_copy_");
+  CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index, cache.slice(0, 5) * 2); }}.text(),
+           "mul index_copy_");
+}
+
+TEST_CASE("copies are folded only where generated kernels alone use the buffer") {
+  const Tensor x = at::ones({4, 4});
+  const Tensor w = at::ones({4, 4});
+  const auto folds = [&](const std::function<Tensor()>& body) {
+    Range result;
+    const Fused fused{[&] {
+      Tensor y = body();
+      result = range_of(y);
+      return y;
+    }};
+    return std::pair{fold_copies(fused.program, fused.schedule, {range_of(x)}, false).has_value(),
+                     fold_copies(fused.program, fused.schedule, {result}, true).has_value()};
+  };
+  CHECK((folds([&] { return (x * 2).roll(1, 0); }) == std::pair{true, true}));
+  CHECK((folds([&] { return (x * 2).sin().mm(w); }) == std::pair{true, false}));
+  CHECK((folds([&] { return x.mm(w).add_(x).sin_(); }) == std::pair{false, true}));
+  CHECK((folds([&] {
+           const Tensor y = w.mm(w);
+           y[0].add_(x[0]).sin_();
+           return y;
+         }) == std::pair{true, false}));
+  CHECK((folds([&] {
+           const Tensor y = x.mul_(2).sin();
+           w.copy_(y.mm(y));
+           return y;
+         }) == std::pair{false, false}));
 }
 
 /// Computes with digests in place of numbers, so that two results are equal only if they come about

@@ -84,6 +84,14 @@ TEST_CASE("every rule has a use and compiles") {
   CHECK_EQ(c10::Join("; ", unused), "");
 }
 
+TEST_CASE("a store at an index checks it") {
+  const Tensor cache = at::ones({6, 4});
+  const Tensor index = at::ones({1}, at::kLong);
+  const std::string ptx =
+      ptx_of(launch_for([&] { return cache.index_copy_(0, index, at::ones({1, 4})); }));
+  CHECK_NE(ptx.find("__assertfail"), std::string::npos);
+}
+
 TEST_CASE("a large kernel moves packs and keeps one operator's product from the next one's sum") {
   const Tensor x = at::ones({1 << 18});
   const auto square = [&] { return x * x; };

@@ -20,7 +20,7 @@ KINDS = (
     ("copies and fills", r"^mem(cpy|set)|reprise_copy|CatArray|roll_|direct_copy|FillFunctor"),
     ("indexing", r"(?<!with_)index|gather|scatter|embedding"),
     ("reductions", r"reduce|nll_loss"),
-    ("pointwise", r"elementwise|^fused_|dropout"),
+    ("pointwise", r"elementwise|^fused_|^reprise_fused|dropout"),
 )
 OTHER = "other"
 

@@ -24,6 +24,7 @@ struct Chain {
   Labels labels;
   std::vector<Fusion> fusions{};
   std::size_t dropped = 0;
+  Schedule schedule{};
 };
 
 /// The `captured` chain of `program`, following a `schedule` whose kernels have been compiled.
@@ -50,9 +51,13 @@ struct Chain {
     ++(like != fusions.end() ? *like : fusions.emplace_back(Fusion{names})).kernels;
   }
   return {std::make_shared<const Graph>(
-              captured.graph->rebuilt(spliced.topology, spliced.origins, kernels)),
-          std::move(spliced.tasks), labels, std::move(fusions),
-          static_cast<std::size_t>(std::ranges::count_if(program, &Operation::dead))};
+              captured.graph->rebuilt(spliced.topology, spliced.origins, kernels,
+                                      architecture_of(device.index()) >= early_start_architecture)),
+          std::move(spliced.tasks),
+          labels,
+          std::move(fusions),
+          static_cast<std::size_t>(std::ranges::count_if(program, &Operation::dead)),
+          schedule};
 }
 
 struct Draft {

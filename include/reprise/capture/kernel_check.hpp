@@ -95,15 +95,19 @@ class KernelCheck {
     at::Tensor tensor(const Strided& of) {
       const auto options = at::device(check->context_->device()).dtype(of.dtype);
       if (of.range().empty()) return at::empty(of.sizes, options);
-      return at::for_blob(pointer_to(address(of.storage, of.address)), of.sizes)
-          .strides(of.strides)
-          .options(options)
-          .target_device(options.device())
-          .make_tensor();
+      at::Tensor made = at::for_blob(pointer_to(address(of.storage, of.address)), of.sizes)
+                            .strides(of.strides)
+                            .options(options)
+                            .target_device(options.device())
+                            .make_tensor();
+      if (of.wrapped) made.unsafeGetTensorImpl()->set_wrapped_number(true);
+      return made;
     }
 
     at::Tensor tensor(const Shape& shape, const View& view) {
       Strided of{view.storage, view.address, view.dtype, shape, view.strides};
+      of.sizes.push_back(view.choices);
+      of.strides.push_back(view.step);
       for (std::int64_t& stride : of.strides) stride /= view.item();
       return tensor(of);
     }
@@ -151,6 +155,15 @@ class KernelCheck {
     return bytes;
   }
 
+  /// A wild index would end the process. Each chooses among at least two.
+  void set_indices(const Program& program, const Region& region, Memory& memory) const {
+    for (const Time now : region.operations) {
+      if (const CallArgument* index = program[now].call->find("index")) {
+        memory.tensor(index->tensors[0]).fill_(round_ % 2);
+      }
+    }
+  }
+
   static void run_again(const Call& call, Memory& memory) {
     std::vector<c10::IValue> stack;
     for (const CallArgument& argument : call.arguments) {
@@ -178,6 +191,7 @@ class KernelCheck {
     std::vector<Loop> moved;
     for (std::size_t i = 0; i < extents.size(); ++i) {
       Memory& memory = fused.emplace_back(Memory{this, &extents[i]});
+      set_indices(program, group.regions[i], memory);
       for (const Loop& loop : group.regions[i].loops) {
         moved.emplace_back(loop).for_each_view(
             [&](View& view) { view.address = memory.address(view.storage, view.address); });
@@ -190,6 +204,7 @@ class KernelCheck {
 
     for (std::size_t i = 0; i < extents.size(); ++i) {
       Memory plain{this, &extents[i]};
+      set_indices(program, group.regions[i], plain);
       for (const Time now : group.regions[i].operations) {
         run_again(*program[now].call, plain);
         std::erase_if(plain.bytes, [&](const auto& entry) {

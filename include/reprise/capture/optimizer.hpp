@@ -70,6 +70,7 @@ class Optimizer {
   }
 
   [[nodiscard]] const Program& program() const { return program_; }
+  [[nodiscard]] Program take_program() && { return std::move(program_); }
   /// Why operators were left alone.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 

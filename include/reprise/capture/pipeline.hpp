@@ -27,6 +27,7 @@ namespace reprise::detail {
   draft = optimize(std::move(draft), warm_up, plan);
   draft = arrange(std::move(draft), plan);
   draft = fastest(std::move(draft), warm_up, example, plan, /*own_pool=*/!open);
+  if (shared) draft = folded(std::move(draft));
   return verified(std::move(draft), warm_up, example, plan).executable;
 }
 

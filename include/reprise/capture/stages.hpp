@@ -127,6 +127,7 @@ namespace reprise::detail {
     }
   }
   notes.insert(notes.end(), optimizer.notes().begin(), optimizer.notes().end());
+  draft.program = std::move(optimizer).take_program();
   return draft;
 }
 
@@ -225,6 +226,32 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
     throw Setback{
         Cause::overlap_lost, {Errc::capture_failed, "overlap took memory in vain"}, report};
   }
+  return draft;
+}
+
+/// Lets generated kernels do without the copy nodes next to them. Only for a graph whose buffers no
+/// user sees.
+[[gnu::cold]] inline Draft folded(Draft draft) {
+  const Chain& chain = draft.chains[draft.forms[0].chain];
+  if (chain.fusions.empty() || draft.attribution.any_opaque || !draft.report().staging_kernels)
+    return draft;
+  const auto side = [&](bool outputs) {
+    const auto buffers = draft.executable->foldable(outputs);
+    auto found =
+        buffers ? fold_copies(draft.program, chain.schedule, *buffers, outputs) : std::nullopt;
+    return found.value_or(Relocations{});
+  };
+  Relocations inputs = side(false);
+  Relocations outputs = side(true);
+  Folding folding{!inputs.empty(), !outputs.empty()};
+  for (std::size_t i = 0; i < chain.schedule.size(); ++i) {
+    if (!inputs.contains(i) && !outputs.contains(i)) continue;
+    FusedLaunch launch = plan_launch(chain.schedule[i].loops());
+    const auto& kernel = *FusedKernels::find(launch.source, draft.executable->input.device.index());
+    folding.kernels.push_back({chain.tasks[i].nodes.front(), &or_throw(kernel),
+                               std::move(launch.words), launch.blocks, inputs[i], outputs[i]});
+  }
+  if (!folding.kernels.empty()) draft.executable->fold(std::move(folding));
   return draft;
 }
 

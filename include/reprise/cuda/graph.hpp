@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <iterator>
 #include <map>
 #include <memory>
@@ -163,9 +164,10 @@ class Graph {
   }
 
   /// As `rewired`, with only the nodes `origins`, numbered in that order. `kernels` take the place
-  /// of those whose new ids they have.
+  /// of those whose new ids they have, and may be ones that `wait` by themselves.
   [[nodiscard]] Graph rebuilt(const Topology& wanted, const std::vector<NodeId>& origins,
-                              const std::map<NodeId, cudaKernelNodeParams>& kernels) const {
+                              const std::map<NodeId, cudaKernelNodeParams>& kernels,
+                              bool wait = false) const {
     cudaGraph_t cloned = nullptr;
     check_cuda(cudaGraphClone(&cloned, get()), "clone a graph");
     Graph clone;
@@ -178,9 +180,10 @@ class Graph {
     std::vector<NodeId> ids(size(), no_node);
     for (NodeId id = 0; id < origins.size(); ++id) {
       if (const auto kernel = kernels.find(id); kernel != kernels.end()) {
-        clone.enrol(clone.new_kernel(kernel->second), cudaGraphNodeTypeKernel);
+        clone.enrol(clone.new_kernel(kernel->second), cudaGraphNodeTypeKernel,
+                    wait ? Role::waits : Role::plain);
       } else {
-        ids[origins[id]] = clone.enrol(twin(origins[id]), types_[origins[id]]);
+        ids[origins[id]] = clone.enrol(twin(origins[id]), types_[origins[id]], roles_[origins[id]]);
       }
     }
     std::vector<cudaGraphNode_t> unwanted;
@@ -202,7 +205,18 @@ class Graph {
     clone.topology_.edges = wanted.edges;
     sort_unique(clone.topology_.edges);
     clone.disconnect(difference(present, clone.topology_.edges));
-    clone.connect(difference(clone.topology_.edges, present));
+    const std::vector<Edge> added = difference(clone.topology_.edges, present);
+    const Neighbours before = Neighbours::before(clone.topology_);
+    for (const Edge edge : added) {
+      if (clone.roles_[edge.to] != Role::waits || clone.roles_[edge.from] == Role::end ||
+          clone.types_[edge.from] != cudaGraphNodeTypeKernel || before[edge.to].size() > 1) {
+        continue;
+      }
+      cudaGraphEdgeData& data = clone.edge_data_[edge];
+      data.from_port = cudaGraphKernelNodePortProgrammatic;
+      data.type = cudaGraphDependencyTypeProgrammatic;
+    }
+    clone.connect(added);
     return clone;
   }
 
@@ -241,6 +255,12 @@ class Graph {
   }
 
  private:
+  enum class Role : std::uint8_t {
+    plain,
+    waits,  ///< A kernel that waits for the one before it by itself, and so may start early.
+    end,    ///< Added first or last, and perhaps to be disabled.
+  };
+
   Graph() = default;
 
   static std::vector<Edge> difference(const std::vector<Edge>& a, const std::vector<Edge>& b) {
@@ -249,10 +269,11 @@ class Graph {
     return rest;
   }
 
-  NodeId enrol(cudaGraphNode_t handle, cudaGraphNodeType kind) {
+  NodeId enrol(cudaGraphNode_t handle, cudaGraphNodeType kind, Role role = Role::plain) {
     const auto id = static_cast<NodeId>(topology_.nodes++);
     nodes_.push_back(handle);
     types_.push_back(kind);
+    roles_.push_back(role);
     ids_.emplace(handle, id);
     return id;
   }
@@ -268,7 +289,7 @@ class Graph {
                     NodeId Edge::* new_side) {
     std::vector<bool> inner(size());
     for (const Edge& edge : topology_.edges) inner[edge.*old_side] = true;
-    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel);
+    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel, Role::end);
     std::vector<Edge> edges;
     for (NodeId id = 0; id < added; ++id) {
       if (inner[id]) continue;
@@ -282,9 +303,11 @@ class Graph {
   }
 
   void connect(const std::vector<Edge>& edges) {
-    for (const auto [from, to] : edges) {
-      check_cuda(REPRISE_WITH_EDGE_DATA(cudaGraphAddDependencies, _v2)(get(), &nodes_.at(from),
-                                                                       &nodes_.at(to), nullptr, 1),
+    for (const Edge edge : edges) {
+      const auto data = edge_data_.find(edge);
+      check_cuda(REPRISE_WITH_EDGE_DATA(cudaGraphAddDependencies, _v2)(
+                     get(), &nodes_.at(edge.from), &nodes_.at(edge.to),
+                     data == edge_data_.end() ? nullptr : &data->second, 1),
                  "add a graph edge");
     }
   }
@@ -302,6 +325,7 @@ class Graph {
   UniqueGraph graph_;
   std::vector<cudaGraphNode_t> nodes_;
   std::vector<cudaGraphNodeType> types_;
+  std::vector<Role> roles_;
   std::unordered_map<cudaGraphNode_t, NodeId> ids_;
   Topology topology_;
   /// Of the edges that are not ordinary, such as cuBLAS's programmatic ones.

@@ -26,6 +26,7 @@
 #include "reprise/kernel/elementwise_layout.hpp"
 #include "reprise/kernel/elementwise_source.hpp"
 #include "reprise/kernel/snippet.hpp"
+#include "reprise/trace/call.hpp"
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise::detail {

@@ -146,8 +146,8 @@ void locate(Position<Index, Rank>& position, const uint64_t* word, Index pack) {
 }
 
 template <class P, class Index, int Rank>
-P& memory(const uint64_t* operand, const Position<Index, Rank>& position) {
-  uint64_t at = operand[0];
+P& memory(const uint64_t* operand, const Position<Index, Rank>& position, int64_t shift = 0) {
+  uint64_t at = operand[0] + shift;
 #pragma unroll
   for (int d = 0; d < Rank; ++d) at += position.along[d] * operand[1 + d];
   return *static_cast<P*>(__cvta_global_to_generic(at));
@@ -167,6 +167,15 @@ template <class A> A sealed(A a, uint32_t zero) {
   else return a;
 }
 }
+)cuda";
+
+/// From this architecture on, a kernel may be launched while the one before it is still running.
+inline constexpr int early_start_architecture = 90;
+
+/// Waits for the kernel before, and then lets the next one be launched.
+inline constexpr std::string_view early_start = R"cuda(#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 )cuda";
 
 }  // namespace reprise::detail

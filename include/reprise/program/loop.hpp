@@ -33,11 +33,13 @@ struct Term {
   /// Interned source that defines `apply`.
   std::string_view formula{};
   c10::SmallVector<std::uint32_t, 3> operands{};
+  /// A load of an index. It has to come from memory, where a check can put a valid one.
+  bool is_index = false;
 
   [[nodiscard]] bool equals(const Term& other) const {
     return kind == other.kind && dtype == other.dtype && bits == other.bits &&
-           formula.data() == other.formula.data() && operands == other.operands &&
-           view.same_elements(other.view);
+           is_index == other.is_index && formula.data() == other.formula.data() &&
+           operands == other.operands && view.same_elements(other.view);
   }
 };
 
@@ -48,6 +50,8 @@ struct Store {
   Time last_use = forever;
   /// The parts of one statement's store share it.
   std::uint64_t statement = 0;
+  /// The term that says by how many bytes a view with choices is moved.
+  std::optional<std::uint32_t> shift{};
 };
 
 /// All loads of an element come before its stores.
@@ -113,7 +117,10 @@ inline void tidy_terms(Loop& loop) {
     if (twin == kept.end()) kept.push_back(std::move(term));
     return places[index];
   };
-  for (Store& store : loop.stores) store.term = place(place, store.term);
+  for (Store& store : loop.stores) {
+    store.term = place(place, store.term);
+    if (store.shift) store.shift = place(place, *store.shift);
+  }
   loop.terms = std::move(kept);
 }
 
@@ -179,6 +186,7 @@ inline std::optional<Loop> merged(const Loop& first, const Loop& second) {
   const std::uint32_t base = a.append(b, [](const View& view) { return view; });
   for (Store& store : b.stores) {
     store.term += base;
+    if (store.shift) *store.shift += base;
     a.stores.push_back(std::move(store));
   }
   normalize(a);

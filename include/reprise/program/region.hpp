@@ -162,7 +162,8 @@ struct Region {
         bool possible = true;
         const auto take = [&](Loop&& part, const Relation& relation) {
           if (relation.kind == Relation::Kind::inside) {
-            possible = possible && load(part).dtype == store.view.dtype &&
+            possible = possible && !part.terms[index].is_index &&
+                       load(part).dtype == store.view.dtype &&
                        ((!moves && part.elements() == producer.elements()) ||
                         is_worth_repeating(store, now));
             const std::uint32_t base = part.append(

@@ -64,6 +64,9 @@ inline std::uint32_t picked(Loop& loop, std::uint32_t results, std::size_t index
 /// Collects the formulas and loops of one kernel.
 class KernelSource {
  public:
+  /// `preamble` runs before the first load.
+  explicit KernelSource(std::string_view preamble = {}) : preamble_(preamble) {}
+
   /// The body of a function that runs one block of `loop`. The operands of `variant` are its loads
   /// and numbers, and then its stores.
   [[nodiscard]] std::string code_of(const Loop& loop, const KernelVariant& variant) {
@@ -99,7 +102,14 @@ class KernelSource {
       if (variant.reach.at(operand) != Reach::unused) {
         outputs += c10::str("    ", pack(), " out", operand, ";\n");
         compute += c10::str("      out", operand, ".at[e] = v", each.term, ";\n");
-        store += c10::str("    memory<", pack(), ">(", words(), ", at[u]) = out", operand, ";\n");
+        std::string shift;
+        if (each.shift) {
+          shift = c10::str(", shift", operand);
+          outputs += c10::str("    int64_t shift", operand, ";\n");
+          compute += c10::str("      shift", operand, " = v", *each.shift, ";\n");
+        }
+        store += c10::str("    memory<", pack(), ">(", words(), ", at[u]", shift, ") = out",
+                          operand, ";\n");
       }
       ++operand;
     }
@@ -111,11 +121,13 @@ class KernelSource {
         "  if (first >= end) return;\n"
         "  const uint32_t zero = word[1] >> 63;\n"
         "  Position<Index, ", int{variant.rank}, "> at[Unroll];\n", declare,
-        "  // Every load is issued before any is awaited, so one past the end repeats the first.\n"
         "#pragma unroll\n"
         "  for (int u = 0; u < Unroll; ++u) {\n"
-        "    locate<Width>(at[u], word, first + u * threads < end ? first + u * threads : first);\n",
-        load,
+        "    locate<Width>(at[u], word, first + u * threads < end ? first + u * threads : first);\n"
+        "  }\n", preamble_,
+        "  // Every load is issued before any is awaited, so one past the end repeats the first.\n"
+        "#pragma unroll\n"
+        "  for (int u = 0; u < Unroll; ++u) {\n", load,
         "  }\n"
         "#pragma unroll\n"
         "  for (int u = 0; u < Unroll; ++u) {\n"
@@ -201,6 +213,7 @@ class KernelSource {
     return text;
   }
 
+  std::string_view preamble_;
   std::vector<std::string_view> formulas_;
   std::vector<Kind> kinds_;
   std::string loops_;
@@ -214,10 +227,18 @@ inline std::string with_support(std::string_view source, std::string_view helper
 inline constexpr std::string_view fused_kernel_name = "reprise_fused";
 
 struct FusedLaunch {
+  /// A word that holds where a load or a store begins.
+  struct Address {
+    std::size_t word;
+    Range range;
+    std::size_t stored;  ///< Bytes.
+  };
+
   /// Without addresses, sizes or numbers, so that like regions share it.
   std::string source;
   std::vector<std::uint64_t> words{};
   std::int64_t blocks = 0;
+  std::vector<Address> addresses{};
 };
 
 /// The elements for each thread. A small kernel ends sooner on many threads, and a large one
@@ -227,38 +248,55 @@ inline std::int64_t share_of(std::int64_t elements, std::size_t operands) {
   return std::min<std::int64_t>(wanted, std::bit_floor(96 / operands));
 }
 
+struct PlannedLoop {
+  std::string code;
+  ElementwisePlan plan;
+  std::vector<FusedLaunch::Address> addresses;
+};
+
+/// For one loop of a kernel that has `elements` in all.
+inline PlannedLoop plan_loop(const Loop& loop, std::int64_t elements, KernelSource& source) {
+  std::vector<PlannedOperand> operands;
+  std::vector<FusedLaunch::Address> addresses;
+  const auto add = [&](const View& view, bool stores) {
+    addresses.push_back({parameter_words(loop.shape.size(), operands.size()),
+                         range_of(loop.shape, view),
+                         stores ? static_cast<std::size_t>(loop.elements() * view.item()) : 0});
+    operands.push_back(
+        {view.dtype, Reach::packed, view.address, {view.strides.begin(), view.strides.end()}});
+  };
+  for (const Term& term : loop.terms) {
+    if (term.kind == Term::Kind::load) add(term.view, false);
+    if (term.kind == Term::Kind::number) operands.push_back({term.dtype, Reach::number, term.bits});
+  }
+  const std::size_t inputs = operands.size();
+  bool aligned = true;
+  for (const Store& store : loop.stores) {
+    add(store.view, true);
+    aligned = aligned && store.view.step % 16 == 0;
+  }
+  ElementwisePlan plan = plan_elementwise(at::kFloat, loop.shape, operands, inputs,
+                                          aligned ? share_of(elements, operands.size()) : 1);
+  return {source.code_of(loop, plan.variant), std::move(plan), std::move(addresses)};
+}
+
 inline FusedLaunch plan_launch(const std::vector<Loop>& loops) {
   std::int64_t elements = 0;
   for (const Loop& loop : loops) elements += loop.elements();
-  KernelSource source;
-  std::vector<std::pair<std::string, ElementwisePlan>> planned;
-  for (const Loop& loop : loops) {
-    std::vector<PlannedOperand> operands;
-    const auto add = [&](const View& view) {
-      operands.push_back(
-          {view.dtype, Reach::packed, view.address, {view.strides.begin(), view.strides.end()}});
-    };
-    for (const Term& term : loop.terms) {
-      if (term.kind == Term::Kind::load) add(term.view);
-      if (term.kind == Term::Kind::number)
-        operands.push_back({term.dtype, Reach::number, term.bits});
-    }
-    const std::size_t inputs = operands.size();
-    for (const Store& store : loop.stores) add(store.view);
-    ElementwisePlan plan = plan_elementwise(at::kFloat, loop.shape, operands, inputs,
-                                            share_of(elements, operands.size()));
-    planned.emplace_back(source.code_of(loop, plan.variant), std::move(plan));
-  }
-  std::stable_sort(planned.begin(), planned.end(),
-                   [](const auto& a, const auto& b) { return a.first < b.first; });
+  KernelSource source{early_start};
+  std::vector<PlannedLoop> planned;
+  for (const Loop& loop : loops) planned.push_back(plan_loop(loop, elements, source));
+  std::ranges::stable_sort(planned, {}, &PlannedLoop::code);
 
   FusedLaunch launch{{}, std::vector<std::uint64_t>(loops.size() - 1)};
   for (std::size_t i = 0, first = 0; i < planned.size(); ++i) {
-    const auto& [code, plan] = planned[i];
+    const auto& [code, plan, addresses] = planned[i];
     if (i > 0) launch.words[i - 1] = static_cast<std::uint64_t>(launch.blocks);
+    for (const auto& address : addresses)
+      launch.addresses.emplace_back(address).word += launch.words.size();
     launch.words.insert(launch.words.end(), plan.words.begin(), plan.words.end());
     launch.blocks += plan.blocks;
-    if (i + 1 < planned.size() && planned[i + 1].first == code) continue;
+    if (i + 1 < planned.size() && planned[i + 1].code == code) continue;
     source.add(code, i + 1 - first, plan.words.size());
     first = i + 1;
   }

@@ -87,6 +87,23 @@ class Statement {
     finish(statements);
   }
 
+  /// As `store`, but that tensor is the first of `choices`, which are `step` elements apart, and
+  /// the one element of `index` says which is meant.
+  void store_at(std::uint32_t value, const Strided& index, std::int64_t choices, std::int64_t step,
+                std::vector<Loop>& statements) {
+    const std::uint32_t chosen = load(index);
+    loop_.terms[chosen].is_index = true;
+    out_.choices = choices;
+    out_.step = step * out_.item();
+    const std::uint32_t shift = apply(
+        "(assert(0 <= index && index < size && \"index out of bounds\"), index * step)", at::kLong,
+        {{"index", chosen},
+         {"size", number(choices, at::kLong)},
+         {"step", number(out_.step, at::kLong)}});
+    loop_.stores.push_back({.view = out_, .term = value, .shift = shift});
+    finish(statements);
+  }
+
  private:
   [[nodiscard]] View view_of(const Strided& tensor) const {
     View view{tensor.address, tensor.dtype, Shape(loop_.shape.size(), 0), tensor.storage};
@@ -134,7 +151,11 @@ inline bool is_output(const CallArgument& argument) {
 inline at::ScalarType promoted_dtype(const Call& call) {
   at::native::ResultTypeState state;
   for (const CallArgument& argument : call.arguments) {
-    if (argument.is_tensor() && !is_output(argument)) {
+    if (argument.is_tensor() && argument.tensors[0].wrapped) {
+      const bool floating = c10::isFloatingType(argument.tensors[0].dtype);
+      state =
+          at::native::update_result_type_state(floating ? at::Scalar{1.0} : at::Scalar{1}, state);
+    } else if (argument.is_tensor() && !is_output(argument)) {
       const Strided& tensor = argument.tensors[0];
       at::ScalarType& slot = tensor.sizes.empty() ? state.zeroResult : state.dimResult;
       slot =
@@ -244,6 +265,24 @@ inline Statements roll_statements(const Call& call, std::size_t /*way*/) {
   return statements;
 }
 
+/// With one index, as when a step adds to a cache.
+inline Statements index_copy_statements(const Call& call, std::size_t /*way*/) {
+  const Strided& out = call.results[0].tensors[0];
+  const Strided& index = call.find("index")->tensors.at(0);
+  const Strided& source = call.find("source")->tensors.at(0);
+  if (!call.name.ends_with('_') || c10::multiply_integers(index.sizes) != 1 ||
+      source.sizes.empty() || source.sizes.size() != out.sizes.size()) {
+    return {};
+  }
+  const auto dim = static_cast<std::size_t>(
+      c10::maybe_wrap_dim(call.find("dim")->host.toInt(), std::ssize(out.sizes)));
+  if (out.sizes[dim] < 2) return {};
+  Statements statements;
+  Statement statement{out.narrow(dim, 0, 1)};
+  statement.store_at(statement.load(source), index, out.sizes[dim], out.strides[dim], statements);
+  return statements;
+}
+
 /// In evaluation mode. cuDNN rounds one way where the channels are innermost, and another way
 /// elsewhere; `way` 1 is the less likely of the two.
 inline Statements batch_norm_statements(const Call& call, std::size_t way) {
@@ -279,10 +318,11 @@ inline Statements batch_norm_statements(const Call& call, std::size_t way) {
                              : statement.number(otherwise, compute);
   };
   const bool channels_last = in.sizes.size() > 3 && in.strides[1] == 1 && in.strides.back() > 1;
+  // Adding zero takes the sign off a zero.
   const std::string_view formula =
-      cudnn && channels_last == (way == 0)
-          ? "mad(x, scale * inverse, mad(-mean * scale, inverse, bias))"
-          : "mad(scale * (x - mean), inverse, bias)";
+      !cudnn                        ? "mad(scale * (x - mean), inverse, bias)"
+      : channels_last == (way == 0) ? "mad(x, scale * inverse, mad(-mean * scale, inverse, bias))"
+                                    : "mad(scale * (x - mean), inverse, bias) + 0";
   const std::uint32_t value =
       statement.apply(formula, compute,
                       {{"x", statement.load(in)},
@@ -307,6 +347,7 @@ inline const LayoutRule* layout_rule(std::string_view family) {
       {"copy", copy_statements},
       {"cat", cat_statements},
       {"roll", roll_statements},
+      {"index_copy", index_copy_statements},
       {"cudnn_batch_norm", batch_norm_statements, 2},
       {"native_batch_norm", batch_norm_statements},
       {"_native_batch_norm_legit", batch_norm_statements},

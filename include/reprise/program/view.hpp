@@ -26,12 +26,16 @@ struct View {
   Shape strides{};
   /// As in `Strided`. No decision depends on it, since blocks are used again.
   const void* storage = nullptr;
+  /// An index on the device may move the whole view by up to `choices - 1` times `step` bytes.
+  std::int64_t choices = 1;
+  std::int64_t step = 0;
 
   [[nodiscard]] std::int64_t item() const {
     return static_cast<std::int64_t>(c10::elementSize(dtype));
   }
   [[nodiscard]] bool same_elements(const View& other) const {
-    return address == other.address && item() == other.item() && strides == other.strides;
+    return address == other.address && item() == other.item() && strides == other.strides &&
+           choices == 1 && other.choices == 1;
   }
 };
 
@@ -43,7 +47,8 @@ inline std::int64_t span_of(const Shape& shape, const Shape& steps) {
 }
 
 inline Range range_of(const Shape& shape, const View& view) {
-  const auto bytes = static_cast<std::uintptr_t>(span_of(shape, view.strides) + view.item());
+  const auto bytes = static_cast<std::uintptr_t>(span_of(shape, view.strides) +
+                                                 ((view.choices - 1) * view.step) + view.item());
   return {view.address, view.address + bytes};
 }
 
@@ -115,7 +120,8 @@ inline Relation relate(const Shape& shape, const View& view, const Shape& other_
   using enum Relation::Kind;
   if (!range_of(shape, view).overlaps(range_of(other_shape, other))) return {apart};
   std::optional<Shape> order = nested_dimensions(other_shape, other);
-  if (!order || view.item() != other.item()) return {unknown};
+  if (!order || view.item() != other.item() || view.choices > 1 || other.choices > 1)
+    return {unknown};
   order->push_back(-1);  // One more digit, which is 0 unless the offset falls between elements.
 
   const std::size_t rank = shape.size();

@@ -94,6 +94,8 @@ class AliasRules {
   }
 
   [[nodiscard]] bool writes_state() const { return !outside_written_.empty(); }
+  /// Whether the body uses `range` as memory that outlasts a call.
+  [[nodiscard]] bool lasts(Range range) const { return outside_used_.overlaps(range); }
   /// The inputs that the body writes to, `InPlace` ones included.
   [[nodiscard]] const std::vector<std::size_t>& changed_inputs() const { return changed_inputs_; }
   /// The input that an `InPlace` output is, if any.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <deque>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "reprise/cuda/graph.hpp"
@@ -47,10 +48,16 @@ class CallCopies {
   /// From now on `update` is for an instance of `graph`, whose last nodes are those of the copies.
   void follow(const Graph& graph) {
     std::iota(ids_.begin(), ids_.end(), static_cast<NodeId>(graph.size() - ids_.size()));
+    std::vector<cudaGraphNode_t> nodes;
+    for (const NodeId id : ids_) nodes.push_back(graph.node(id));
+    follow(std::move(nodes));
+  }
+
+  /// The same for a graph that has these nodes. Those of a side that it does not copy are null.
+  void follow(std::vector<cudaGraphNode_t> nodes) {
     inputs.forget();
     outputs.forget();
-    nodes_.clear();
-    for (const NodeId id : ids_) nodes_.push_back(graph.node(id));
+    nodes_ = std::move(nodes);
   }
 
   void clear() {

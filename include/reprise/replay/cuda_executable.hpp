@@ -12,6 +12,7 @@
 
 #include "reprise/program/program.hpp"
 #include "reprise/replay/call_copies.hpp"
+#include "reprise/replay/direct_form.hpp"
 #include "reprise/replay/draws.hpp"
 #include "reprise/replay/memory_nodes.hpp"
 #include "reprise/trace/attribution.hpp"
@@ -98,6 +99,36 @@ class CudaExecutable final : public Executable {
     copies_->follow(*form_->graph);
   }
 
+  /// The buffers that calls copy to, or those that they copy from, with an empty range for each
+  /// other leaf. None if the copy nodes of that side do more than a kernel could take over.
+  [[nodiscard]] std::optional<std::vector<Range>> foldable(bool outputs) const {
+    if (std::ranges::count(written, true) > 0 || (!outputs && draws.numbers() > 0))
+      return std::nullopt;
+    const Signature& side = outputs ? output : input;
+    std::vector<Range> ranges;
+    for (std::size_t i = 0; i < side.slots.size(); ++i) {
+      const at::Tensor& buffer = (outputs ? output_buffers : input_buffers)[i];
+      const Range range = ranges.emplace_back(
+          side.slots[i].kind == LeafKind::in_place ? Range{} : range_of(buffer));
+      const auto shows = [&](const at::Tensor& other) { return range_of(other).overlaps(range); };
+      if (range.empty()) continue;
+      if (side.slots[i].kind != LeafKind::tensor || !buffer.is_non_overlapping_and_dense() ||
+          range.begin % 16 != 0 || aliases_->lasts(range) ||
+          (!outputs && std::ranges::any_of(output_buffers, shows))) {
+        return std::nullopt;
+      }
+    }
+    return ranges;
+  }
+
+  /// From now on calls leave out those copies where they can, and so no longer fill the buffers.
+  void fold(Folding folding) {
+    report.folded_inputs = folding.inputs;
+    report.folded_outputs = folding.outputs;
+    direct_.emplace(*form_->graph, form_->prioritized, std::move(folding), copies_->ids(),
+                    copies_->inputs.nodes());
+  }
+
   /// Lets other graphs of the pool use the memory of the input and output buffers, and stops
   /// holding `InPlace` inputs, whose address each call brings along.
   void release_buffers() {
@@ -136,7 +167,9 @@ class CudaExecutable final : public Executable {
                      : allocate_like(output_buffers[i], (*cuts)[i]);
       copies_->outputs.add({&out[i], &output_buffers[i]});
     }
-    launch(&in);
+    const bool direct = direct_ && direct_->serves(*this, in, out);
+    if (direct) direct_->point(in, out);
+    launch(&in, direct);
     guard_gradients(in, out);
   }
 
@@ -238,7 +271,7 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  void launch(const Flat* in) {
+  void launch(const Flat* in, bool direct = false) {
     RECORD_USER_SCOPE("reprise::replay");
     check();
     if (draws.enqueues()) order->join(input.device);
@@ -246,7 +279,10 @@ class CudaExecutable final : public Executable {
 
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
     const bool bare = in == nullptr && bare_;
-    cudaGraphExec_t exec = bare ? bare_.get() : form_->exec.get();
+    cudaGraphExec_t exec = bare ? bare_.get() : direct ? direct_->exec() : form_->exec.get();
+    if (std::exchange(was_direct_, direct) != direct) {
+      direct ? copies_->follow(direct_->copy_nodes()) : copies_->follow(*form_->graph);
+    }
     if (!bare) copies_->update(exec);
     order->submit(stream, [&] {
       copies_->around([&] { check_cuda(cudaGraphLaunch(exec, stream), "launch the graph"); });
@@ -285,6 +321,8 @@ class CudaExecutable final : public Executable {
   std::optional<CallCopies> copies_;
   std::shared_ptr<const Form> form_;
   UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
+  std::optional<DirectForm> direct_;
+  bool was_direct_ = false;
 };
 
 /// Gives `graph` to an owner who may drop it at any time, on any thread.

@@ -51,6 +51,9 @@ struct Report {
   /// The median latency of a call in the chain before and after that, where it was timed.
   std::optional<double> unfused_us{};
   std::optional<double> fused_us{};
+  /// Generated kernels use a call's own tensors, in place of a copy node.
+  bool folded_inputs = false;
+  bool folded_outputs = false;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {
@@ -63,6 +66,8 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
   out << "\nmemory:   " << mib(report.pool_bytes) << " MiB pool, " << mib(report.staging_bytes)
       << " MiB staging\nstaging:  "
       << (report.staging_kernels ? "copy kernels inside the graph" : "plain copies")
+      << (report.folded_inputs ? ", inputs read in place" : "")
+      << (report.folded_outputs ? ", outputs written in place" : "")
       << "\nverified: " << (report.verified ? "yes" : "no")
       << "\noverlap:  " << (report.overlapped ? "on" : "off")
       << (report.prioritized ? ", with priorities" : "");

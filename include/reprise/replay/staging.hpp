@@ -154,7 +154,7 @@ class CopyStage {
   /// Points the nodes at the items added so far, and disables those that have none. Launches that
   /// are already enqueued are not affected. The graph's device must be current.
   void update(cudaGraphExec_t exec, c10::ArrayRef<cudaGraphNode_t> handles) {
-    for (std::size_t i = 0; i < parts_.size(); ++i) {
+    for (std::size_t i = 0; i < parts_.size() && handles[i] != nullptr; ++i) {
       Part& part = parts_[i];
       const bool wanted = !part.table.empty();
       if (part.enabled != wanted) {

@@ -22,10 +22,16 @@ struct Strided {
   at::ScalarType dtype = at::kFloat;
   at::DimVector sizes{};
   at::DimVector strides{};
+  /// Stands for a number when types are promoted.
+  bool wrapped = false;
 
   static Strided of(const at::Tensor& tensor) {
-    return {tensor.storage().unsafeGetStorageImpl(), range_of(tensor).begin, tensor.scalar_type(),
-            at::DimVector{tensor.sizes()}, at::DimVector{tensor.strides()}};
+    return {tensor.storage().unsafeGetStorageImpl(),
+            range_of(tensor).begin,
+            tensor.scalar_type(),
+            at::DimVector{tensor.sizes()},
+            at::DimVector{tensor.strides()},
+            tensor.unsafeGetTensorImpl()->is_wrapped_number()};
   }
 
   [[nodiscard]] Range range() const {
@@ -99,7 +105,7 @@ inline bool describe(std::vector<CallArgument>& described, std::string_view name
     argument.host = value;
   } else if (const at::Tensor& tensor = value.toTensor(); !tensor.defined()) {
     return true;
-  } else if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+  } else if (tensor.is_cpu() && tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
     argument.host = value;
   } else if (tensor.device() != device && tensor.is_cpu() && tensor.dim() == 0) {
     argument.host = tensor.detach().clone();

@@ -89,7 +89,7 @@ class CallLog {
   /// Whether the latest piece has a description, so that the next one might join it.
   [[nodiscard]] bool in_run() const { return !pieces_.empty() && pieces_.back().call; }
 
-  /// Whether the latest such pieces read `block` before any of them writes it.
+  /// Whether the latest such pieces use `block`, and none of them allocated it.
   [[nodiscard]] bool feeds_run(Range block) const {
     constexpr std::ptrdiff_t most = 64;
     const auto hits = [&](const std::vector<Range>& ranges) {
@@ -103,8 +103,9 @@ class CallLog {
                            [&](const Strided& tensor) { return tensor.range().overlaps(block); });
       };
       const auto& arguments = piece->call->arguments;
-      feeds = std::any_of(arguments.begin(), arguments.end(), is_given) ||
-              (feeds && !hits(piece->writes));
+      const bool given = std::any_of(arguments.begin(), arguments.end(), is_given);
+      if (!given && hits(piece->writes)) return false;
+      feeds |= given;
     }
     return feeds;
   }

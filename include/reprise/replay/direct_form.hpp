@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/graph.hpp"
+#include "reprise/kernel/backend.hpp"
+#include "reprise/program/folding.hpp"
+#include "reprise/replay/executable.hpp"
+
+namespace reprise::detail {
+
+/// A generated kernel that reads a call's inputs, or writes its outputs, where they are.
+struct FoldedKernel {
+  NodeId node = 0;
+  const DeviceFunction* function = nullptr;
+  std::vector<std::uint64_t> words{};
+  std::int64_t blocks = 0;
+  std::vector<Relocation> inputs{};
+  std::vector<Relocation> outputs{};
+};
+
+struct Folding {
+  bool inputs = false;
+  bool outputs = false;
+  std::vector<FoldedKernel> kernels{};
+};
+
+/// A graph without the copy nodes of one side or both, for calls whose tensors are laid out as its
+/// buffers are.
+class DirectForm {
+ public:
+  /// `copies` are the graph's last nodes, of which the first `input_nodes` are for the inputs.
+  [[gnu::cold]] DirectForm(const Graph& staged, bool priorities, Folding folding,
+                           const std::vector<NodeId>& copies, std::size_t input_nodes)
+      : folding_(std::move(folding)) {
+    std::vector<NodeId> ids(staged.size() - copies.size());
+    std::iota(ids.begin(), ids.end(), 0);
+    std::vector<NodeId> origins = ids;
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      const bool folded = i < input_nodes ? folding_.inputs : folding_.outputs;
+      ids.push_back(folded ? no_node : static_cast<NodeId>(origins.size()));
+      if (!folded) origins.push_back(copies[i]);
+    }
+    Topology rest{origins.size()};
+    for (const auto [from, to] : staged.topology().edges) {
+      if (ids[from] != no_node && ids[to] != no_node) rest.edges.push_back({ids[from], ids[to]});
+    }
+    graph_.emplace(staged.rebuilt(rest, origins, {}));
+    exec_ = graph_->instantiate(priorities);
+    for (const NodeId id : copies)
+      copy_nodes_.push_back(ids[id] == no_node ? nullptr : graph_->node(ids[id]));
+  }
+
+  [[nodiscard]] cudaGraphExec_t exec() const { return exec_.get(); }
+  /// Null for those that it lacks.
+  [[nodiscard]] const std::vector<cudaGraphNode_t>& copy_nodes() const { return copy_nodes_; }
+
+  [[nodiscard]] bool serves(const GraphBuffers& graph, const Flat& in, const Tensors& out) const {
+    const auto alike = [](const at::Tensor& tensor, const at::Tensor& buffer) {
+      return tensor.sizes() == buffer.sizes() && tensor.strides() == buffer.strides() &&
+             !tensor.is_neg() && !tensor._is_zerotensor() &&
+             address_of(tensor.const_data_ptr()) % 16 == 0;
+    };
+    for (const FoldedKernel& kernel : folding_.kernels) {
+      for (const Relocation& each : kernel.inputs) {
+        if (!alike(*in.leaves[each.buffer].tensor, graph.input_buffers[each.buffer])) return false;
+      }
+      for (const Relocation& each : kernel.outputs) {
+        if (!alike(out[each.buffer], graph.output_buffers[each.buffer])) return false;
+      }
+    }
+    return true;
+  }
+
+  /// For a call that it serves. Launches that are already enqueued are not affected.
+  void point(const Flat& in, const Tensors& out) {
+    for (FoldedKernel& kernel : folding_.kernels) {
+      bool changed = !pointed_;
+      const auto set = [&](const Relocation& each, const at::Tensor& tensor) {
+        const std::uint64_t address = address_of(tensor.const_data_ptr()) + each.offset;
+        changed |= std::exchange(kernel.words[each.word], address) != address;
+      };
+      for (const Relocation& each : kernel.inputs) set(each, *in.leaves[each.buffer].tensor);
+      for (const Relocation& each : kernel.outputs) set(each, out[each.buffer]);
+      if (!changed) continue;
+      void* argument = kernel.words.data();
+      const cudaKernelNodeParams launch =
+          kernel.function->node(kernel.blocks, elementwise_threads, &argument);
+      const cudaError_t status =
+          cudaGraphExecKernelNodeSetParams(exec(), graph_->node(kernel.node), &launch);
+      pointed_ = pointed_ && status == cudaSuccess;
+      check_cuda(status, "point a kernel at a call's tensors");
+    }
+    pointed_ = true;
+  }
+
+ private:
+  Folding folding_;
+  std::optional<Graph> graph_;
+  UniqueExec exec_;
+  std::vector<cudaGraphNode_t> copy_nodes_;
+  bool pointed_ = true;  ///< The executable graph holds the words of each kernel.
+};
+
+}  // namespace reprise::detail
