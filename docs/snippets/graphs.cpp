@@ -1,4 +1,4 @@
-// For capture.md, changing-shapes.md, errors.md and migrating.md.
+// For capture.md, optimizer.md, changing-shapes.md, errors.md and migrating.md.
 #include <torch/torch.h>
 
 #include <cstdint>
@@ -41,6 +41,13 @@ void capturing(torch::nn::Sequential model, const at::Tensor& example, const at:
   if (!out && out.error().code() == reprise::Errc::stale_tensor) {
     exec = or_throw(reprise::capture(body, batch));
   }
+}
+
+at::Tensor unfused(torch::nn::Sequential model, const at::Tensor& example) {
+  const auto body = [&](const at::Tensor& x) { return model->forward(x); };
+  auto plain = or_throw(reprise::capture(body, example, {.fuse = false}));
+  auto net = reprise::graphed<at::Tensor>(body, {.capture = {.fuse = false}});
+  return or_throw(plain(example)) + or_throw(net(example));
 }
 
 at::Tensor in_a_scope(torch::nn::Sequential model, const at::Tensor& example) {

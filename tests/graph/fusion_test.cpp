@@ -149,6 +149,16 @@ GPU_TEST("an Elementwise fuses with its neighbours in both directions of autogra
   }
 }
 
+GPU_TEST("an Elementwise that might not end on other values is not tried on them") {
+  const auto halve =
+      or_throw(reprise::Elementwise::compile("x => { while (x > 1) x /= 2; return x; }"));
+  const auto body = [&](const Tensor& x) { return or_throw(halve(x.abs())) * 3; };
+  const Tensor x = at::randn({100}, gpu()) * 50;
+  auto exec = captured(body, x);
+  CHECK(exec.report().fusions.empty());
+  CHECK(same_bits(or_throw(exec(x)), body(x)));
+}
+
 GPU_TEST("the operators inside modules and TorchScript are fused under autocast too") {
   const at::NoGradGuard no_grad;
   torch::nn::Sequential net{torch::nn::Conv2d{3, 8, 3}, torch::nn::BatchNorm2d{8},

@@ -70,6 +70,8 @@ inline std::vector<PointwiseUse> pointwise_uses(at::ScalarType dtype) {
       USE(at::silu_backward(y, x)), USE(at::mish(x)), USE(at::mish_backward(y, x)),
       USE(at::softplus(x, 1.3, 4)), USE(at::softplus_backward(y, x, 1.3, 4)), USE(at::hardsigmoid(x)),
       USE(at::hardsigmoid_backward(y, x)), USE(at::hardswish(x)), USE(at::hardswish_backward(y, x)),
+      USE(x.fmax(y)), USE(x.fmin(y)), USE(at::hardshrink(x, 0.3)), USE(at::softshrink(x, 0.3)),
+      USE(at::hardshrink_backward(y, x, 0.3)), USE(at::softshrink_backward(y, x, 0.3)),
       USE(at::native_dropout_backward(x, x > y, 1.1)),
   };
   // clang-format on

@@ -189,10 +189,12 @@ class ElementwiseProgram {
     }
   }
 
-  /// What lets the optimizer merge this call with its neighbours; null if it cannot.
+  /// What lets the optimizer merge this call with its neighbours; null if it cannot, since it tries
+  /// each kernel on arbitrary values.
   [[nodiscard]] std::shared_ptr<Call> call_of(c10::ArrayRef<ElementwiseInput> inputs,
                                               const CallOperands& operands, at::ScalarType common,
                                               c10::DeviceIndex device) const {
+    if (!snippet_.harmless) return nullptr;
     const auto run_again = [this](std::vector<c10::IValue>& stack) {
       std::vector<ElementwiseInput> given;
       std::vector<at::Tensor> outputs;

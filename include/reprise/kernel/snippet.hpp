@@ -4,6 +4,7 @@
 // compiler's log points into the text that the user wrote.
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstddef>
 #include <limits>
@@ -31,6 +32,8 @@ struct Snippet {
   std::string body;
   /// The same with `float` literals, so that `0.5 * x` does not compute in double.
   std::string float_body;
+  /// It surely ends, and has no effect, whatever values it is given.
+  bool harmless = false;
 };
 
 class SnippetParser {
@@ -53,6 +56,10 @@ class SnippetParser {
     }
     snippet_.label = label_;
     snippet_.body = spell(first);
+    constexpr std::array risks{"for",    "while",  "goto", "[",     "struct",
+                               "assert", "printf", "asm",  "__trap"};
+    snippet_.harmless =
+        std::ranges::none_of(risks, [&](auto risk) { return contains(first, risk); });
     if (!contains(first, "double")) {
       for (std::size_t i = first; i < end; ++i) {
         if (fits_float(tokens_[i])) {

@@ -177,6 +177,8 @@ inline std::span<const Rule> pointwise_rules() {
       {"masked_fill", "value=number", "mask != 0 ? value_ : self_"},
       {"maximum", "", "highest(self_, other_)"},
       {"minimum", "", "lowest(self_, other_)"},
+      {"fmax", "T=float", "fmax(r(self), r(other))"},
+      {"fmin", "T=float", "fmin(r(self), r(other))"},
       {"clamp", "", "lowest(highest(self_, min_), max_)"},
       {"clamp", "", "highest(self_, min_)"},
       {"clamp", "", "lowest(self_, max_)"},
@@ -212,6 +214,10 @@ inline std::span<const Rule> pointwise_rules() {
       {"hardsigmoid_backward", "", "self > -3 && self < 3 ? grad_output * M(1.0f / 6) : 0"},
       {"hardswish", "", "self * ramp(self) * M(1.0f / 6)"},
       {"hardswish_backward", "", "self <= -3 ? 0 : self < 3 ? grad_output * (self / 3 + M(0.5)) : grad_output"},
+      {"hardshrink", "", "fabs(self) <= r(lambd) ? convert<T>(0) : self_"},
+      {"hardshrink_backward", "", "fabs(self) <= r(lambd) ? convert<T>(0) : grad_out_"},
+      {"softshrink", "", "self != self ? self_ : convert<T>(self > r(lambd) ? self - r(lambd) : self < -r(lambd) ? self + r(lambd) : 0)"},
+      {"softshrink_backward", "", "fabs(self) <= r(lambd) ? convert<T>(0) : grad_output_"},
       {"native_dropout_backward", "", "mask * grad_output * scale"},
   };
   // clang-format on
