@@ -31,7 +31,7 @@ class FusedKernels {
     return found == known.end() ? nullptr : &found->second;
   }
 
-  /// Side by side, on all cores.
+  /// Side by side.
   static void compile(const std::vector<std::string>& sources, c10::DeviceIndex device) {
     std::atomic<std::size_t> next = 0;
     const auto work = [&] {
@@ -45,14 +45,18 @@ class FusedKernels {
       }
     };
     std::vector<std::future<void>> others;
-    while (others.size() + 1 <
-           std::min<std::size_t>(sources.size(), std::thread::hardware_concurrency())) {
+    const std::size_t threads =
+        std::min({sources.size(), std::size_t{std::thread::hardware_concurrency()}, most_threads});
+    while (others.size() + 1 < threads) {
       others.push_back(std::async(std::launch::async, work));
     }
     work();
   }
 
  private:
+  /// Each needs memory of its own for NVRTC.
+  static constexpr std::size_t most_threads = 16;
+
   static FusedKernels& instance() {
     static auto* const kernels = new FusedKernels;
     return *kernels;

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "reprise/program/source.hpp"
+#include "reprise/trace/call.hpp"
+
+namespace reprise::detail {
+
+/// Builds the loop that stores each element of one tensor.
+class Statement {
+ public:
+  explicit Statement(const Strided& out)
+      : loop_{Shape(out.sizes.rbegin(), out.sizes.rend())}, out_(view_of(out)) {}
+
+  /// Broadcasts as libtorch does.
+  std::uint32_t load(const Strided& tensor) {
+    return loop_.add({Term::Kind::load, tensor.dtype, view_of(tensor)});
+  }
+
+  std::uint32_t number(const at::Scalar& value, at::ScalarType compute) {
+    return loop_.add({Term::Kind::number, compute, {}, number_bits(value, compute)});
+  }
+
+  std::uint32_t operand(const CallArgument& argument, at::ScalarType compute) {
+    return argument.is_tensor() ? load(argument.tensors[0]) : number(argument.number(), compute);
+  }
+
+  using Named = std::vector<std::pair<std::string_view, std::uint32_t>>;
+
+  /// `expression` is as in a `Rule`.
+  std::uint32_t apply(std::string_view expression, at::ScalarType dtype, const Named& operands) {
+    Term term{Term::Kind::apply, dtype};
+    std::string types;
+    std::string parameters;
+    std::string names;
+    for (const auto& [name, index] : operands) {
+      const std::size_t i = term.operands.size();
+      types += c10::str(", class A", i);
+      parameters += c10::str(i == 0 ? "A" : ", A", i, " a", i);
+      names += c10::str("  const M ", name, " = operand<T>(a", i, ");\n  const T ", name,
+                        "_ = stored<T>(a", i, ");\n");
+      term.operands.push_back(index);
+    }
+    term.formula = intern(c10::str(
+        "using T = ", device_type_name(dtype),
+        ";\nusing M = ", device_type_name(compute_dtype(dtype)),
+        ";\ninline M r(M x) { return operand<T>(x); }\ntemplate <int = 0", types, "> T apply(",
+        parameters, ") {\n", names, "  return convert<T>(", expression, ");\n}"));
+    return loop_.add(std::move(term));
+  }
+
+  std::uint32_t add(Term term) { return loop_.add(std::move(term)); }
+
+  /// Stores one of the `results` of an `Elementwise`.
+  void store_result(const Strided& to, std::uint32_t results, std::size_t index) {
+    loop_.stores.push_back({view_of(to), picked(loop_, results, index, to.dtype)});
+  }
+
+  /// Adds the loop to `statements`, unless it has no elements.
+  void finish(std::vector<Loop>& statements) {
+    if (loop_.elements() == 0) return;
+    normalize(loop_);
+    statements.push_back(std::move(loop_));
+  }
+
+  /// Stores `value` in the tensor that the loop is over, and finishes.
+  void store(std::uint32_t value, std::vector<Loop>& statements) {
+    loop_.stores.push_back({out_, converted(loop_, value, out_.dtype)});
+    finish(statements);
+  }
+
+  /// As `store`, but that tensor is the first of `choices`, which are `step` elements apart, and
+  /// the one element of `index` says which is meant.
+  void store_at(std::uint32_t value, const Strided& index, std::int64_t choices, std::int64_t step,
+                std::vector<Loop>& statements) {
+    const std::uint32_t chosen = load(index);
+    loop_.terms[chosen].is_index = true;
+    out_.choices = choices;
+    out_.step = step * out_.item();
+    const std::uint32_t shift = apply(
+        "(assert(0 <= index && index < size && \"index out of bounds\"), index * step)", at::kLong,
+        {{"index", chosen},
+         {"size", number(choices, at::kLong)},
+         {"step", number(out_.step, at::kLong)}});
+    loop_.stores.push_back({.view = out_, .term = value, .shift = shift});
+    finish(statements);
+  }
+
+ private:
+  [[nodiscard]] View view_of(const Strided& tensor) const {
+    View view{tensor.address, tensor.dtype, Shape(loop_.shape.size(), 0), tensor.storage};
+    const std::size_t rank = tensor.sizes.size();
+    for (std::size_t d = 0; d < std::min(rank, loop_.shape.size()); ++d) {
+      if (tensor.sizes[rank - 1 - d] > 1)
+        view.strides[d] = tensor.strides[rank - 1 - d] * view.item();
+    }
+    return view;
+  }
+
+  Loop loop_;
+  View out_;
+};
+
+using Statements = std::vector<Loop>;
+
+}  // namespace reprise::detail
