@@ -72,7 +72,7 @@ TEST_CASE("a chain becomes one kernel that stores only what outlives it") {
   CHECK_EQ(chain.stores(0), 1);
 
   const Fused escaping{[&] { return (state.mul_(0.5).add_(1) * 3).sum() + state; }};
-  CHECK_EQ(escaping.text(), "[mul_ add_ mul] sum add");
+  CHECK_EQ(escaping.text(), "[mul_ add_ mul] sum [add]");
   CHECK_EQ(escaping.stores(0), 2);
   CHECK_EQ(escaping.schedule[0].loops().size(), 1);
 }
@@ -130,10 +130,21 @@ TEST_CASE("branches write straight into their concatenation past unrelated opera
 TEST_CASE("a kernel ends where one thread would read what another writes") {
   const Tensor x = at::ones({8, 8});
   CHECK_EQ(Fused{[&] { return x.copy_(x * 2 + 1); }}.text(), "[mul add copy_]");
-  CHECK_EQ(Fused{[&] { return x.copy_(x.t() * 2 + 1); }}.text(), "[mul add] copy_");
+  CHECK_EQ(Fused{[&] { return x.copy_(x.t() * 2 + 1); }}.text(), "[mul add] [copy_]");
   CHECK_EQ(Fused{[&] { return x[0].slice(0, 1).copy_(x[0].slice(0, 0, 7) * 2); }}.text(),
            "mul copy_");
   CHECK_EQ(Fused{[&] { return x.select(1, 0).copy_(x.select(1, 1) * 2); }}.text(), "[mul copy_]");
+}
+
+TEST_CASE("an operator without a neighbour gets a kernel only if an operand is not dense") {
+  const Tensor x = at::ones({8, 8});
+  CHECK_EQ(Fused{[&] { return x * x; }}.text(), "mul");
+  CHECK_EQ(Fused{[&] { return x.t() * 2; }}.text(), "mul");
+  CHECK_EQ(Fused{[&] { return x[0][0] * x[1][1]; }}.text(), "mul");
+  CHECK_EQ(Fused{[&] { return x * x[0]; }}.text(), "[mul]");
+  CHECK_EQ(Fused{[&] { return x * x[0][0]; }}.text(), "[mul]");
+  CHECK_EQ(Fused{[&] { return x * x.t(); }}.text(), "[mul]");
+  CHECK_EQ(Fused{[&] { return x.select(1, 0).mul_(2); }}.text(), "[mul_]");
 }
 
 TEST_CASE("a formula is not repeated for each element of a large broadcast") {
@@ -143,7 +154,7 @@ TEST_CASE("a formula is not repeated for each element of a large broadcast") {
   };
   CHECK_EQ(body(at::empty({2, 4096})).schedule.size(), 1);
   const Fused large = body(at::empty({2048, 4096}));
-  CHECK_EQ(large.text(), "[add exp log] mul");
+  CHECK_EQ(large.text(), "[add exp log] [mul]");
 }
 
 TEST_CASE("work that nothing reads is dropped unless unseen work might") {
@@ -200,9 +211,9 @@ TEST_CASE("a store at an index joins its source and nothing that follows or make
   const Tensor index = at::ones({1}, at::kLong);
   CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index, row * 2) + 1; }}.text(),
            "[mul index_copy_] add");
-  CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index + 1, row); }}.text(), "add index_copy_");
+  CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index + 1, row); }}.text(), "add [index_copy_]");
   CHECK_EQ(Fused{[&] { return cache.index_copy_(0, index, cache.slice(0, 5) * 2); }}.text(),
-           "mul index_copy_");
+           "mul [index_copy_]");
 }
 
 TEST_CASE("copies are folded only where generated kernels alone use the buffer") {

@@ -72,7 +72,7 @@ inline std::vector<PointwiseUse> pointwise_uses(at::ScalarType dtype) {
       USE(at::hardsigmoid_backward(y, x)), USE(at::hardswish(x)), USE(at::hardswish_backward(y, x)),
       USE(x.fmax(y)), USE(x.fmin(y)), USE(at::hardshrink(x, 0.3)), USE(at::softshrink(x, 0.3)),
       USE(at::hardshrink_backward(y, x, 0.3)), USE(at::softshrink_backward(y, x, 0.3)),
-      USE(at::native_dropout_backward(x, x > y, 1.1)),
+      USE(at::native_dropout_backward(x, x > y, 1.1)), USE(x.isposinf()), USE(x.isneginf()),
   };
   // clang-format on
   if (dtype != at::kHalf && dtype != at::kBFloat16)

@@ -153,6 +153,16 @@ inline void normalize(Loop& loop) {
   }
 }
 
+/// Whether a normalized loop has no broadcast, gap or permutation.
+inline bool is_dense(const Loop& loop) {
+  const auto steps = [](const View& view) { return view.strides[0] == view.item(); };
+  const auto load = [&](const Term& t) { return t.kind != Term::Kind::load || steps(t.view); };
+  const auto store = [&](const Store& each) { return steps(each.view); };
+  return loop.elements() == 1 ||
+         (loop.shape.size() == 1 && std::all_of(loop.terms.begin(), loop.terms.end(), load) &&
+          std::all_of(loop.stores.begin(), loop.stores.end(), store));
+}
+
 /// Whether two loops of one shape gain from being one: a thread would load what it stores for the
 /// other, or need most of its loads just once.
 inline bool belong_together(const Loop& a, const Loop& b) {

@@ -154,7 +154,10 @@ class Fuser {
   void emit(Region region) {
     std::size_t nodes = 0;
     for (const Time member : region.operations) nodes += (*program_)[member].task.nodes.size();
-    const bool pays = nodes > 1 && !region.loops.empty();
+    // libtorch moves whole packs only if all operands are dense. An `Elementwise` always does.
+    const bool slow = (*program_)[region.operations.back()].name.starts_with("aten::") &&
+                      !std::all_of(region.loops.begin(), region.loops.end(), is_dense);
+    const bool pays = !region.loops.empty() && (nodes > 1 || slow);
     schedule_.push_back({{std::move(region)}, pays});
   }
 

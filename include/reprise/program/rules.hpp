@@ -161,6 +161,8 @@ inline std::span<const Rule> pointwise_rules() {
       {"le", "", "r(self) <= r(other)"},
       {"gt", "", "r(self) > r(other)"},
       {"ge", "", "r(self) >= r(other)"},
+      {"isposinf", "T=float", "self == INFINITY"},
+      {"isneginf", "T=float", "self == -INFINITY"},
       {"logical_not", "", "self == 0"},
       {"logical_and", "", "r(self) != 0 && r(other) != 0"},
       {"logical_or", "", "r(self) != 0 || r(other) != 0"},
