@@ -6,6 +6,7 @@
 
 #include <array>
 #include <filesystem>
+#include <fstream>
 
 #include "decode.hpp"
 #include "harness.hpp"
@@ -134,7 +135,10 @@ inline Workload workload_named(const std::string& name, const std::filesystem::p
     return Tensors{at::randint(30522, {1, 128}, at::device(at::kCUDA).dtype(at::kLong))};
   };
   const int64_t size = name == "inception_v3" ? 299 : 224;
-  return traced(models / (name + ".pt"), name == "bert" ? tokens : normal({1, 3, size, size}));
+  std::string input;
+  std::ifstream{models / (name + ".inputs")} >> input;
+  const bool text = input.find("int64") != std::string::npos;
+  return traced(models / (name + ".pt"), text ? tokens : normal({1, 3, size, size}));
 }
 
 }  // namespace bench

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Export torchvision and transformers models with random weights, for tests and benchmarks.
+"""Export torchvision, timm and transformers models with random weights, for tests and benchmarks.
 
 Each model becomes NAME.pt (TorchScript) and NAME.inputs (its arguments for the torchscript
 example); `aoti` becomes aoti.pt2, an AOTInductor package. A trace records its device, so models are
@@ -69,6 +69,14 @@ def vision(name: str, size: int = 224, **options: Any) -> Model:
     return Model(make, (Input((1, 3, size, size)),))
 
 
+def timm(name: str) -> Model:
+    def make() -> nn.Module:
+        model: nn.Module = importlib.import_module("timm").create_model(name)
+        return model
+
+    return Model(make, (Input((1, 3, 224, 224)),))
+
+
 def text(name: str, *inputs: Input, **options: Any) -> Model:
     def make() -> nn.Module:
         kind = getattr(importlib.import_module("transformers"), name)
@@ -77,6 +85,7 @@ def text(name: str, *inputs: Input, **options: Any) -> Model:
     return Model(make, inputs)
 
 
+SENTENCE = Input((1, 128), high=30522)
 TOKENS = Input((2, 32), high=1000)
 MASK = Input((2, 32), high=2)
 SMALL = {"vocab_size": 1000, "num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4}
@@ -84,9 +93,28 @@ SMALL = {"vocab_size": 1000, "num_hidden_layers": 2, "hidden_size": 128, "num_at
 MODELS = {
     "googlenet": vision("googlenet", aux_logits=False, init_weights=False),
     "inception_v3": vision("inception_v3", 299, aux_logits=False, init_weights=False),
-    "bert": text("BertModel", Input((1, 128), high=30522)),
+    "bert": text("BertModel", SENTENCE),
     "resnet50": vision("resnet50"),
     "mobilenet_v3": vision("mobilenet_v3_large"),
+    "shufflenet_v2": vision("shufflenet_v2_x1_0"),
+    "squeezenet": vision("squeezenet1_1"),
+    "mobilenet_v2": vision("mobilenet_v2"),
+    "efficientnet_b0": vision("efficientnet_b0"),
+    "regnet": vision("regnet_y_400mf"),
+    "convnext_tiny": vision("convnext_tiny", layer_scale=0.5),
+    "ghostnet": timm("ghostnet_100"),
+    "resnest": timm("resnest14d"),
+    "deit": timm("deit_tiny_patch16_224"),
+    "distilbert": text("DistilBertModel", SENTENCE),
+    "gpt2_6_layers": text("GPT2Model", SENTENCE, num_hidden_layers=6),
+    "llama_8_layers": text(
+        "LlamaModel",
+        SENTENCE,
+        hidden_size=512,
+        intermediate_size=1376,
+        num_hidden_layers=8,
+        num_attention_heads=8,
+    ),
     "densenet": vision("DenseNet", 64, block_config=(2, 2, 2, 2)),
     "efficientnet": vision("efficientnet_b0", 96),
     "shufflenet": vision("shufflenet_v2_x0_5", 96),

@@ -10,7 +10,7 @@ WITH_INDUCTOR = (*USUAL, *INDUCTORS)
 
 # Each is a program in benchmarks/ that measures its rows in one process.
 SUITES = ("disturbance", "overhead", "cost", "kernels", "kernels_cupy")
-PARTS = ("inference", "training", "serving", *SUITES, "compile_time")
+PARTS = ("inference", "networks", "training", "serving", *SUITES, "compile_time")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Workload:
 
     @property
     def program(self) -> str:
-        if self.group == "serving:buckets":
+        if self.part == "networks" or self.group == "serving:buckets":
             return "inference"
         return "calls" if self.part == "overhead" else self.part
 
@@ -45,6 +45,23 @@ WORKLOADS = (
     Workload("inference", "mobilenet_v3", "MobileNet v3", 1.3, traced=True),
     Workload("inference", "recurrent", "Recurrent cell", 2.5),
     Workload("inference", "stencil", "Stencil", 2.5),
+    *(
+        Workload("networks", name, title, 1.2, USUAL, traced=True)
+        for name, title in (
+            ("shufflenet_v2", "ShuffleNet v2 x1.0"),
+            ("squeezenet", "SqueezeNet 1.1"),
+            ("mobilenet_v2", "MobileNet v2"),
+            ("efficientnet_b0", "EfficientNet-B0"),
+            ("regnet", "RegNetY-400MF"),
+            ("convnext_tiny", "ConvNeXt-T"),
+            ("ghostnet", "GhostNet"),
+            ("resnest", "ResNeSt-14"),
+            ("deit", "DeiT-Ti"),
+            ("distilbert", "DistilBERT"),
+            ("gpt2_6_layers", "GPT-2, 6 layers"),
+            ("llama_8_layers", "Llama, 8 layers"),
+        )
+    ),
     Workload("training", "mlp", "MLP", 1.35),
     Workload("training", "transformer", "Transformer encoder", 1.25),
     Workload("training", "resnet18", "ResNet-18", 1.12),

@@ -118,6 +118,7 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
 
     tables = [
         against_compilers(INFERENCE, of("inference")),
+        against_hand("Latency of other networks, us", of("networks")),
         against_compilers("Training step with AdamW, us", of("training")),
         inductor_modes(results),
         *costs(of("inference")),
