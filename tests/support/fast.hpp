@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <string>
 
+#include "reprise/capture/options.hpp"
 #include "reprise/capture/tuner.hpp"
 #include "reprise/replay/report.hpp"
 
