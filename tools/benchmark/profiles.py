@@ -9,6 +9,7 @@ from .tables import Row, Table
 # The first pattern that is found in a kernel's name, in any case, decides.
 KINDS = (
     ("fused by Inductor", r"^triton_(?!tem)"),
+    ("fused by reprise", r"^reprise_fused"),
     ("layout changes", r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|convertTensor"),
     ("attention", r"fmha|flash|sdpa|attention"),
     ("batch norm", r"batch_?norm|bn_fw|bn_bw"),
@@ -20,7 +21,7 @@ KINDS = (
     ("copies and fills", r"^mem(cpy|set)|reprise_copy|CatArray|roll_|direct_copy|FillFunctor"),
     ("indexing", r"(?<!with_)index|gather|scatter|embedding"),
     ("reductions", r"reduce|nll_loss"),
-    ("pointwise", r"elementwise|^fused_|^reprise_fused|dropout"),
+    ("pointwise", r"elementwise|^fused_|dropout"),
 )
 OTHER = "other"
 
