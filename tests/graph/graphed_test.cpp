@@ -272,13 +272,14 @@ GPU_TEST("a body that cannot be captured gives its error or by option runs eager
   const Tensor calls = at::zeros({}, gpu());
   const auto body = [&](const Tensor& x) { return calls.add_(1), x.index({x > 0}); };
   const Tensor x = row();
-  auto strict = graphed<Tensor>(body);
+  const reprise::CaptureOptions whole{.breaks = reprise::Breaks::refuse};
+  auto strict = graphed<Tensor>(body, {.capture = whole});
   for (int call = 0; call < 2; ++call) CHECK_ERROR(strict(x), host_sync, "index");
   CHECK_EQ(calls.item<int>(), 0);
 
   std::vector<reprise::Error> reasons;
   const auto note = [&](const reprise::Error& reason) { reasons.push_back(reason); };
-  auto lenient = graphed<Tensor>(body, {.fallback = true, .on_fallback = note});
+  auto lenient = graphed<Tensor>(body, {.capture = whole, .fallback = true, .on_fallback = note});
   for (int call = 0; call < 3; ++call) CHECK(same(or_throw(lenient(x)), x.index({x > 0})));
   CHECK_EQ(calls.item<int>(), 3);
   CHECK_EQ(lenient.stats().eager_calls, 3);
@@ -293,10 +294,11 @@ GPU_TEST("without a callback the reason for a fallback is one libtorch warning")
     std::vector<std::string> texts;
   } warnings;
   const c10::WarningUtils::WarningHandlerGuard listening{&warnings};
-  auto net = graphed<Tensor>([](const Tensor& x) { return x.nonzero(); }, {.fallback = true});
+  auto net = graphed<Tensor>([](const Tensor& x) { return x * x.sum().item<float>(); },
+                             {.fallback = true});
   for (int call = 0; call < 3; ++call) (void)or_throw(net(row()));
   REQUIRE_EQ(warnings.texts.size(), 1);
-  CHECK_NE(warnings.texts[0].find("nonzero"), std::string::npos);
+  CHECK_NE(warnings.texts[0].find("item"), std::string::npos);
 }
 
 void check_runs_eagerly(reprise::GraphedOptions options) {

@@ -1,13 +1,17 @@
 unit_sources += files(
   'accuracy_test.cpp',
+  'breaks_test.cpp',
   'caller_stream_test.cpp',
   'capture_test.cpp',
+  'eagerly_test.cpp',
+  'everyday_test.cpp',
   'fast_test.cpp',
   'freeze_test.cpp',
   'fusion_rules_test.cpp',
   'fusion_test.cpp',
   'graphed_test.cpp',
   'host_state_test.cpp',
+  'host_tensors_test.cpp',
   'layout_test.cpp',
   'libraries_test.cpp',
   'nodes_test.cpp',
@@ -20,6 +24,7 @@ unit_sources += files(
   'staging_large.cpp',
   'staging_test.cpp',
   'state_test.cpp',
+  'windows_test.cpp',
 )
 
 subdir('libraries')

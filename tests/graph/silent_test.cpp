@@ -108,21 +108,6 @@ GPU_TEST("torch::nn's self-attention is accepted though it compares a tensor wit
   CHECK(test::close(or_throw(exec(x)), layer(x)));
 }
 
-GPU_TEST("a table uploaded from pageable or freshly pinned memory is refused") {
-  const Tensor outside = at::arange(8, at::kFloat);
-  CHECK_ERROR(try_capture([](const Tensor& x) { return x + at::arange(8).to(x.device()); }),
-              host_tensor);
-  CHECK_ERROR(try_capture([&](const Tensor& x) { return x + outside.to(x.device(), true); }),
-              host_tensor);
-  CHECK_ERROR(try_capture([](const Tensor& x) { return x.index({at::arange(4)}); }), host_tensor,
-              "index");
-  const auto pins = [](const Tensor& x) {
-    return x + at::ones({8}, at::TensorOptions{}.pinned_memory(true)).to(x.device(), true);
-  };
-  CHECK_ERROR(try_capture(pins), host_tensor);
-  test::check_process_is_whole();
-}
-
 GPU_TEST("CPU constants are accepted") {
   const Tensor outside = at::scalar_tensor(3);
   check_equals_eager([](const Tensor& x) { return x * at::scalar_tensor(2); });

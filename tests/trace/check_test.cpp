@@ -85,6 +85,25 @@ TEST_CASE("check names each operator that would sync on a GPU") {
   }
 }
 
+TEST_CASE("check tells breaks from refusals, and names a substitute for each operator") {
+  const auto body = [](const Tensor& x) {
+    return at::linalg_solve((x + 1).diag(), x).masked_select(x > 2).nonzero() *
+           x.sum().item<float>();
+  };
+  const std::vector<Error> all = obstacles(body);
+  INFO(listed(all));
+  CHECK_EQ(all.size(), 4);
+  for (const char* substitute :
+       {"linalg_solve_ex", "keep the shape with at::where", "use nonzero_static"})
+    CHECK(has(all, Errc::host_sync, substitute));
+  const auto is_break = [](const Error& error) {
+    return error.message().find("Breaks::allow") != std::string::npos;
+  };
+  CHECK_EQ(std::ranges::count_if(all, is_break), 3);
+  CHECK_ERROR(only(reprise::check(body, ramp(), {.breaks = reprise::Breaks::allow})), host_sync,
+              "item", "floating-point");
+}
+
 TEST_CASE("check passes operators that sync only in their CPU kernels or not at all") {
   const std::vector<Body> bodies{
       [](const Tensor& x) { return at::one_hot(x.to(at::kLong), 8); },
@@ -256,9 +275,11 @@ TEST_CASE("check finds exactly the obstacles planted in random programs and chan
 
 GPU_TEST("check on a GPU also finds host tensors and changes nothing") {
   const Tensor total = at::zeros({8}, test::gpu());
+  const Tensor on_host = ramp();
   int calls = 0;
   const auto body = [&](const Tensor& x) {
-    total.add_(ramp().to(x.device()) + at::rand_like(x));
+    total.add_(at::rand_like(x));
+    on_host.add_(1);
     return x.index({x > 2}) * ++calls;
   };
   const auto draw = [] { return at::rand({4}, test::gpu()); };

@@ -9,13 +9,22 @@
 
 #include "reprise/cache/any_exec.hpp"
 #include "reprise/cache/eager.hpp"
+#include "reprise/cache/host_calls.hpp"
 #include "reprise/cache/stride_check.hpp"
 
 namespace reprise::detail {
 
+/// Where `body` computes.
+[[gnu::cold]] inline c10::Device device_for(Body& body, const Flat& example,
+                                            const CaptureOptions& options) {
+  const c10::Device device = device_for(example);
+  return device.is_cpu() ? gpu_used_by(body, example, options).value_or(device) : device;
+}
+
 /// The signature of `example`, with all set for a capture that holds no lock yet.
-[[gnu::cold]] inline Signature signature_to_capture(const Flat& example, PathsOf paths) {
-  Signature signature = signature_of("input", example, paths, device_for(example));
+[[gnu::cold]] inline Signature signature_to_capture(const Flat& example, PathsOf paths,
+                                                    c10::Device device) {
+  Signature signature = signature_of("input", example, paths, device);
   require_gpu(signature.device);
   compile_ahead(signature.device);
   return signature;
@@ -23,7 +32,8 @@ namespace reprise::detail {
 
 [[gnu::cold]] inline std::shared_ptr<Executable> capture_graph(Body& body, const Flat& example,
                                                                const CaptureOptions& options) {
-  const Signature signature = signature_to_capture(example, body.input_paths);
+  const Signature signature =
+      signature_to_capture(example, body.input_paths, device_for(body, example, options));
   for (bool first = true;; first = false) {
     try {
       WarmUp warm_up{open_context(signature.device), body, options};
@@ -72,32 +82,30 @@ class AutocastGraphs final : public AnyExec {
     const std::scoped_lock lock{mutex_};
     Executable& graph = graph_for_mode(&in);
     require_strides(graph, in);
-    graph.call(in, out, nullptr);
-    return out;
+    const std::optional<Detour> detour = graph.call(in, out, nullptr);
+    return detour ? finish_eagerly(graph, *detour, *body_, in) : std::move(out);
   }
 
   void call_into(const Flat& in, const Flat& out) override {
     first().input.check(in);
     if (runs_inline()) {
       first().output.check(out);
-      const Bundled result = run_inline(in);
-      for (std::size_t i = 0; i < out.leaves.size(); ++i) {
-        if (out.leaves[i].kind == LeafKind::tensor) out.leaves[i].tensor->copy_(result.tensors[i]);
-      }
-      return;
+      return deliver(run_inline(in), out);
     }
     const std::scoped_lock lock{mutex_};
     Executable& graph = graph_for_mode(&in);
     graph.output.check(out);
     require_strides(graph, in);
-    graph.call_into(in, out);
+    if (const auto detour = graph.call_into(in, out))
+      deliver(finish_eagerly(graph, *detour, *body_, in), out);
   }
 
   void replay() override {
     Executable& graph = first();
-    if (runs_inline()) {
+    const auto on_own_buffers = [&](c10::function_ref<Bundled(const Flat&)> run) {
       const auto kind = [&](std::size_t i) { return graph.input.slots[i].kind; };
-      const Bundled result = run_inline(view_of(graph.input_buffers, graph.input.extents, kind));
+      const Bundled result = run(view_of(graph.input_buffers, graph.input.extents, kind));
+      require_fits(result);
       const c10::InferenceMode unchecked{graph.output_buffers.empty() ||
                                          graph.output_buffers.front().is_inference()};
       const at::NoGradGuard no_grad;
@@ -105,10 +113,11 @@ class AutocastGraphs final : public AnyExec {
         const at::Tensor& to = graph.output_buffers[i];
         if (!to.is_alias_of(result.tensors[i])) to.copy_(result.tensors[i]);
       }
-      return;
-    }
+    };
+    if (runs_inline()) return on_own_buffers([&](const Flat& in) { return run_inline(in); });
     const std::scoped_lock lock{mutex_};
-    graph_for_mode(nullptr).replay();
+    if (const auto detour = graph_for_mode(nullptr).replay())
+      on_own_buffers([&](const Flat& in) { return finish_eagerly(graph, *detour, *body_, in); });
   }
 
  private:
@@ -117,6 +126,25 @@ class AutocastGraphs final : public AnyExec {
   [[nodiscard]] bool runs_inline() const {
     if (!body_) leave_recorded_call("calls a graph made by GraphCapture");
     return inside_capture(first().input.device);
+  }
+
+  /// For the results of the body itself, which may have taken another branch than the graph.
+  void require_fits(const Bundled& result) const {
+    const Signature& output = first().output;
+    bool fits = result.extents == output.extents;
+    for (std::size_t i = 0; fits && i < output.slots.size(); ++i)
+      fits = result.tensors[i].sizes() == c10::IntArrayRef{output.slots[i].sizes};
+    if (fits) return;
+    raise(Errc::input_mismatch,
+          "the call has had its effects, but its results have other shapes than the captured ones, "
+          "and are lost; where shapes depend on the data, take new tensors from exec(in)");
+  }
+
+  void deliver(const Bundled& result, const Flat& out) const {
+    require_fits(result);
+    for (std::size_t i = 0; i < out.leaves.size(); ++i) {
+      if (out.leaves[i].kind == LeafKind::tensor) out.leaves[i].tensor->copy_(result.tensors[i]);
+    }
   }
 
   Bundled run_inline(const Flat& in) {

@@ -12,6 +12,7 @@
 #include "reprise/cache/eager.hpp"
 #include "reprise/cache/eager_gate.hpp"
 #include "reprise/cache/fallback.hpp"
+#include "reprise/cache/host_calls.hpp"
 #include "reprise/cache/key.hpp"
 #include "reprise/cache/recheck.hpp"
 #include "reprise/cache/request.hpp"
@@ -34,23 +35,30 @@ class GraphCache final : public AnyGraphed {
     Bundled out;
     Request request{in, out, is_call, device_for(in)};
     EagerGate::Call call{gate_};
+    request.from_host = request.device.is_cpu();
+    if (request.from_host) request.device = host_calls_.gpu().value_or(request.device);
     // Inside a capture the body may be this very object's, whose locks are held.
     const bool captured = inside_capture(request.device);
-    const bool graphable =
-        options_.enabled && request.device.is_cuda() && !captured && !call.interrupts();
-    require_valid(in, *body_, request.device, graphable && !options_.fallback);
+    const bool free = options_.enabled && !captured && !call.interrupts();
+    require_valid(in, *body_, request.device,
+                  free && request.device.is_cuda() && !request.from_host && !options_.fallback);
+    if (free && !is_call && request.device.is_cpu() && !allocation_counts().empty()) {
+      host_calls_.learn(gpu_used_by(*body_, in, options_.capture));
+      request.device = host_calls_.gpu().value_or(request.device);
+    }
+    const bool graphable = free && request.device.is_cuda();
 
     if (graphable) append_host_state(request.key, options_);
     request.plan = plans_.find(options_.buckets, in, body_->input_paths);
     const bool fits = !request.plan || request.plan->fit(in, request.fit);
     const auto run = [&] {
-      out = run_eagerly(*body_, in, request.device);
+      out = run_eagerly(*body_, in, request.device, std::move(request.regions));
       if (!captured) ++eager_calls_;
     };
     if (graphable) {
       call_on_gpu(request, call, fits && is_graphable(in), run);
     } else if (is_call) {
-      run();
+      free&& request.from_host ? host_calls_.watch(run) : run();
     }
     return out;
   }
@@ -60,6 +68,8 @@ class GraphCache final : public AnyGraphed {
     GraphedStats result = stats_;
     result.replays = admission_.replays();
     result.eager_calls = eager_calls_;
+    result.failed_guards = failed_guards_;
+    result.resumed = resumed_;
     result.graphs = table_.graphs.size();
     result.bytes = table_.bytes();
     return result;
@@ -107,9 +117,10 @@ class GraphCache final : public AnyGraphed {
     }
     Turn turn{std::unique_lock{mutex_}};
     const std::size_t index = instance_of_stream_.find(request.device, options_.instances);
-    request.key.append({request.device.index(), static_cast<std::int64_t>(index)});
+    request.key.append({0, request.device.index(), static_cast<std::int64_t>(index)});
     turn.instance = &instances_[{index, request.device.index()}];
     resume(turn);
+    if (has_routes_ && replayable && request.is_call) choose_route(request);
     LaunchOrder& order = *turn.instance->pool.order;
     if (recursive) order.join(request.device);
 
@@ -131,6 +142,15 @@ class GraphCache final : public AnyGraphed {
     turn.table.unlock();
     const auto publish = finally([&] { order.join(request.device); });
     run_eagerly();
+  }
+
+  /// A call starts with the graph that served the last one.
+  void choose_route(Request& request) {
+    request.routes = table_.routes_of(request.key);
+    request.take_route(request.routes->likely());
+    if (table_.graphs.find(request.key) != nullptr) return;
+    request.routes->start_over();
+    request.take_route(0);
   }
 
   /// Takes both locks, in their order.
@@ -193,9 +213,11 @@ class GraphCache final : public AnyGraphed {
     std::optional<CaptureLock> right;
     const bool due = !fresh && options_.recheck != 0 && entry->unchecked + 1 >= options_.recheck &&
                      right.emplace(std::try_to_lock).owns();
+    if (!request.routes && !graph.trail().empty()) request.routes = table_.routes_of(request.key);
     due ? wait_for_launches(turn) : turn.table.unlock();
+    std::optional<Detour> detour;
     try {
-      due ? graph.admit(request.in) : graph.call(request.in, request.out, cuts);
+      due ? graph.admit(request.in) : void(detour = graph.call(request.in, request.out, cuts));
     } catch (const Exception& thrown) {
       request.out = {};
       // Arguments that alias each other are no trouble for an eager call.
@@ -206,23 +228,55 @@ class GraphCache final : public AnyGraphed {
       // The others would keep the old weights in memory until their own next call.
       table_.graphs.erase_if(
           [&](const auto& other) { return other == entry || other->graph->is_stale(); });
+      if (request.detours == 0) request.take_route(0);
       return fresh && entry->replays == 0 ? Outcome::eager : Outcome::again;
     }
-    due ? run_recheck(request, *entry, cuts) : void(++entry->unchecked);
+    if (detour) {
+      if (const Outcome outcome = take_detour(request, turn, graph, *detour);
+          outcome != Outcome::served)
+        return outcome;
+    }
+    if (!due) ++entry->unchecked;
+    if (due && !run_recheck(request, *entry, cuts)) return Outcome::eager;
     admission_.on_replay(++entry->replays);
     return Outcome::served;
   }
 
-  [[gnu::cold]] void run_recheck(const Request& request, CachedGraph& entry, const Cuts* cuts) {
+  /// Has another graph serve the call, or the body.
+  Outcome take_detour(Request& request, Turn& turn, Executable& graph, const Detour& detour) {
+    constexpr std::size_t most_detours = 4;
+    request.out = {};
+    if (detour.route) ++failed_guards_;
+    const std::optional<std::uint64_t> next =
+        detour.route && detour.wants_graph && request.detours++ < most_detours
+            ? request.routes->next(request.route(), graph.trail(), *detour.route)
+            : std::nullopt;
+    if (!next && detour.can_resume) {
+      request.out = graph.resume(detour, *body_, request.in);
+      ++resumed_;
+      return Outcome::served;
+    }
+    request.regions = graph.undo(detour, /*miss=*/!next);
+    if (!next) return Outcome::eager;
+    resume(turn);
+    has_routes_ = true;
+    request.take_route(*next);
+    request.own_rule.reset();
+    return Outcome::again;
+  }
+
+  /// Tells whether that has served the call.
+  [[gnu::cold]] bool run_recheck(const Request& request, CachedGraph& entry, const Cuts* cuts) {
     const Rechecked found = recheck(*entry.graph, entry.outline, *body_, request.in, request.out,
                                     cuts, options_.capture.rollback, entry.unchecked);
     if (found.change) {
       forget();  // The other graphs have frozen the same state.
       throw Exception{*found.change};
     }
-    if (!found.replayed) ++stats_.rechecks;
+    if (!found.replayed && !found.undone) ++stats_.rechecks;
     entry.unchecked = 0;
     if (found.outdated) table_.graphs.erase(request.key);
+    return !found.undone;
   }
 
   [[gnu::cold]] Outcome on_miss(Request& request, Turn& turn, const CachedGraph* entry) {
@@ -231,7 +285,8 @@ class GraphCache final : public AnyGraphed {
     const Miss miss{.graph = entry == nullptr,
                     .rule = request.fit.padded() && !request.own_rule &&
                             history->rule_for(request.fit) == nullptr};
-    switch (respond(miss, request.is_call, *history, options_, admission_.patience())) {
+    switch (respond(miss, request.is_call, *history, options_, admission_.patience(),
+                    request.from_host)) {
       case Response::refuse:
         return give_up(history->failure ? *history->failure : *history->padding_failure, request);
       case Response::run_eagerly:
@@ -269,7 +324,7 @@ class GraphCache final : public AnyGraphed {
                      request);
     }
     if (!made.failure && made.verdict) return Outcome::again;
-    if (!made.failure || options_.fallback) admission_.on_capture();
+    if (!made.failure || may_fall_back(request)) admission_.on_capture();
     if (made.failure) return give_up(*made.failure, request);
     eager_calls_ += made.has_run ? 1 : 0;
     return made.has_run ? Outcome::served : Outcome::eager;
@@ -281,7 +336,8 @@ class GraphCache final : public AnyGraphed {
     stateful_ = stateful_ || graph.stateful;
     table_.graphs[request.key] = std::make_shared<CachedGraph>(CachedGraph{
         std::move(made.graph), history, std::move(made.outline),
-        graph.shares_pool ? &pool : nullptr, graph.report.pool_bytes + graph.report.staging_bytes});
+        graph.shares_pool ? &pool : nullptr,
+        graph.report.pool_bytes + graph.report.staging_bytes + graph.report.saved_bytes});
     history->eager_calls = 0;
     ++stats_.captures;
     // The check for host state has been charged for already.
@@ -307,7 +363,8 @@ class GraphCache final : public AnyGraphed {
     wait_for_launches(turn);
     try {
       (void)signature_of("input", request.in, body_->input_paths, request.device);
-      call.emplace(open_context(request.device), false);
+      call.emplace(open_context(request.device), false,
+                   Allowances{.waits = options_.capture.breaks == Breaks::allow, .windows = false});
     } catch (...) {
       return give_up(history.failure.emplace(current_obstacle()), request);
     }
@@ -317,6 +374,10 @@ class GraphCache final : public AnyGraphed {
     call->run(*body_, request.in, eager_inputs(request.in, request.device));
     request.out = call->outputs;
     ++eager_calls_;
+    if (request.from_host && gpu_of(call->record) != request.device) {
+      host_calls_.learn(gpu_of(call->record));
+      return Outcome::served;
+    }
 
     const std::optional<Obstacle> obstacle = call->obstacle();
     history.failure = check.add({at::DimVector{c10::IntArrayRef{request.fit.sizes}},
@@ -328,9 +389,14 @@ class GraphCache final : public AnyGraphed {
     return Outcome::served;
   }
 
-  /// Throws, unless the options ask for an eager call instead.
+  /// A route that has no graph has been served eagerly before.
+  [[nodiscard]] bool may_fall_back(const Request& request) const {
+    return options_.fallback || request.from_host || request.detours > 0;
+  }
+
+  /// Throws, unless the call may run eagerly instead.
   Outcome give_up(const Obstacle& obstacle, Request& request) {
-    if (!options_.fallback) throw Refusal{obstacle};
+    if (!may_fall_back(request)) throw Refusal{obstacle};
     if (request.is_call) ++stats_.fallbacks;
     if (notices_.is_new(obstacle)) request.notice = obstacle;
     return Outcome::eager;
@@ -342,12 +408,16 @@ class GraphCache final : public AnyGraphed {
   BucketPlans plans_;
   Admission admission_;
   std::atomic<std::size_t> eager_calls_ = 0;
+  std::atomic<std::size_t> failed_guards_ = 0;
+  std::atomic<std::size_t> resumed_ = 0;
+  HostCalls host_calls_;
   std::atomic<std::uint64_t> compiled_for_ = 0;  ///< A bit for each device.
   /// Guards all below. Recursive, for a body that asks for `stats`.
   mutable std::recursive_mutex mutex_;
   EagerGate gate_;
   bool stateful_ = false;  ///< Some graph has written memory that outlasts a call.
   bool clear_due_ = false;
+  bool has_routes_ = false;  ///< Some call has gone from one graph to another.
   GraphedStats stats_;
   InstanceOfStream instance_of_stream_;
   FallbackNotices notices_;

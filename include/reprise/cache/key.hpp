@@ -25,7 +25,9 @@ inline void require_valid(const Flat& in, const Body& body, c10::Device device, 
       raise(Errc::input_mismatch, field_name("input", body.input_paths(in.extents).leaves[i]),
             " is undefined; pass a tensor, or make the field a std::optional");
     }
-    if (for_graph && (tensor->device() != device || !is_plain(*tensor))) {
+    if (for_graph &&
+        (!is_plain(*tensor) || (tensor->device() != device &&
+                                (!tensor->is_cpu() || in.leaves[i].kind == LeafKind::in_place)))) {
       (void)signature_of("input", in, body.input_paths, device);  // Throws, with the reason.
     }
   }

@@ -146,6 +146,9 @@ struct GraphedStats {
   std::size_t bytes = 0;
   /// The replays for which the body ran, to be compared with the graph.
   std::size_t rechecks = 0;
+  /// How often a graph had to be left at a break, and the replays that the body then finished.
+  std::size_t failed_guards = 0;
+  std::size_t resumed = 0;
 };
 
 }  // namespace reprise

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "reprise/cache/eager.hpp"
 #include "reprise/cache/recorded_call.hpp"
 #include "reprise/capture/backend.hpp"
 
@@ -16,6 +17,8 @@ struct Rechecked {
   bool outdated = false;
   /// There was no memory for an eager run, so the graph served the call.
   bool replayed = false;
+  /// The padded call took another route, for which its outputs cannot be cut. It was undone.
+  bool undone = false;
 };
 
 /// Serves a call of `graph` by running the body on the inputs that a replay would get, and compares
@@ -26,7 +29,7 @@ struct Rechecked {
                                        bool rollback, std::size_t unchecked) {
   const Signature& signature = graph.input;
   graph.order->join(signature.device);
-  RecordedCall call{open_context(signature.device), rollback};
+  RecordedCall call{open_context(signature.device), rollback, captured.allowances};
   Tensors inputs;
   try {
     inputs = or_throw(attempt(Errc::cuda_error, "could not copy the inputs",
@@ -37,12 +40,15 @@ struct Rechecked {
                            graph.report.unattributed_nodes == 0 && (call.undo() || !graph.stateful);
     if (!untouched) throw;
     inputs.clear();
-    graph.call(in, out, cuts);
+    const std::optional<Detour> detour = graph.call(in, out, cuts);
+    if (detour) out = finish_eagerly(graph, *detour, body, in);
     return {.replayed = true};
   }
 
   const Outline now = call.outline();
-  const std::vector<Error> changes = differences(captured, now);
+  const bool comparable =
+      captured.allowances.exposed.empty() || now.host_integers == captured.host_integers;
+  const std::vector<Error> changes = comparable ? differences(captured, now) : std::vector<Error>{};
   // TorchScript may fuse a model anew at any time, which changes no result.
   const bool fused_anew = now.steps.size() != captured.steps.size() &&
                           (any_fused(now.steps) != any_fused(captured.steps));
@@ -55,6 +61,14 @@ struct Rechecked {
                        ", and the next captures anew")};
   }
 
+  const bool same_route = comparable && learned_in(now) == learned_in(captured);
+  if (!same_route && cuts != nullptr) {
+    if (call.undo() || !graph.stateful) return {.undone = true};
+    raise(Errc::invalid_state,
+          "a recheck of a padded call took another branch than its graph, and could not be undone; "
+          "leave `rollback` on, or set `recheck` to 0");
+  }
+  if (!call.record.hosts.empty()) synchronize_streams(call.record);
   out = call.outputs;
   {
     const at::NoGradGuard no_grad;
@@ -66,11 +80,17 @@ struct Rechecked {
     const c10::InferenceMode any_tensor;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor* given = in.leaves[i].tensor;
-      if (graph.written[i]) given->copy_(corner(inputs[i], given->sizes()));
+      const bool copied = in.leaves[i].kind == LeafKind::tensor;
+      if (graph.written[i] || (copied && was_written(call.record, inputs[i])))
+        given->copy_(corner(inputs[i], given->sizes()));
     }
   }
   graph.order->join(signature.device);
-  graph.guard_gradients(in, out.tensors);
+  if (same_route) graph.guard_gradients(in, out.tensors);
+  for (std::size_t i = 0; !same_route && i < out.tensors.size(); ++i) {
+    if (out.kinds[i] != LeafKind::in_place && call.outputs.tensors[i].requires_grad())
+      forbid_backward({&out.tensors[i]});
+  }
   return {.outdated = fused_anew || !call.kept.empty()};
 }
 

@@ -18,16 +18,19 @@ namespace reprise::detail {
 class RecordedCall final : private Hooks {
  public:
   /// With `undoable`, what operators write is saved first, as far as there is memory for it.
-  RecordedCall(std::unique_ptr<CaptureContext> context, bool undoable)
+  RecordedCall(std::unique_ptr<CaptureContext> context, bool undoable, Allowances allowances = {})
       : context_(std::move(context)),
         rollback_(
             [this](std::size_t bytes, c10::Device on) { return context_->scratch(bytes, on); }),
+        allowances_(std::move(allowances)),
         undoable_(undoable) {}
 
   /// Throws what the body throws.
   [[gnu::cold]] void run(Body& body, const Flat& in, const Tensors& inputs) {
     const auto recorder = std::make_shared<Recorder>(context_->device(), static_cast<Hooks&>(*this),
                                                      OnObstacle::note);
+    recorder->allowances = allowances_;
+    recorder->real = true;
     std::vector<std::size_t> holders;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       recorder->add_input(inputs[i], in.leaves[i].kind, i);
@@ -46,7 +49,7 @@ class RecordedCall final : private Hooks {
       Bundled resolved = outputs;
       const auto accepted = attempt(Errc::invalid_argument, "", [&] {
         (void)accept_outputs(resolved, body.output_paths, context_->device());
-        recorder->add_outputs(resolved.tensors);
+        recorder->add_outputs(resolved);
       });
       if (!accepted) bad_output_ = Obstacle::of(accepted.error());
     }
@@ -114,7 +117,8 @@ class RecordedCall final : private Hooks {
       tracked = tracked || (output.defined() && output.requires_grad());
     }
     for (const Buffer& buffer : record.buffers) {
-      if (buffer.origin != Origin::local || buffer.rnn_dropout || buffer.storage.expired())
+      if (buffer.origin != Origin::local || buffer.rnn_dropout || buffer.of_region ||
+          buffer.storage.expired())
         continue;
       const auto found = returned.find(buffer.id());
       const bool held = found == returned.end()
@@ -133,6 +137,7 @@ class RecordedCall final : private Hooks {
   std::vector<std::pair<at::Generator, std::uint64_t>> offsets_;
   std::optional<Error> interruption_;
   std::optional<Obstacle> bad_output_;
+  Allowances allowances_;
   bool undoable_;
 };
 

@@ -24,6 +24,19 @@ struct Request {
   std::optional<Obstacle> notice{};
   /// It has left the locks once to compile kernels, and does not again.
   bool compiled = false;
+  /// Its inputs are all on the CPU. Such calls can always run eagerly, whatever the options say.
+  bool from_host = false;
+
+  /// Of a kind of call whose graphs have guards.
+  std::shared_ptr<Routes> routes{};
+  /// The graphs that it has left.
+  std::size_t detours = 0;
+  /// What `Executable::undo` has given.
+  std::vector<Bundled> regions{};
+
+  /// The key ends with the route, the device and the instance.
+  [[nodiscard]] std::uint64_t route() const { return static_cast<std::uint64_t>(key.end()[-3]); }
+  void take_route(std::uint64_t route) { key.end()[-3] = static_cast<std::int64_t>(route); }
 };
 
 /// What came of a capture for a request. With nothing set, others disturbed the check of the
@@ -92,7 +105,8 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
       made.graph = capture_graph(warm_up, {padded, in}, &pool);
     }
     if (made.graph)
-      made.outline = outline_of(warm_up.last().record, warm_up.context().stream_handle());
+      made.outline =
+          outline_of(warm_up.last().record, warm_up.context().stream_handle(), warm_up.allowances);
   } catch (KernelsMissing& missing) {
     made.missing = std::move(missing);
   } catch (...) {

@@ -13,6 +13,7 @@
 #include "reprise/cache/host_state_check.hpp"
 #include "reprise/cache/padding.hpp"
 #include "reprise/cache/policy.hpp"
+#include "reprise/cache/routes.hpp"
 #include "reprise/capture/shared_pool.hpp"
 
 namespace reprise::detail {
@@ -28,6 +29,8 @@ struct History {
   /// The calls of that check that have been counted as fallbacks.
   std::size_t counted = 0;
   bool captured = false;
+  /// Only that of route 0 has any.
+  std::shared_ptr<Routes> routes{};
 
   [[nodiscard]] const CutRule* rule_for(const Fit& fit) const {
     const auto found = std::find_if(rules.begin(), rules.end(),
@@ -52,16 +55,17 @@ struct Miss {
 
 enum class Response : std::uint8_t { refuse, run_eagerly, check_host_state, capture };
 
-/// A miss that `is_call` is not `prepare`'s. `patience` is the `Admission`'s.
+/// A miss that `is_call` is not `prepare`'s. `patience` is the `Admission`'s. A `careful` call has
+/// to have the effect of one even if the body keeps state on the host.
 inline Response respond(Miss miss, bool is_call, const History& history,
-                        const GraphedOptions& options, std::size_t patience) {
+                        const GraphedOptions& options, std::size_t patience, bool careful = false) {
   if (history.failure || (miss.rule && history.padding_failure)) return Response::refuse;
   if (!miss.graph || !is_call) return Response::capture;
   const std::size_t waited = history.eager_calls;
   if (waited < options.eager_calls || waited - options.eager_calls < patience)
     return Response::run_eagerly;
-  return options.fallback && !history.host_state.passed() ? Response::check_host_state
-                                                          : Response::capture;
+  return (options.fallback || careful) && !history.host_state.passed() ? Response::check_host_state
+                                                                       : Response::capture;
 }
 
 /// Whether trying again would fail again. A body may throw on one call's data only.
@@ -94,6 +98,13 @@ class GraphTable {
     if (!history) history = std::make_shared<History>();
     if (histories_.size() > most_histories) histories_.erase_oldest();
     return history;
+  }
+
+  /// For `key` with route 0.
+  std::shared_ptr<Routes> routes_of(const CacheKey& key) {
+    std::shared_ptr<Routes>& routes = history_of(key)->routes;
+    if (!routes) routes = std::make_shared<Routes>();
+    return routes;
   }
 
   [[nodiscard]] std::size_t bytes() const {

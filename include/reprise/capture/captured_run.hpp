@@ -36,6 +36,9 @@ struct CapturedRunOptions {
   bool fast = false;
   /// An eager run, if what that only read is to be frozen.
   const Record* freeze = nullptr;
+  /// An eager run, whose breaks it is to have.
+  const Record* script = nullptr;
+  Allowances allowances{};
 };
 
 /// One run of a body with the capture stream current and capturing. The thread's operators are
@@ -50,6 +53,8 @@ class CapturedRun final : public Hooks {
         fusion_memory_(options.fusion_memory),
         fast_(options.fast),
         recorder_(std::make_shared<Recorder>(signature_->device, *this, options.on_obstacle)) {
+    recorder_->script = options.script;
+    recorder_->allowances = options.allowances;
     if (!options.shared) inputs_ = example.copy();
     capture_.emplace(*pool_);
     id_ = capture_info(capture_->stream()).id;
@@ -76,11 +81,13 @@ class CapturedRun final : public Hooks {
   }
 
   [[gnu::cold]] Captured finish(Bundled outputs, PathsOf output_paths) {
-    if (!recorder_->record().obstacles.empty() || breaker_) {
-      throw Refusal{explain(broken_capture("the body went on after an error"))};
-    }
+    if (const auto obstacle = swallowed()) throw Refusal{*obstacle};
     Signature output_signature = accept_outputs(outputs, output_paths, signature_->device);
-    recorder_->add_outputs(outputs.tensors);
+    recorder_->add_outputs(outputs);
+    Tensors host_outputs;
+    for (const at::Tensor& output : outputs.tensors)
+      host_outputs.push_back(output.is_cpu() ? recorder_->operand_for(output) : at::Tensor{});
+    if (recorder_->script == nullptr) require_on_device(output_signature);
     Record record = stop_recording();
     require_inputs_intact(*signature_, inputs_);
     for (const Obstacle& obstacle : obstacles_after(record, signature_->device)) {
@@ -104,7 +111,14 @@ class CapturedRun final : public Hooks {
     }
     for (at::Tensor& output : outputs.tensors) output = output.detach();
     record.keep_alive.push_back(capture_->keep_alive());
+    record.keep_alive.push_back(upload_constants());
     Graph numbered{std::move(graph)};
+    for (cudaGraphNode_t node : cuts_) numbered.cuts.push_back(numbered.id_of(node));
+    if (!cuts_.empty() && !numbered.editable()) {
+      raise(Errc::capture_failed,
+            "the body has breaks, but CUDA does not allow a graph with allocation, conditional or "
+            "child nodes to be cut; do without either");
+    }
     const std::vector<Span> spans = spans_in(numbered);
     Attribution attribution =
         attribute(numbered.topology(), numbered.ordinary_nodes(), record, spans);
@@ -125,7 +139,15 @@ class CapturedRun final : public Hooks {
             std::move(record),
             std::move(numbered),
             std::move(attribution),
-            std::move(program)};
+            std::move(program),
+            std::move(positions_),
+            std::move(host_outputs)};
+  }
+
+  /// What has gone wrong, if the body has caught that.
+  [[nodiscard]] std::optional<Obstacle> swallowed() const {
+    if (recorder_->record().obstacles.empty() && !breaker_) return std::nullopt;
+    return explain(broken_capture("the body went on after an error"));
   }
 
   /// The cause behind `thrown`, which came out of the body.
@@ -216,6 +238,32 @@ class CapturedRun final : public Hooks {
                "copy pinned memory");
     if (!to.is_inference()) to.unsafeGetTensorImpl()->bump_version();
     return true;
+  }
+
+  void cut() override {
+    cuts_.push_back(capture_empty_node(open_[std::this_thread::get_id()].stream));
+    positions_.push_back(capture_->positions());
+  }
+
+  [[nodiscard]] bool is_broken() const override {
+    return capture_info(capture_->stream()).status == cudaStreamCaptureStatusInvalidated;
+  }
+
+  /// It lies outside the pool, which other graphs overwrite, and is filled after the capture.
+  at::Tensor constant(const at::Tensor& values) override {
+    const c10::InferenceMode ordinary{false};
+    const std::thread::id before = capture_->aside.exchange(std::this_thread::get_id());
+    const auto back = c10::make_scope_exit([&] { capture_->aside = before; });
+    return constants_.emplace_back(at::empty_like(values, signature_->device), values.clone())
+        .first;
+  }
+
+  std::shared_ptr<const void> upload_constants() {
+    const c10::cuda::CUDAStreamGuard on_stream{callers_};
+    const auto uploaded = std::make_shared<std::vector<at::Tensor>>();
+    for (auto& [copy, values] : std::exchange(constants_, {}))
+      uploaded->push_back(copy.copy_(values));
+    return uploaded;
   }
 
   void on_block(const BlockEvent& event) {
@@ -360,6 +408,8 @@ class CapturedRun final : public Hooks {
   std::optional<std::size_t> fusion_memory_;
   bool fast_;
   std::shared_ptr<Recorder> recorder_;
+  c10::cuda::CUDAStream callers_ = c10::cuda::getCurrentCUDAStream();
+  std::vector<std::pair<at::Tensor, at::Tensor>> constants_;  ///< Each with its values.
   std::optional<Freezer> freezer_;  // Its memory cannot be freed until the capture has ended.
   std::optional<StreamCapture> capture_;
   unsigned long long id_ = 0;
@@ -371,6 +421,8 @@ class CapturedRun final : public Hooks {
   /// For each generator, the position that its stand-in's first draw stands for.
   std::vector<std::pair<at::Generator, std::uint64_t>> starts_;
   bool met_rnn_ = false;
+  std::vector<cudaGraphNode_t> cuts_;
+  std::vector<std::vector<std::uint64_t>> positions_;  ///< Of the draws, at each of those.
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;
   std::vector<BlockEvent> freed_;  ///< Since the current step began.

@@ -53,6 +53,8 @@ class CudaContext final : public CaptureContext {
     try {
       return capture_body(warm_up, example, std::make_shared<Pool>(), {}).attribution.unattributed >
              0;
+    } catch (const HiddenWait&) {
+      return true;
     } catch (const Exception& thrown) {
       if (is_raw_draw(thrown)) return true;
       throw;

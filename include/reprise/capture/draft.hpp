@@ -102,7 +102,7 @@ struct Draft {
     forms = {forms[index]};
     const auto& [chain, form] = forms[0];
     executable->use(form);
-    report().nodes = form->graph->size();
+    report().nodes = form->graph->size() - form->graph->cuts.size();
     report().longest_path = longest_path(form->graph->topology()).size();
     report().overlapped = form->graph != chains[chain].graph;
     report().prioritized = form->prioritized;

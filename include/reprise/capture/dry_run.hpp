@@ -25,12 +25,19 @@ class DryRun {
         inputs_(example.allocate()),
         flat_(view_of(inputs_, example.values.extents,
                       [&](std::size_t i) { return example.values.leaves[i].kind; })) {
+    graph.draws.rehearsing = true;
+    if (graph.segments) graph.segments->rehearsal = &warm_up.last().record;
+    if (breaks_draw_) return;
     graph.draws.start_of = [&warm_up](const at::Generator& source) {
       return warm_up.state().start_of(source);
     };
   }
   DryRun(DryRun&&) = delete;
-  ~DryRun() { graph_->draws.start_of = {}; }
+  ~DryRun() {
+    graph_->draws.start_of = {};
+    graph_->draws.rehearsing = false;
+    if (graph_->segments) graph_->segments->rehearsal = nullptr;
+  }
 
   /// Describes how a replay differs from the last eager run, if it does. `integers` are as in
   /// `poison`, and `any_opaque` as in `Attribution`. `other` is a form to launch for this alone.
@@ -47,6 +54,7 @@ class DryRun {
       replayed.clear();
       poison(integers);
       replayed = results();
+      if (strayed_) return strayed_;
       if (auto found = eager.mismatch(replayed)) return found;
     }
     if (!eager.noisy() || !any_opaque) return std::nullopt;
@@ -64,6 +72,7 @@ class DryRun {
   [[gnu::cold]] std::optional<std::string> beyond_rounding(const std::vector<Range>& integers) {
     poison(integers);
     const std::vector<Observed> replayed = results();
+    if (strayed_) return "with fast ones, " + *strayed_;
     const std::vector<Observed>& eager = warm_up_->reference().results();
     const double limit = 10 * precision_of(warm_up_->last().record);
     for (std::size_t i = 0; i < std::min(eager.size(), replayed.size()); ++i) {
@@ -94,7 +103,7 @@ class DryRun {
         warm_up_->context().synchronize();
         Bundled outputs;
         const auto start = Clock::now();
-        graph_->call(flat_, outputs, nullptr);
+        call(outputs);
         warm_up_->context().synchronize();
         const std::chrono::duration<double, std::micro> took = Clock::now() - start;
         if (round > 0) samples[i].push_back(took.count());
@@ -121,11 +130,27 @@ class DryRun {
     }
   }
 
+  void call(Bundled& outputs) {
+    // Breaks take their random numbers from the generators themselves.
+    const auto loan = breaks_draw_ ? warm_up_->state().generators.lend() : nullptr;
+    strayed_.reset();
+    try {
+      const std::optional<Detour> detour = graph_->call(flat_, outputs, nullptr);
+      if (!detour) return;
+      const auto& breaks = warm_up_->last().record.breaks;
+      strayed_ = (detour->at ? breaks[*detour->at].subject : "an input") + " failed its guard";
+    } catch (const Exception& thrown) {
+      if (thrown.code() != Errc::body_threw) throw;
+      strayed_ = thrown.what();
+    }
+  }
+
   std::vector<Observed> results() {
     const auto undo = finally([&] { warm_up_->state().restore(); });
     example_.load(inputs_);
     Run run;
-    graph_->call(flat_, run.outputs, nullptr);
+    call(run.outputs);
+    if (strayed_) return {};
     run.state = warm_up_->state().contents();
     for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
     for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
@@ -141,6 +166,10 @@ class DryRun {
   Example example_;
   Tensors inputs_;
   Flat flat_;
+  bool breaks_draw_ =
+      std::ranges::any_of(warm_up_->last().record.breaks, [](auto& b) { return b.draws; });
+  /// Why the latest call did not come to its end.
+  std::optional<std::string> strayed_;
 };
 
 }  // namespace reprise::detail

@@ -11,23 +11,13 @@
 
 namespace reprise::detail {
 
-/// The number in a `Value`, as a 0-dim tensor.
-inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
-  c10::Scalar number;
-  {
-    const Unrecorded unrecorded;
-    std::uint64_t bits = leaf.bits;
-    number = at::from_blob(&bits, {}, leaf.dtype).item();
-  }
-  return at::scalar_tensor(number, at::device(device).dtype(leaf.dtype));
-}
-
 /// The values of a call, and the signature of the buffers that they are copied to.
 struct Example {
   const Signature& signature;
   const Flat& values;
 
-  /// New, uninitialized buffers for the copied inputs; `InPlace` ones are passed through.
+  /// New buffers for the copied inputs, uninitialized on the device; `InPlace` ones are passed
+  /// through.
   [[nodiscard, gnu::cold]] Tensors allocate() const {
     const c10::InferenceMode ordinary{false};
     Tensors buffers;
@@ -36,8 +26,9 @@ struct Example {
       if (slot.kind == LeafKind::in_place) {
         buffers.push_back(*values.leaves[i].tensor);
       } else {
-        const auto options = at::device(signature.device).dtype(slot.dtype);
+        const auto options = at::device(signature.device_of(slot)).dtype(slot.dtype);
         buffers.push_back(at::empty_strided(slot.sizes, slot.strides, options));
+        if (slot.host) filled(buffers.back(), slot, values.leaves[i]);
         if (slot.requires_grad) buffers.back().set_requires_grad(true);
       }
     }
@@ -46,17 +37,9 @@ struct Example {
 
   /// Fills what `allocate` gave, with ordinary operators.
   [[gnu::cold]] void load(const Tensors& buffers) const {
-    const at::NoGradGuard no_grad;
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       const Slot& slot = signature.slots[i];
-      const Leaf& leaf = values.leaves[i];
-      if (slot.kind == LeafKind::in_place) continue;
-      const at::Tensor from =
-          leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, signature.device);
-      for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad) {
-        buffers[i].slice(pad->dim, from.size(pad->dim)).fill_(pad->value);
-      }
-      corner(buffers[i], from.sizes()).copy_(from);
+      if (slot.kind != LeafKind::in_place) filled(buffers[i], slot, values.leaves[i]);
     }
   }
 
@@ -75,6 +58,16 @@ struct Example {
   }
   const auto kind = [&](std::size_t i) { return out.kinds[i]; };
   return signature_of("output", view_of(out.tensors, out.extents, kind), paths_of, device);
+}
+
+/// For a `GraphCapture`, which has no breaks.
+[[gnu::cold]] inline const Signature& require_on_device(const Signature& signature) {
+  for (std::size_t i = 0; i < signature.slots.size(); ++i) {
+    if (!signature.slots[i].host) continue;
+    raise(Errc::host_tensor, signature.name(i), " is on cpu but the graph runs on ",
+          signature.device, "; move it there, or make the graph with reprise::capture");
+  }
+  return signature;
 }
 
 /// Throws if the body did to an input what a replay could not do to the caller's tensor.

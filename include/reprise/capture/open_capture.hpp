@@ -18,7 +18,7 @@ class OpenCapture {
       : signature_(std::move(signature)), plan_(scope_plan(options)), context_(signature_.device) {
     const std::size_t memory = plan_.overlap == Overlap::off ? 0 : options.overlap_memory;
     run_.emplace(
-        std::make_shared<Pool>(), Example{signature_, example},
+        std::make_shared<Pool>(), Example{require_on_device(signature_), example},
         CapturedRunOptions{.overlap_memory = memory, .on_obstacle = OnObstacle::throw_with_line});
   }
 

@@ -21,6 +21,13 @@ enum class Numerics : std::uint8_t {
   fast,   ///< Rounding may differ, precision may not.
 };
 
+/// Whether a graph may stop for an operator that makes the host wait, and go on after it.
+enum class Breaks : std::uint8_t {
+  automatic,  ///< `capture` refuses, `graphed` and `train_step` allow.
+  allow,
+  refuse,
+};
+
 struct CaptureOptions {
   Overlap overlap = Overlap::automatic;
   /// Compare replays with an eager run before `capture` returns.
@@ -37,6 +44,7 @@ struct CaptureOptions {
   Numerics numerics = Numerics::exact;
   /// Tensors that the body only reads seldom change, so work on them alone is done ahead.
   bool freeze = false;
+  Breaks breaks = Breaks::automatic;
 };
 
 /// A graph with more nodes than this stays a chain.

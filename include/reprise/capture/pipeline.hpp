@@ -17,11 +17,18 @@ namespace reprise::detail {
                                                                   bool shared) {
   const std::shared_ptr<Pool> open = shared ? place.pool.lock() : nullptr;
   Captured captured =
-      record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared);
+      guarded(record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared),
+              warm_up, example.signature);
   const bool fused = any_fused(captured.record.steps);
+  const bool breaks_draw = std::ranges::any_of(captured.record.breaks, [](const BreakCall& call) {
+    return call.draws && call.kind != BreakKind::region;
+  });
   Draft draft = assemble(std::move(captured), example.signature, plan, warm_up.last().written(),
                          [](const Buffer&) { return true; });
   draft.executable->order = place.order;
+  for (const auto& [source, distance] : warm_up.last().draws) {
+    if (breaks_draw) draft.executable->draws.follow(source);
+  }
   // What fused kernels read may have been seen while TorchScript was still profiling.
   if (fused) draft.executable->liveness.watch(warm_up.first().record);
   draft = hoisted(std::move(draft));

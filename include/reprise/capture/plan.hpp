@@ -27,6 +27,7 @@ enum class Cause : std::uint8_t {
   mismatch,      ///< A replay differed from eager.
   fusion_lost,   ///< The captured nodes were faster than the generated ones.
   fast_failed,   ///< The fast graph could not be made, or was further from eager than rounding.
+  hidden_wait,   ///< An operator broke the capture, and is now known to be a break.
 };
 
 /// Thrown by a stage. Its error is the capture's, unless `revised` knows another way.
@@ -56,7 +57,7 @@ struct Plan {
   bool state_named = false;
   /// The report starts from this: what earlier passes timed, and why `overlap` is off.
   Report known{};
-  std::array<int, 8> setbacks{};
+  std::array<int, 9> setbacks{};
 
   [[nodiscard]] int count(Cause cause) const {
     return setbacks.at(static_cast<std::size_t>(cause));
@@ -157,6 +158,7 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
       plan.drop_overlap(setback.report.blockers);
       break;
     case Cause::disturbed:
+    case Cause::hidden_wait:
       plan.first = warm_up;
       break;
     case Cause::mismatch:

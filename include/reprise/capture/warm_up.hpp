@@ -16,7 +16,11 @@ namespace reprise::detail {
 class WarmUp {
  public:
   WarmUp(std::unique_ptr<CaptureContext> context, Body& body, const CaptureOptions& options)
-      : context_(std::move(context)), body_(&body), options_(options), state_(*context_, options) {}
+      : allowances{.waits = options.breaks == Breaks::allow},
+        context_(std::move(context)),
+        body_(&body),
+        options_(options),
+        state_(*context_, options) {}
 
   [[nodiscard]] Body& body() const { return *body_; }
   [[nodiscard]] const CaptureOptions& options() const { return options_; }
@@ -49,7 +53,7 @@ class WarmUp {
       first_run_stands_ = obstacles.empty();
       obstacles.push_back(Obstacle::of(*error));
     }
-    return obstacles;
+    return obstacles.empty() && withdraw_allowance(example) ? settle(example) : obstacles;
   }
 
   void require_settled(Example example) {
@@ -117,14 +121,60 @@ class WarmUp {
 
   /// Its owner answers `KernelsMissing` by compiling them, and then starting again.
   bool can_restart = false;
+  Allowances allowances;
 
  private:
   [[nodiscard]] bool on_gpu() const { return context_->device().is_cuda(); }
 
   void run_once(Example example, bool repeat, bool vary_state) {
+    const auto recorder = new_recorder();
+    if (repeat) recorder->script = &last_->record;
+    std::shared_ptr<const Run> result = run_under(recorder, example, vary_state);
+    if (options_.verify) reference_.update(results_of(*result, example.signature), repeat);
+    if (!first_) first_ = result;
+    last_ = std::move(result);
+  }
+
+  [[nodiscard]] std::shared_ptr<Recorder> new_recorder() {
+    auto recorder = std::make_shared<Recorder>(context_->device(), state_, OnObstacle::note);
+    recorder->allowances = allowances;
+    return recorder;
+  }
+
+  /// Where the last run has done without a number from the device, shows that the body does not
+  /// need it after all, and that views of it do as well as copies. Tells whether it had to give up
+  /// on that.
+  bool withdraw_allowance(Example example) {
+    const Record& record = last_->record;
+    const auto any_break = [&](auto test) { return std::ranges::any_of(record.breaks, test); };
+    const auto holds = [&](std::optional<std::size_t> probe) {
+      const auto recorder = new_recorder();
+      recorder->probe = probe;
+      recorder->script = probe ? &record : nullptr;
+      recorder->allowances.windows = probe && allowances.windows;
+      const auto run =
+          attempt(Errc::body_threw, "", [&] { return run_under(recorder, example, false); });
+      if (!run && run.error().code() != Errc::body_threw) throw Exception{run.error()};
+      if (!run || probe) return run && differences(record, (*run)->record, {0, 0}).empty();
+      return !reference_.mismatch(results_of(**run, example.signature), {precision_of(record)});
+    };
+    bool fine = true;
+    if (any_break([](const BreakCall& call) { return !call.cuts(); })) {
+      for (std::size_t probe = 0; fine && probe < Recorder::probes; ++probe) fine = holds(probe);
+    }
+    if (fine && record.windows && options_.verify && can_undo() &&
+        !any_break([](const BreakCall& call) { return !call.repeatable; })) {
+      fine = holds(std::nullopt);
+    }
+    if (!fine) (record.windows ? allowances.windows : allowances.norms) = false;
+    return !fine;
+  }
+
+  [[gnu::noinline]] std::shared_ptr<const Run> run_under(const std::shared_ptr<Recorder>& recorder,
+                                                         Example example, bool vary_state) {
     const Signature& signature = example.signature;
     const Tensors inputs = example.copy();
-    const auto recorder = std::make_shared<Recorder>(context_->device(), state_, OnObstacle::note);
+    recorder->stack_top = __builtin_frame_address(0);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const LeafKind kind = signature.slots[i].kind;
       if (kind == LeafKind::in_place && options_.rollback) {
@@ -146,7 +196,7 @@ class WarmUp {
       result->outputs = body_->run(inputs, signature.extents);
       result->output_signature =
           accept_outputs(result->outputs, body_->output_paths, context_->device());
-      recorder->add_outputs(result->outputs.tensors);
+      recorder->add_outputs(result->outputs);
     } catch (...) {
       failure = current_error(Errc::body_threw, "the body threw");
     }
@@ -159,9 +209,7 @@ class WarmUp {
     require_inputs_intact(signature, inputs);
     observe(*result, example, inputs);
     review(result->record, reseeded);
-    if (options_.verify) reference_.update(results_of(*result, signature), repeat);
-    if (!first_) first_ = result;
-    last_ = std::move(result);
+    return result;
   }
 
   /// Whether the body has work whose writes no schema tells. Only a capture shows a raw launch, so
@@ -221,6 +269,8 @@ class WarmUp {
     for (const Buffer& buffer : record.buffers) {
       const bool gone = buffer.storage.expired();
       if (buffer.origin == Origin::local && !gone) made_.push_back(buffer.storage);
+      if (buffer.origin == Origin::local && !gone && buffer.slot)
+        record.obstacles.push_back(kept_host_result(record.hosts[*buffer.slot]));
       // On the CPU no allocator tells a temporary that was made unseen from outside memory.
       if (buffer.origin == Origin::outside && gone && !on_gpu() && !is_among(made_, buffer)) {
         forget_addresses(record, buffer.range);

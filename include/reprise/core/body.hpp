@@ -77,6 +77,19 @@ class Body {
 template <class F, class In>
 using OutputOf = std::remove_cvref_t<std::invoke_result_t<F&, const In&>>;
 
+/// Uses up `inputs`.
+template <class In, class F>
+Bundled invoke_flat(F& function, Tensors& inputs, c10::IntArrayRef extents) {
+  const In in = unflatten<In>(inputs.data(), extents);
+  if constexpr (std::is_void_v<OutputOf<F, In>>) {
+    std::invoke(function, in);
+    return {};
+  } else {
+    const OutputOf<F, In>& out = std::invoke(function, in);
+    return own(flat_of(out));
+  }
+}
+
 template <class In, class F>
 class TypedBody final : public Body {
   using Out = OutputOf<F, In>;
@@ -87,14 +100,7 @@ class TypedBody final : public Body {
 
  private:
   Bundled invoke(Tensors& inputs, c10::IntArrayRef extents) override {
-    const In in = unflatten<In>(inputs.data(), extents);
-    if constexpr (std::is_void_v<Out>) {
-      std::invoke(function_, in);
-      return {};
-    } else {
-      const Out& out = std::invoke(function_, in);
-      return own(flat_of(out));
-    }
+    return invoke_flat<In>(function_, inputs, extents);
   }
 
   F function_;

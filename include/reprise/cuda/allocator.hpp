@@ -32,6 +32,16 @@ inline void require_native_allocator() {
         "PYTORCH_NO_CUDA_MEMORY_CACHING");
 }
 
+/// How many blocks each device has handed out so far. None if libtorch has not set CUDA up, which
+/// this does not do either.
+inline std::vector<std::int64_t> allocation_counts() {
+  std::vector<std::int64_t> counts;
+  if (!allocator::get()->initialized() || allocator::name() != "native") return counts;
+  for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device)
+    counts.push_back(allocator::getDeviceStats(device).allocation[0].allocated);
+  return counts;
+}
+
 struct BlockEvent {
   Range block;
   const void* stream;

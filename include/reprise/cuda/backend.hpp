@@ -3,10 +3,14 @@
 // What code that also compiles without CUDA may use of this folder. The other headers here, but for
 // driver.hpp, need CUDA's.
 
+#include <cstdint>
+#include <vector>
+
 #include "reprise/core/config.hpp"
 #include "reprise/core/stream.hpp"
 
 #if REPRISE_HAS_CUDA
+#include "reprise/cuda/allocator.hpp"
 #include "reprise/cuda/launch_order.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream.hpp"
@@ -21,6 +25,7 @@ namespace detail {
 }
 
 inline bool is_capturing(c10::Device /*device*/) { return false; }
+inline std::vector<std::int64_t> allocation_counts() { return {}; }
 
 /// All work is done when its call returns.
 struct LaunchOrder {

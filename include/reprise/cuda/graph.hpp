@@ -69,6 +69,24 @@ struct CaptureInfo {
   return info;
 }
 
+/// Adds a node that does nothing to what `stream` is capturing.
+inline cudaGraphNode_t capture_empty_node(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* data = nullptr;
+  std::size_t count = 0;
+  check_cuda(REPRISE_WITH_EDGE_DATA(cudaStreamGetCaptureInfo, _v3)(stream, &status, nullptr, &graph,
+                                                                   &nodes, &data, &count),
+             "ask for a capture's last nodes");
+  cudaGraphNode_t added = nullptr;
+  check_cuda(cudaGraphAddEmptyNode(&added, graph, nodes, count), "add an empty node");
+  check_cuda(REPRISE_WITH_EDGE_DATA(cudaStreamUpdateCaptureDependencies, _v2)(
+                 stream, &added, nullptr, 1, cudaStreamSetCaptureDependencies),
+             "go on from an empty node");
+  return added;
+}
+
 /// A graph whose nodes are numbered. Kernel nodes are added for the current device.
 class Graph {
  public:
@@ -130,6 +148,32 @@ class Graph {
       ordinary.push_back(kind <= cudaGraphNodeTypeMemset || kind == cudaGraphNodeTypeEmpty);
     }
     return ordinary;
+  }
+
+  /// The graphs between the `cuts`, without those. Nodes keep their order. None if it has no cuts.
+  [[nodiscard]] std::vector<Graph> segments() const {
+    std::vector<Graph> result;
+    if (cuts.empty()) return result;
+    // Each part is a clone, so halving takes far less than cutting off one after another.
+    const std::size_t middle = cuts.size() / 2;
+    const std::vector<std::size_t> places = segments_between(topology_, cuts);
+    for (const bool later : {false, true}) {
+      std::vector<NodeId> origins;
+      std::vector<NodeId> ids(size(), no_node);
+      for (NodeId id = 0; id < size(); ++id) {
+        if (id == cuts[middle] || (places[id] > middle) != later) continue;
+        ids[id] = static_cast<NodeId>(origins.size());
+        origins.push_back(id);
+      }
+      Topology part{origins.size()};
+      for (const auto [from, to] : topology_.edges) {
+        if (ids[from] != no_node && ids[to] != no_node) part.edges.push_back({ids[from], ids[to]});
+      }
+      Graph half = rebuilt(part, origins, {});
+      std::ranges::move(half.segments(), std::back_inserter(result));
+      if (half.cuts.empty()) result.push_back(std::move(half));
+    }
+    return result;
   }
 
   /// Adds a kernel that runs before every other node.
@@ -196,6 +240,9 @@ class Graph {
                    "add a child graph");
         clone.enrol(child, cudaGraphNodeTypeEmpty);  // It forbids no edit, unlike a user's.
       }
+    }
+    for (const NodeId cut : cuts) {
+      if (ids[cut] != no_node) clone.cuts.push_back(ids[cut]);
     }
     std::vector<cudaGraphNode_t> unwanted;
     for (NodeId id = 0; id < size(); ++id) {
@@ -264,6 +311,9 @@ class Graph {
     for (const NodeId id : ends) check_cuda(cudaGraphDestroyNode(clone.node(id)), "remove a node");
     return clone.instantiate(use_priorities);
   }
+
+  /// The empty nodes that stand for breaks, in the order of those.
+  std::vector<NodeId> cuts;
 
  private:
   enum class Role : std::uint8_t {

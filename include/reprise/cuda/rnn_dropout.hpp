@@ -61,10 +61,6 @@ class RnnDropout {
       }
       op.redispatchBoxed(keys, &stack);
     }
-    void on_launch(const Launch& /*launch*/, c10::function_ref<void()> enqueue) override {
-      enqueue();
-    }
-    void on_watch(Precondition /*precondition*/) override {}
 
     at::Tensor state;
   };

@@ -99,6 +99,13 @@ class StreamCapture {
     return stand_in.get<at::CUDAGeneratorImpl>()->philox_offset_per_thread();
   }
 
+  /// The `position` of each `Draw` so far.
+  [[nodiscard]] std::vector<std::uint64_t> positions() const {
+    std::vector<std::uint64_t> result;
+    for (const Draw& draw : draws_) result.push_back(position(draw.stand_in));
+    return result;
+  }
+
   /// Sets `position`, to a multiple of four. The last position is the `Draw`'s distance.
   void seek(const at::Generator& stand_in, std::uint64_t offset) {
     const c10::cuda::CUDAStreamGuard capturing{stream_};

@@ -24,13 +24,14 @@ template <class In, class F>
   }
 }
 
-/// Every obstacle to capturing `body`; none means that `capture` will succeed. It runs the body and
-/// undoes its effects, as `capture` does. On CPU tensors the answer is approximate.
+/// Every obstacle to capturing `body` with `options`; none means that `capture` will succeed. With
+/// `Breaks::allow` the breaks are not among them. It runs the body and undoes its effects, as
+/// `capture` does. For a body that stays on the CPU the answer is approximate.
 template <class In, class F>
-[[nodiscard]] std::vector<Error> check(F body, const In& example) {
+[[nodiscard]] std::vector<Error> check(F body, const In& example, CaptureOptions options = {}) {
   if constexpr (detail::require_body<F, In>()) {
-    return detail::find_obstacles(*detail::make_body<In>(std::move(body)),
-                                  detail::flat_of(example));
+    return detail::find_obstacles(*detail::make_body<In>(std::move(body)), detail::flat_of(example),
+                                  std::move(options));
   } else {
     return {};
   }

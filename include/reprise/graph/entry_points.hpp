@@ -11,6 +11,8 @@
 
 namespace reprise::detail {
 
+struct HostRegion;
+
 /// A `GraphCapture` without its types.
 class AnyCapture {
  public:
@@ -33,7 +35,9 @@ class AnyCapture {
 
 REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, const Flat& example,
                                                 CaptureOptions options);
-REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example);
+REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
+                                               CaptureOptions options);
+REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in);
 REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf paths,
                                                const CaptureOptions& options);
 REPRISE_DECL std::unique_ptr<AnyGraphed> make_graphed(std::unique_ptr<Body> body,

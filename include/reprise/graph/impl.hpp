@@ -15,7 +15,8 @@ namespace reprise::detail {
 class ThreadBoundCapture final : public AnyCapture {
  public:
   ThreadBoundCapture(const Flat& example, PathsOf paths, const CaptureOptions& options)
-      : extents_(example.extents), open_(signature_to_capture(example, paths), example, options) {}
+      : extents_(example.extents),
+        open_(signature_to_capture(example, paths, device_for(example)), example, options) {}
 
   [[nodiscard]] Bundled inputs() const override { return {open_.inputs(), extents_}; }
   [[nodiscard]] bool on_own_thread() const override {
@@ -48,13 +49,15 @@ REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, cons
   return std::make_unique<AutocastGraphs>(std::move(body), std::move(options), std::move(graph));
 }
 
-REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example) {
+REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
+                                               CaptureOptions options) {
   std::vector<Obstacle> obstacles;
   try {
-    const c10::Device device = device_for(example);
+    const c10::Device device = device_for(body, example, options);
     const Signature signature = signature_of("input", example, body.input_paths, device);
     if (device.is_cuda()) compile_ahead(device);
-    const CaptureOptions options{.overlap = Overlap::off, .fuse = false};
+    options.overlap = Overlap::off;
+    options.fuse = false;
     WarmUp warm_up{open_context(device), body, options};
     obstacles = warm_up.settle({signature, example});
     if (obstacles.empty() && device.is_cuda())
@@ -69,6 +72,12 @@ REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example) 
       errors.push_back(std::move(error));
   }
   return errors;
+}
+
+REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in) {
+  const Tensors inputs = eager_inputs(in, device_for(in));
+  Interceptor* interceptor = active_interceptor();
+  return interceptor != nullptr ? interceptor->on_region(region, inputs) : region.run(inputs);
 }
 
 REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf paths,

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cuda/graph.hpp"
 #include "reprise/replay/aliasing.hpp"
+#include "reprise/replay/form.hpp"
 #include "reprise/replay/staging.hpp"
 
 namespace reprise::detail {
@@ -16,23 +16,24 @@ namespace reprise::detail {
 /// The copies of one call: into a graph's buffers by its first nodes, and out of them by its last.
 class CallCopies {
  public:
-  /// Adds those nodes to `graph`, with room for `numbers` besides the inputs. Without `kernels`
-  /// there are none, and `around` makes plain copies.
+  /// Adds those nodes to `graph`, with room for `numbers` and `spans` of bytes besides the inputs.
+  /// Without `kernels` there are none, and the copies are plain ones.
   [[gnu::cold]] CallCopies(Graph& graph, const GraphBuffers& owner, std::size_t numbers,
-                           const CopyKernels* kernels)
+                           std::size_t spans, const CopyKernels* kernels)
       : owner_(&owner) {
     std::vector<std::int64_t> in_ranks;
     std::vector<std::int64_t> out_ranks;
     for (std::size_t i = 0; i < owner.input.slots.size(); ++i) {
       const Slot& slot = owner.input.slots[i];
-      if (slot.kind == LeafKind::in_place) continue;
+      if (!slot.staged()) continue;
       in_ranks.insert(in_ranks.end(), std::max<std::size_t>(slot.pads.size(), 1),
                       std::ssize(slot.sizes));
       if (owner.written[i]) out_ranks.push_back(std::ssize(slot.sizes));
     }
+    in_ranks.insert(in_ranks.end(), spans, 1);
     in_ranks.insert(in_ranks.end(), numbers, 0);
     for (const Slot& slot : owner.output.slots) {
-      if (slot.kind != LeafKind::in_place) out_ranks.push_back(std::ssize(slot.sizes));
+      if (slot.staged()) out_ranks.push_back(std::ssize(slot.sizes));
     }
     inputs = CopyStage{kernels, in_ranks};
     outputs = CopyStage{kernels, out_ranks};
@@ -45,11 +46,21 @@ class CallCopies {
   /// Of the nodes for the inputs, and then of those for the outputs.
   [[nodiscard]] const std::vector<NodeId>& ids() const { return ids_; }
 
-  /// From now on `update` is for an instance of `graph`, whose last nodes are those of the copies.
-  void follow(const Graph& graph) {
-    std::iota(ids_.begin(), ids_.end(), static_cast<NodeId>(graph.size() - ids_.size()));
+  /// From now on `update` is for instances of `form`. The last nodes of its graph are those of the
+  /// copies, and so are the last of its first segment and of its last.
+  void follow(const Form& form) {
+    std::iota(ids_.begin(), ids_.end(), static_cast<NodeId>(form.graph->size() - ids_.size()));
     std::vector<cudaGraphNode_t> nodes;
-    for (const NodeId id : ids_) nodes.push_back(graph.node(id));
+    const auto add_last = [&](const Graph& graph, std::size_t count) {
+      for (auto id = static_cast<NodeId>(graph.size() - count); id < graph.size(); ++id)
+        nodes.push_back(graph.node(id));
+    };
+    if (form.segments.empty()) {
+      add_last(*form.graph, ids_.size());
+    } else {
+      add_last(form.segments.front(), inputs.nodes());
+      add_last(form.segments.back(), outputs.nodes());
+    }
     follow(std::move(nodes));
   }
 
@@ -72,7 +83,7 @@ class CallCopies {
     for (std::size_t i = 0; i < in.leaves.size(); ++i) {
       const Leaf& leaf = in.leaves[i];
       const at::Tensor& buffer = owner_->input_buffers[i];
-      if (leaf.kind == LeafKind::in_place) continue;
+      if (!owner_->input.slots[i].staged()) continue;
       if (leaf.tensor == nullptr) {
         inputs.add_number(buffer.mutable_data_ptr(), leaf.bits, buffer.element_size());
         continue;
@@ -94,16 +105,14 @@ class CallCopies {
     }
   }
 
-  void update(cudaGraphExec_t exec) {
-    inputs.update(exec, nodes_);
-    outputs.update(exec, c10::ArrayRef<cudaGraphNode_t>{nodes_}.slice(inputs.nodes()));
+  void update(cudaGraphExec_t first, cudaGraphExec_t last) {
+    inputs.update(first, nodes_);
+    outputs.update(last, c10::ArrayRef<cudaGraphNode_t>{nodes_}.slice(inputs.nodes()));
   }
 
-  /// Runs `launch` between the copies that are no nodes.
-  template <class F>
-  void around(const F& launch) {
-    inputs.run_plainly(owner_->input.device.index());
-    launch();
+  /// The copies that are no nodes come before the first launch of a call, and after its last.
+  void before() const { inputs.run_plainly(owner_->input.device.index()); }
+  void after() {
     outputs.run_plainly(owner_->input.device.index());
     temporaries_.clear();
   }

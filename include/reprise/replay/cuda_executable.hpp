@@ -16,6 +16,7 @@
 #include "reprise/replay/draws.hpp"
 #include "reprise/replay/frozen.hpp"
 #include "reprise/replay/memory_nodes.hpp"
+#include "reprise/replay/segments.hpp"
 #include "reprise/trace/attribution.hpp"
 #include "reprise/trace/autograd.hpp"
 #include "reprise/trace/dot.hpp"
@@ -35,23 +36,10 @@ struct Captured {
   Graph graph;
   Attribution attribution;
   Program program{};  ///< Empty unless the run was to be fused.
-};
-
-/// What each node of a graph is.
-using Labels = std::shared_ptr<const std::vector<std::string>>;
-
-/// One arrangement of a graph's nodes, ready to launch.
-struct Form {
-  Form(std::shared_ptr<const Graph> arranged, Labels names, bool priorities)
-      : graph(std::move(arranged)),
-        labels(std::move(names)),
-        exec(graph->instantiate(priorities)),
-        prioritized(priorities) {}
-
-  std::shared_ptr<const Graph> graph;
-  Labels labels;
-  UniqueExec exec;
-  bool prioritized;
+  /// As `Draws` and `Segments` take them.
+  std::vector<std::vector<std::uint64_t>> cuts{};
+  Tensors host_outputs{};
+  Exits exits{};
 };
 
 /// Launches a captured graph, with a copy kernel before it for the inputs and random seeds and one
@@ -67,17 +55,26 @@ class CudaExecutable final : public Executable {
                     {},
                     std::move(captured.outputs),
                     std::move(writes)}),
-        draws(std::move(captured.draws), captured.record),
+        draws(std::move(captured.draws), captured.record, captured.cuts),
         frozen(captured.frozen),
         pool_(captured.pool),
         keep_alive_(std::move(captured.record.keep_alive)),
-        preconditions_(std::move(captured.record.preconditions)) {
+        preconditions_(std::move(captured.record.preconditions)),
+        index_limits_(std::move(captured.record.index_limits)) {
     for (std::size_t i = 0; i < captured.inputs.size(); ++i) {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
       input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
     }
     captured.inputs.clear();  // Their gradients go with them.
     liveness.watch(captured.record);
+    report.breaks = breaks_of(captured.record.breaks);
+    const auto on_host = [](const Slot& slot) { return slot.host; };
+    if (!captured.cuts.empty() || std::ranges::any_of(input.slots, on_host) ||
+        std::ranges::any_of(output.slots, on_host)) {
+      segments.emplace(*this, captured.record, std::move(captured.host_outputs),
+                       std::move(captured.exits));
+      for (const auto& [state, copy] : segments->saved) report.saved_bytes += copy.nbytes();
+    }
     hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
     aliases_.emplace(*this, captured.record);
     report.unattributed_nodes = captured.attribution.unattributed;
@@ -99,7 +96,7 @@ class CudaExecutable final : public Executable {
   /// Launches in this form from now on.
   void use(std::shared_ptr<const Form> form) {
     form_ = std::move(form);
-    copies_->follow(*form_->graph);
+    copies_->follow(*form_);
   }
 
   /// Calls launch `form` with all its copies, until this is called with null.
@@ -118,7 +115,7 @@ class CudaExecutable final : public Executable {
   /// The buffers that calls copy to, or those that they copy from, with an empty range for each
   /// other leaf. None if the copy nodes of that side do more than a kernel could take over.
   [[nodiscard]] std::optional<std::vector<Range>> foldable(bool outputs) const {
-    if (std::ranges::count(written, true) > 0 || (!outputs && draws.numbers() > 0))
+    if (segments || std::ranges::count(written, true) > 0 || (!outputs && draws.numbers() > 0))
       return std::nullopt;
     const Signature& side = outputs ? output : input;
     std::vector<Range> ranges;
@@ -149,6 +146,7 @@ class CudaExecutable final : public Executable {
   /// holding `InPlace` inputs, whose address each call brings along.
   void release_buffers() {
     const auto release = [&](at::Tensor& tensor) {
+      if (tensor.is_cpu()) return;
       tensor = at::for_blob(tensor.data_ptr(), tensor.sizes())
                    .strides(tensor.strides())
                    .options(tensor.options())
@@ -165,7 +163,7 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  void call(const Flat& in, Bundled& results, const Cuts* cuts) override {
+  std::optional<Detour> call(const Flat& in, Bundled& results, const Cuts* cuts) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     stage_inputs(in);
     results.extents = output.extents;
@@ -178,6 +176,7 @@ class CudaExecutable final : public Executable {
         out[i] = source ? *in.leaves[*source].tensor : output_buffers[i];
         continue;
       }
+      if (slot.host) continue;
       const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
       out[i] = whole ? allocate(slot.sizes, slot.strides, slot.dtype)
                      : allocate_like(output_buffers[i], (*cuts)[i]);
@@ -185,46 +184,73 @@ class CudaExecutable final : public Executable {
     }
     const bool direct = direct_ && !set_aside_ && direct_->serves(*this, in, out);
     if (direct) direct_->point(in, out);
-    launch(&in, direct);
-    guard_gradients(in, out);
+    const auto detour = launch(&in, direct, [&](std::size_t i, at::Tensor result) {
+      const bool whole = cuts == nullptr || (*cuts)[i] == output.slots[i].sizes;
+      out[i] = whole ? std::move(result) : corner(arrived(result), (*cuts)[i]).clone();
+    });
+    if (!detour) guard_gradients(in, out);
+    return detour;
   }
 
   void admit(const Flat& in) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     stage_inputs(in);
     copies_->clear();
-    check();
+    check(&in);
   }
 
   void guard_gradients(const Flat& in, const Tensors& out) const override {
     if (at::GradMode::is_enabled()) guard_each(in, [&](std::size_t i) { return &out[i]; });
   }
 
-  void call_into(const Flat& in, const Flat& out) override {
+  std::optional<Detour> call_into(const Flat& in, const Flat& out) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     stage_inputs(in);
     aliases_->check_destinations(in, out);
     for (std::size_t i = 0; i < output.slots.size(); ++i) {
-      if (aliases_->is_copied_out(out, i))
+      if (aliases_->is_copied_out(out, i) && !output.slots[i].host)
         copies_->outputs.add({out.leaves[i].tensor, &output_buffers[i]});
     }
-    launch(&in);
+    const auto detour = launch(&in, false, [&](std::size_t i, const at::Tensor& result) {
+      copy_plainly({out.leaves[i].tensor, &arrived(result)});
+    });
+    if (detour) return detour;
     for (const Leaf& leaf : out.leaves) bump_version(*leaf.tensor);
-    if (!at::GradMode::is_enabled()) return;
+    if (!at::GradMode::is_enabled()) return std::nullopt;
     guard_each(in, [&](std::size_t i) {
       const at::Tensor* to = out.leaves[i].tensor;
       return to->is_view() ? &static_cast<const at::Tensor&>(to->_base()) : to;
     });
+    return std::nullopt;
   }
 
-  void replay() override {
+  std::optional<Detour> replay() override {
     const c10::cuda::CUDAGuard on_device{input.device};
     copies_->clear();
     // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
-    if (!bare_ && draws.numbers() == 0 && form_->graph->editable()) {
+    if (!bare_ && !segments && draws.numbers() == 0 && form_->graph->editable()) {
       bare_ = form_->graph->instantiate_without(copies_->ids(), form_->prioritized);
     }
-    launch(nullptr);
+    return launch(nullptr, false, [&](std::size_t i, const at::Tensor& result) {
+      copy_plainly({&output_buffers[i], &arrived(result)});
+    });
+  }
+
+  std::vector<Bundled> undo(const Detour& detour, bool miss) override {
+    const c10::cuda::CUDAGuard on_device{input.device};
+    const auto publish = finally([&] { order->join(input.device); });
+    if (detour.at) draws.undo();
+    return segments->undo(detour, miss);
+  }
+
+  Bundled resume(const Detour& detour, Body& body, const Flat& in) override {
+    const auto publish = finally([&] { order->join(input.device); });
+    draws.give_back(cut_);
+    return segments->resume(detour, body, in);
+  }
+
+  [[nodiscard]] c10::ArrayRef<std::uint64_t> trail() const override {
+    return segments ? segments->trail() : c10::ArrayRef<std::uint64_t>{};
   }
 
   [[nodiscard]] bool is_stale() const override {
@@ -240,13 +266,9 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Frozen> frozen;
   /// For the calls of libraries that the optimizer has added.
   ScratchPool workspaces;
+  std::optional<Segments> segments;
 
  private:
-  static void bump_version(const at::Tensor& tensor) {
-    c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-    if (impl->version_counter().enabled()) impl->bump_version();
-  }
-
   /// As `at::empty_strided`, without the dispatcher.
   static at::Tensor allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                              at::ScalarType dtype) {
@@ -272,7 +294,7 @@ class CudaExecutable final : public Executable {
     }
     report.staging_kernels = kernels != nullptr;
     if (kernels != nullptr) report.converted_nodes = memory_nodes_to_kernels(graph, *kernels);
-    copies_.emplace(graph, *this, draws.numbers(), kernels);
+    copies_.emplace(graph, *this, draws.numbers(), segments ? segments->saved.size() : 0, kernels);
     labels.insert(labels.end(), copies_->inputs.nodes(), "copy inputs");
     labels.insert(labels.end(), copies_->outputs.nodes(), "copy outputs");
   }
@@ -282,34 +304,77 @@ class CudaExecutable final : public Executable {
     copies_->add_inputs(in, *aliases_);
   }
 
-  void check() const {
+  void check(const Flat* in) const {
     liveness.check();
     draws.check();
+    if (in != nullptr) check_indices(index_limits_, input, *in);
     for (const Precondition& precondition : preconditions_) {
       if (auto error = precondition()) throw Exception{*std::move(error)};
     }
   }
 
-  void launch(const Flat* in, bool direct = false) {
+  /// For a CPU output that is to be read here. The body may have asked for it without blocking.
+  static const at::Tensor& arrived(const at::Tensor& result) {
+    c10::cuda::getCurrentCUDAStream().synchronize();
+    return result;
+  }
+
+  /// `take` is given each output that is on the CPU.
+  std::optional<Detour> launch(const Flat* in, bool direct,
+                               c10::function_ref<void(std::size_t, at::Tensor)> take) {
     RECORD_USER_SCOPE("reprise::replay");
-    check();
+    check(in);
+    if (segments) {
+      order->join(input.device);
+      if (auto detour = segments->begin(in)) return detour;
+      for (const auto& [state, copy] : segments->saved) copies_->inputs.add({&copy, &state});
+    }
     if (draws.enqueues()) order->join(input.device);
     draws.stage(copies_->inputs);
-
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
     const bool bare = in == nullptr && bare_;
-    cudaGraphExec_t exec = bare ? bare_.get() : direct ? direct_->exec() : form_->exec.get();
+    cudaGraphExec_t exec = bare     ? bare_.get()
+                           : direct ? direct_->exec()
+                                    : form_->execs.front().get();
     if (std::exchange(was_direct_, direct) != direct) {
-      direct ? copies_->follow(direct_->copy_nodes()) : copies_->follow(*form_->graph);
+      direct ? copies_->follow(direct_->copy_nodes()) : copies_->follow(*form_);
     }
-    if (!bare) copies_->update(exec);
+    if (!bare) copies_->update(exec, segments ? form_->execs.back().get() : exec);
     order->submit(stream, [&] {
       if (frozen) frozen->refresh(stream);
-      copies_->around([&] { check_cuda(cudaGraphLaunch(exec, stream), "launch the graph"); });
+      copies_->before();
+      enqueue(exec, stream);
+      if (!segments) copies_->after();
     });
+    if (segments) {
+      if (auto detour = launch_rest(stream)) return detour;
+      segments->finish(in, take);
+    }
     for (const std::size_t i : aliases_->changed_inputs()) {
       bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
     }
+    return std::nullopt;
+  }
+
+  static void enqueue(cudaGraphExec_t exec, cudaStream_t stream) {
+    if (exec != nullptr) check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
+  }
+
+  /// Each break, and the segment after it.
+  std::optional<Detour> launch_rest(c10::cuda::CUDAStream stream) {
+    const auto publish = finally([&] { order->join(input.device); });
+    cut_ = 0;
+    for (std::size_t i = 0; i < segments->breaks().size(); ++i) {
+      const BreakCall& call = segments->breaks()[i];
+      if (!call.cuts()) continue;
+      if (call.draws) draws.give_back(cut_);
+      const std::optional<Detour> detour = segments->run(i);
+      if (call.draws) draws.take_again(cut_, stream);
+      if (detour) return detour;
+      enqueue(form_->execs[++cut_].get(), stream);
+    }
+    copies_->after();
+    return std::nullopt;
   }
 
   /// Whether an eager call in grad mode would give output `i` a gradient function.
@@ -334,6 +399,7 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Pool> pool_;
   std::vector<std::shared_ptr<const void>> keep_alive_;
   std::vector<Precondition> preconditions_;
+  std::vector<IndexLimit> index_limits_;
   std::optional<AliasRules> aliases_;
   /// It was captured without grad mode, so its outputs do not tell whether they would have
   /// gradients.
@@ -344,6 +410,7 @@ class CudaExecutable final : public Executable {
   UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
   std::optional<DirectForm> direct_;
   bool was_direct_ = false;
+  std::size_t cut_ = 0;  ///< That the latest call has come to.
 };
 
 /// Gives `graph` to an owner who may drop it at any time, on any thread.

@@ -17,14 +17,20 @@ namespace reprise::detail {
 /// The random numbers of a graph: takes them from the user's generators for each launch.
 class Draws {
  public:
-  [[gnu::cold]] Draws(std::vector<Draw> draws, const Record& record) {
+  /// `cuts` has, for each cut of the graph, the positions that its first `draws` had reached.
+  [[gnu::cold]] Draws(std::vector<Draw> draws, const Record& record,
+                      const std::vector<std::vector<std::uint64_t>>& cuts) {
     const auto state = record.rnn_dropout ? record.rnn_dropout->state.lock() : nullptr;
-    for (Draw& draw : draws) {
+    for (std::size_t i = 0; i < draws.size(); ++i) {
+      Draw& draw = draws[i];
       // The capture began another `Draw` after the first recurrent network.
       const bool leads_to_rnn = state && !rnn_ && draw.source == default_generator(state->device());
       if (draw.distance > 0) {
         parts_.push_back({WeakGenerator{draw.source.getIntrusivePtr()}, std::move(draw)});
-        parts_.back().draw.source = {};
+        Part& part = parts_.back();
+        part.draw.source = {};
+        for (const std::vector<std::uint64_t>& reached : cuts)
+          part.reached.push_back(i < reached.size() ? std::min(reached[i], part.draw.distance) : 0);
       }
       if (!leads_to_rnn) continue;
       rnn_.emplace(at::Tensor{state}, record.rnn_dropout->rate);
@@ -40,7 +46,8 @@ class Draws {
 
   /// Throws if a generator is gone, so that an eager call would use another.
   void check() const {
-    if (std::none_of(parts_.begin(), parts_.end(), [](auto& p) { return p.source.expired(); })) {
+    if (std::none_of(parts_.begin(), parts_.end(), [](auto& p) { return p.source.expired(); }) &&
+        std::none_of(marks_.begin(), marks_.end(), [](auto& m) { return m.first.expired(); })) {
       return;
     }
     raise(Errc::stale_tensor,
@@ -50,8 +57,9 @@ class Draws {
 
   /// Adds the seeds and offsets of one launch to `stage`.
   void stage(CopyStage& stage) {
+    for (auto& [source, offset] : marks_) offset = offset_of(at::Generator{source.lock()});
     for (std::size_t i = 0; i <= parts_.size(); ++i) {
-      if (rnn_ && i == before_rnn_ && !start_of) rnn_->follow();
+      if (rnn_ && i == before_rnn_ && !rehearsing) rnn_->follow();
       if (i == parts_.size()) break;
       const Draw& draw = parts_[i].draw;
       at::Generator source{parts_[i].source.lock()};
@@ -59,13 +67,63 @@ class Draws {
       for (std::size_t j = 0; start_of && j < i; ++j) {
         if (parts_[j].source == parts_[i].source) start.offset += parts_[j].draw.distance;
       }
+      parts_[i].start = start;
       stage.add_number(draw.seed, start.seed, sizeof start.seed);
       stage.add_number(draw.offset, start.offset, sizeof start.offset);
     }
   }
 
+  /// Gives back the numbers that the launch would draw after `cut`, or without one all of them.
+  /// A generator that others have drawn from since stays where it is.
+  void give_back(std::optional<std::size_t> cut) {
+    if (start_of || parts_.empty()) return;
+    const std::scoped_lock swap_lock{process().random};
+    for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) {
+      at::Generator source{part->source.lock()};
+      const std::scoped_lock lock{source.mutex()};
+      if (source.get_offset() == part->start.offset + part->draw.distance)
+        move_to(source, part->start.offset + (cut ? part->reached[*cut] : 0));
+    }
+  }
+
+  /// Takes them again, from where the generators are now, and tells the graph on `stream`.
+  void take_again(std::size_t cut, cudaStream_t stream) {
+    if (start_of) return;
+    for (Part& part : parts_) {
+      const std::uint64_t reached = part.reached[cut];
+      if (reached == part.draw.distance) continue;
+      at::Generator source{part.source.lock()};
+      Philox start = reserve(source, part.draw.distance - reached);
+      start.offset -= reached;
+      const auto send = [&](std::int64_t* to, std::uint64_t& known, std::uint64_t now) {
+        if (std::exchange(known, now) == now) return;
+        check_cuda(cudaMemcpyAsync(to, &now, sizeof now, cudaMemcpyHostToDevice, stream),
+                   "send a random offset");
+      };
+      send(part.draw.seed, part.start.seed, start.seed);
+      send(part.draw.offset, part.start.offset, start.offset);
+    }
+  }
+
+  /// Undoes a launch, and what breaks have drawn from the generators that `follow` has named.
+  void undo() {
+    give_back(std::nullopt);
+    const std::scoped_lock swap_lock{process().random};
+    for (const auto& [weak, offset] : marks_) {
+      at::Generator source{weak.lock()};
+      const std::scoped_lock lock{source.mutex()};
+      move_to(source, offset);
+    }
+  }
+
+  /// Breaks may draw from `source`.
+  void follow(const at::Generator& source) {
+    marks_.emplace_back(WeakGenerator{source.getIntrusivePtr()}, 0);
+  }
+
   /// While tuning, says where the numbers start, and the real generators are left alone.
   std::function<Philox(const at::Generator&)> start_of;
+  bool rehearsing = false;
 
  private:
   using WeakGenerator = c10::weak_intrusive_ptr<c10::GeneratorImpl>;
@@ -73,9 +131,13 @@ class Draws {
   struct Part {
     WeakGenerator source;
     Draw draw;
+    std::vector<std::uint64_t> reached{};  ///< At each cut.
+    Philox start{0, 0};                    ///< Of the latest launch.
   };
 
   std::vector<Part> parts_;
+  /// With their offsets before the latest launch.
+  std::vector<std::pair<WeakGenerator, std::uint64_t>> marks_;
   std::optional<RnnDropout> rnn_;
   std::size_t before_rnn_ = 0;
 };

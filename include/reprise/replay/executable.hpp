@@ -35,6 +35,19 @@ struct GraphBuffers {
   std::map<std::vector<std::int64_t>, bool> layouts{};
 };
 
+/// A call has left its graph, and has to be finished another way.
+struct Detour {
+  /// The break that it has come to; none if nothing has been launched.
+  std::optional<std::size_t> at{};
+  /// What the host has learned up to there. None if the guard was not even tried.
+  std::optional<std::uint64_t> route{};
+  /// At least one of these holds.
+  bool can_undo = false;
+  bool can_resume = false;
+  /// Another graph is the best way on, if there is one.
+  bool wants_graph = true;
+};
+
 /// A finished graph, as code without CUDA's headers sees it. Its owner serializes the calls.
 class Executable : public GraphBuffers {
  public:
@@ -43,10 +56,18 @@ class Executable : public GraphBuffers {
   virtual ~Executable() = default;
 
   /// `in` fits the input signature, up to padding.
-  virtual void call(const Flat& in, Bundled& out, const Cuts* cuts) = 0;
+  [[nodiscard]] virtual std::optional<Detour> call(const Flat& in, Bundled& out,
+                                                   const Cuts* cuts) = 0;
   /// Both fit their signatures.
-  virtual void call_into(const Flat& in, const Flat& out) = 0;
-  virtual void replay() = 0;
+  [[nodiscard]] virtual std::optional<Detour> call_into(const Flat& in, const Flat& out) = 0;
+  [[nodiscard]] virtual std::optional<Detour> replay() = 0;
+
+  /// After a detour comes one of these two. The first takes the call back, and gives what its
+  /// regions returned. It is a `miss` unless another graph is to serve the call.
+  virtual std::vector<Bundled> undo(const Detour& detour, bool miss) = 0;
+  virtual Bundled resume(const Detour& detour, Body& body, const Flat& in) = 0;
+  /// The routes that it serves.
+  [[nodiscard]] virtual c10::ArrayRef<std::uint64_t> trail() const = 0;
   /// Whether a call would give `stale_tensor` or `host_tensor`.
   [[nodiscard]] virtual bool is_stale() const = 0;
   /// Throws what `call` would, and launches nothing.

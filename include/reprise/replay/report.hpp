@@ -18,6 +18,15 @@ struct Fusion {
   std::string library{};
 };
 
+/// An operator that runs on the host in each call, between two segments of the graph.
+struct Break {
+  /// Such as "aten::index", with the operator in it that is the cause.
+  std::string name{};
+  std::string cause{};
+  /// The rest of the graph serves only calls in which it gives the same numbers and shapes.
+  bool guarded = false;
+};
+
 /// What a capture made, tuned and measured.
 struct Report {
   /// Nodes of the graph, the copy kernels included.
@@ -63,6 +72,10 @@ struct Report {
   std::size_t frozen_operators = 0;
   std::size_t frozen_weights = 0;
   std::size_t frozen_bytes = 0;
+  /// In their order.
+  std::vector<Break> breaks{};
+  /// The state that each call copies first, so that it can be undone if a guard fails.
+  std::size_t saved_bytes = 0;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {
@@ -110,6 +123,10 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
     }
     if (!fusion.library.empty()) out << " (" << fusion.library << ')';
   }
+  for (const Break& each : report.breaks)
+    out << "\nbreak:    " << each.name << ' ' << each.cause << (each.guarded ? "; guarded" : "");
+  if (report.saved_bytes > 0)
+    out << "\nsaved:    " << mib(report.saved_bytes) << " MiB in each call";
   for (const std::string& blocker : report.blockers) out << "\nblocker:  " << blocker;
   for (const std::string& note : report.notes) out << "\nnote:     " << note;
   return out << '\n';

@@ -14,6 +14,7 @@
 
 #include "reprise/core/body.hpp"
 #include "reprise/trace/extent.hpp"
+#include "reprise/trace/interceptor.hpp"
 
 namespace reprise::detail {
 
@@ -23,8 +24,10 @@ inline std::optional<at::ScalarType> autocast_mode() {
   return at::autocast::get_autocast_dtype(at::kCUDA);
 }
 
-/// Where a body runs: with its first tensor that is not on the CPU. Without any tensor that is the
-/// current GPU, if there is one.
+inline c10::Device current_gpu() { return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice(); }
+
+/// Where the `Value`s of a call go: to its first tensor that is not on the CPU. Without any tensor
+/// that is the current GPU, if there is one. The body runs there too, unless it uploads its inputs.
 inline c10::Device device_for(const Flat& in) {
   bool any = false;
   for (const Leaf& leaf : in.leaves) {
@@ -33,7 +36,7 @@ inline c10::Device device_for(const Flat& in) {
     any = true;
   }
   if (any || !at::hasCUDA()) return c10::kCPU;
-  return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
+  return current_gpu();
 }
 
 /// Dense strides for `sizes`, in the memory format of `like`.
@@ -61,6 +64,11 @@ struct Slot {
   const void* address = nullptr;  ///< Of an `InPlace`.
   /// Where two of them meet, the first one's value counts.
   std::vector<Pad> pads{};
+  /// It is on the CPU, though the graph is not.
+  bool host = false;
+
+  /// Whether the graph has a buffer for it on the device, which each call copies to or from.
+  [[nodiscard]] bool staged() const { return kind != LeafKind::in_place && !host; }
 };
 
 struct Signature {
@@ -74,10 +82,14 @@ struct Signature {
     return field_name(role, paths.leaves[slot]);
   }
 
+  [[nodiscard]] c10::Device device_of(const Slot& slot) const {
+    return slot.host ? c10::kCPU : device;
+  }
+
   [[nodiscard]] std::size_t copied_bytes() const {
     std::size_t bytes = 0;
     for (const Slot& slot : slots) {
-      if (slot.kind == LeafKind::in_place) continue;
+      if (!slot.staged()) continue;
       bytes += static_cast<std::size_t>(c10::multiply_integers(slot.sizes)) *
                c10::elementSize(slot.dtype);
     }
@@ -92,7 +104,7 @@ struct Signature {
       const at::Tensor* tensor = flat.leaves[i].tensor;
       if (tensor == nullptr) continue;
       if (!tensor->defined() || !is_plain(*tensor) || tensor->scalar_type() != slot.dtype ||
-          tensor->device() != device || tensor->sizes() != c10::IntArrayRef{slot.sizes} ||
+          tensor->device() != device_of(slot) || tensor->sizes() != c10::IntArrayRef{slot.sizes} ||
           (slot.kind == LeafKind::in_place && !is_at(*tensor, slot))) {
         explain(i, *tensor);
       }
@@ -125,7 +137,8 @@ struct Signature {
       if (!is_plain(tensor)) {
         return differs("is", tensor.toString(), "a strided tensor", "convert it");
       }
-      if (tensor.device() != device) return differs("is on", tensor.device(), device, "move it");
+      if (tensor.device() != device_of(slot))
+        return differs("is on", tensor.device(), device_of(slot), "move it");
       if (tensor.scalar_type() != slot.dtype) {
         return differs("has dtype", tensor.scalar_type(), slot.dtype, "convert it with to()");
       }
@@ -142,13 +155,15 @@ struct Signature {
   }
 };
 
-/// Throws unless every tensor of `flat` is a defined, strided one on `device`.
+/// Throws unless every tensor of `flat` is a defined, strided one on `device` or the CPU.
 [[gnu::cold]] inline Signature signature_of(std::string_view role, const Flat& flat,
                                             PathsOf paths_of, c10::Device device) {
   Signature signature{role, device, flat.extents, {}, paths_of(flat.extents)};
+  const bool values_on_host = !device.is_cpu() && device_for(flat).is_cpu();
   for (const Leaf& leaf : flat.leaves) {
     const std::string name = signature.name(signature.slots.size());
     Slot& slot = signature.slots.emplace_back(Slot{leaf.kind, leaf.dtype});
+    slot.host = values_on_host;
     if (leaf.tensor == nullptr) continue;
     const at::Tensor& tensor = *leaf.tensor;
     if (!tensor.defined()) {
@@ -159,12 +174,12 @@ struct Signature {
       raise(Errc::invalid_argument, name, " is a ", tensor.toString(),
             ", but a bundle takes strided tensors only; pass its parts");
     }
-    if (tensor.device() != device) {
-      raise(tensor.is_cpu() ? Errc::host_tensor : Errc::work_outside_capture, name, " is on ",
-            tensor.device(), " but the graph runs on ", device,
-            "; move it there, or pass a host number as a reprise::Value");
-    }
     const bool in_place = leaf.kind == LeafKind::in_place;
+    slot.host = tensor.is_cpu() && !device.is_cpu() && !in_place;
+    if (tensor.device() != device && !slot.host) {
+      raise(tensor.is_cpu() ? Errc::host_tensor : Errc::work_outside_capture, name, " is on ",
+            tensor.device(), " but the graph runs on ", device, "; move it there");
+    }
     slot.dtype = tensor.scalar_type();
     slot.sizes = tensor.sizes();
     slot.strides = in_place ? at::DimVector{tensor.strides()} : dense_strides(tensor, slot.sizes);
@@ -177,6 +192,29 @@ struct Signature {
 /// The part of `tensor` that starts at index 0 and has the given sizes.
 inline at::Tensor corner(const at::Tensor& tensor, c10::IntArrayRef sizes) {
   return tensor.as_strided(sizes, tensor.strides());
+}
+
+/// The number in a `Value`, as a 0-dim tensor.
+inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
+  c10::Scalar number;
+  {
+    const Unrecorded unrecorded;
+    std::uint64_t bits = leaf.bits;
+    number = at::from_blob(&bits, {}, leaf.dtype).item();
+  }
+  return at::scalar_tensor(number, at::device(device).dtype(leaf.dtype));
+}
+
+/// Gives `buffer`, after filling it from `leaf` with ordinary operators.
+inline at::Tensor filled(const at::Tensor& buffer, const Slot& slot, const Leaf& leaf) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor from =
+      leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, buffer.device());
+  for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad) {
+    buffer.slice(pad->dim, from.size(pad->dim)).fill_(pad->value);
+  }
+  corner(buffer, from.sizes()).copy_(from);
+  return buffer;
 }
 
 /// A `Flat` over tensors that the caller keeps alive.

@@ -80,12 +80,14 @@ struct Attribution {
         if (range.overlaps(step.reads[j])) task.reads.push_back(range);
       }
     }
-    if (task.barrier) ++barriers[step.barrier.empty() ? step.name : step.barrier];
+    result.any_opaque |= task.barrier;
+    if (task.barrier && step.learned == 0)
+      ++barriers[step.barrier.empty() ? step.name : step.barrier];
     result.unattributed -= task.nodes.size();
     result.tasks.push_back(std::move(task));
     result.steps.push_back(i);
   }
-  result.any_opaque = result.unattributed > 0 || !barriers.empty();
+  result.any_opaque |= result.unattributed > 0;
   for (const auto& [name, count] : barriers) {
     result.blockers.push_back(c10::str(name, " may have hidden state (", count, " times)"));
   }

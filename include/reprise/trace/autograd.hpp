@@ -75,12 +75,20 @@ class BackwardOnThisThread {
   bool before_ = state().get_multithreading_enabled();
 };
 
+/// Autograd must notice a write, as it would in eager mode.
+inline void bump_version(const at::Tensor& tensor) {
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (impl->version_counter().enabled()) impl->bump_version();
+}
+
 /// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
-inline void forbid_backward(c10::ArrayRef<const at::Tensor*> outputs) {
+inline void forbid_backward(
+    c10::ArrayRef<const at::Tensor*> outputs,
+    const char* message =
+        "reprise: cannot run backward through the output of a replayed graph; call backward inside "
+        "the captured body (see reprise::train_step), or detach() the output") {
   if (outputs.empty()) return;
-  const NodePointer node = make_node<torch::autograd::Error>(
-      "reprise: cannot run backward through the output of a replayed graph; call backward inside "
-      "the captured body (see reprise::train_step), or detach() the output");
+  const NodePointer node = make_node<torch::autograd::Error>(message);
   for (const at::Tensor* output : outputs) {
     torch::autograd::impl::set_gradient_edge(*output, {node, node->add_input_metadata(*output)});
   }

@@ -83,6 +83,12 @@ class BufferIndex {
     return index_.contains(tensor.storage().unsafeGetStorageImpl());
   }
 
+  /// Null if it is not known.
+  [[nodiscard]] Buffer* find(const at::Tensor& tensor) const {
+    const auto found = index_.find(tensor.storage().unsafeGetStorageImpl());
+    return found == index_.end() ? nullptr : &(*buffers_)[found->second];
+  }
+
   /// Tells whether `tensor` is seen for the first time.
   bool meet(const at::Tensor& tensor) {
     if (!met_.insert(tensor.unsafeGetTensorImpl()).second) return false;
@@ -98,16 +104,6 @@ class BufferIndex {
   /// Weak references keep the addresses in `met_` from being used again.
   std::vector<WeakTensor> pins_;
 };
-
-/// Calls `visit` with each defined tensor in `value`, which may be a list.
-inline void for_each_tensor(const c10::IValue& value,
-                            c10::function_ref<void(const at::Tensor&)> visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, visit);
-  }
-}
 
 /// Calls `visit` with the tensors that hold the data of `tensor`: itself, unless it is sparse.
 inline void for_each_part(const at::Tensor& tensor,

@@ -14,7 +14,7 @@
 #include <string_view>
 #include <vector>
 
-#include "reprise/trace/extent.hpp"
+#include "reprise/trace/operands.hpp"
 
 namespace reprise::detail {
 
@@ -147,7 +147,7 @@ inline bool describe(std::vector<CallArgument>& described, std::string_view name
   } else if (tensor.is_cpu() && tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
     argument.host = value;
   } else if (tensor.device() != device && tensor.is_cpu() && tensor.dim() == 0) {
-    argument.host = tensor.detach().clone();
+    argument.host = with_own_bytes(tensor);
   } else {
     return add(tensor);
   }

@@ -27,6 +27,12 @@ inline std::uint64_t digest_contents(const at::Tensor& tensor) {
   return digest_of(host_bytes(range_of(tensor)).substr(0, std::size_t{1} << 20U));
 }
 
+/// Of all its elements, and not of the gaps between them.
+inline std::uint64_t digest_values(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.is_contiguous() ? tensor : tensor.contiguous();
+  return digest_of(host_bytes(range_of(dense)));
+}
+
 /// Of a value that is not a tensor. Streams and custom objects do not count: they may be new in
 /// each run without changing what it computes.
 inline std::uint64_t digest_of(const c10::IValue& value) {

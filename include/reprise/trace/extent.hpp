@@ -25,8 +25,10 @@ inline bool is_plain(const at::Tensor& tensor) {
          !tensor.is_quantized();
 }
 
+/// Also of a storage whose data may not be read.
 inline Range range_of(const c10::StorageImpl& storage) {
-  const auto begin = address_of(storage.data_ptr().get());
+  const auto begin =
+      address_of(const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks().get());
   return {begin, begin == 0 ? 0 : begin + storage.nbytes()};
 }
 

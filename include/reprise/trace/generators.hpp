@@ -9,7 +9,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -174,6 +176,25 @@ class WarmUpGenerators {
     const std::scoped_lock lock{entry.source.mutex()};
     const bool cuda = entry.source.device().is_cuda();
     (cuda ? entry.source.graphsafe_get_state() : entry.source).set_state(entry.origin.get_state());
+  }
+
+  /// Until the result is gone, the real generators give the numbers that the runs got.
+  [[nodiscard]] std::shared_ptr<void> lend() {
+    struct Loan {
+      std::vector<Entry>* entries;
+      std::scoped_lock<std::recursive_mutex> lock{process().random};
+      std::list<GeneratorSwap> swaps{};
+      ~Loan() {
+        for (Entry& entry : *entries) {
+          if (!entry.source.device().is_cuda()) quietly([&] { put_back(entry); });
+        }
+      }
+    };
+    const std::shared_ptr<Loan> loan{new Loan{&entries_}};
+    for (const Entry& entry : entries_) {
+      if (entry.drawn) loan->swaps.emplace_back(entry.source, entry.origin.clone());
+    }
+    return loan;
   }
 
   /// The CUDA generators that the latest run drew from, each with how far it moved.

@@ -42,6 +42,13 @@ class Hooks {
   virtual void begin_call(const Step& /*step*/, const std::shared_ptr<Call>& /*call*/,
                           bool /*view*/) {}
   virtual void end_call(const Step& /*step*/, const c10::ArrayRef<c10::IValue>* /*results*/) {}
+  /// Ends a segment of the graph.
+  virtual void cut() {}
+  /// A copy of the CPU tensor `values` on the device, for as long as the graph lives. Undefined if
+  /// the upload is to be made.
+  virtual at::Tensor constant(const at::Tensor& /*values*/) { return {}; }
+  /// Whether a call that CUDA forbids has ended the capture.
+  [[nodiscard]] virtual bool is_broken() const { return false; }
   /// The step is over, and will be the next in the record.
   virtual std::optional<Obstacle> end_step(Step& /*step*/) { return std::nullopt; }
 };

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/body.hpp"
 #include "reprise/core/result.hpp"
 
 namespace c10 {
@@ -26,6 +27,10 @@ namespace reprise::detail {
 
 /// Lies above autocast and autograd, is free in every libtorch, and is switched on per thread.
 inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+/// Lies below autograd, and has no kernels in libtorch. The recorder adds it to a call that it
+/// wants to answer in the backend's place.
+inline constexpr c10::DispatchKey backend_key = c10::DispatchKey::FPGA;
 
 struct Call;
 
@@ -47,12 +52,24 @@ struct Launch {
 /// Runs on the caller's stream before each launch of a graph, which an error prevents.
 using Precondition = std::function<std::optional<Error>()>;
 
+/// The function that is given to `eagerly`, without its types.
+struct HostRegion {
+  std::function<Bundled(Tensors)> run;
+  /// What it has captured, where that can be told from padding.
+  std::string_view closure{};
+};
+
 class Interceptor : public c10::DebugInfoBase {
  public:
   virtual void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            std::vector<c10::IValue>& stack) = 0;
-  virtual void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) = 0;
-  virtual void on_watch(Precondition precondition) = 0;
+  virtual void on_launch(const Launch& /*launch*/, c10::function_ref<void()> enqueue) { enqueue(); }
+  virtual void on_watch(Precondition /*precondition*/) {}
+  virtual Bundled on_region(const HostRegion& region, const Tensors& in) { return region.run(in); }
+  /// A call with `backend_key` has come through autograd. Tells whether it was answered.
+  virtual bool on_backend(const c10::OperatorHandle& /*op*/, std::vector<c10::IValue>& /*stack*/) {
+    return false;
+  }
 };
 
 /// Debug info follows a body onto autograd's threads, which a `thread_local` does not.

@@ -7,35 +7,115 @@
 #include <string>
 #include <vector>
 
-#include "reprise/trace/record.hpp"
+#include "reprise/trace/differences.hpp"
+#include "reprise/trace/substitutes.hpp"
 
 namespace reprise::detail {
 
 /// The most bytes of one CPU tensor that a graph remembers and compares on each call.
 inline constexpr std::size_t host_constant_limit = 4096;
 
-[[gnu::cold]] inline Obstacle sync_obstacle(std::string_view op) {
-  return {
-      Errc::host_sync, c10::str(op, " makes the host wait for a value from the device"),
-      "a graph cannot do that, so keep the value on the device (at::where, a mask, a fixed-size "
-      "result) or move the call out of the body"};
+/// `subject` names the operator.
+[[gnu::cold]] inline Obstacle sync_obstacle(std::string_view subject) {
+  return {Errc::host_sync, c10::str(subject, " makes the host wait for a value from the device"),
+          std::string{substitute_for(subject)}};
 }
 
-/// What stands against a copy between host and device, if anything. `origin` is that of the host's
-/// side.
-inline std::optional<Obstacle> transfer_obstacle(std::string_view op, Origin origin,
-                                                 c10::IntArrayRef sizes, bool upload,
-                                                 bool asynchronous) {
-  if (asynchronous && origin == Origin::outside) return std::nullopt;
-  if (!upload && !asynchronous) return sync_obstacle(op);
-  return Obstacle{
-      Errc::host_tensor,
-      c10::str(op, upload ? " uploads" : " downloads into", " a CPU tensor of shape ", sizes,
-               asynchronous ? " that the body itself makes" : " with a blocking copy"),
-      "a graph repeats no host work, so make the tensor on the device, pass it as an input, or "
-      "keep "
-      "a pinned buffer outside the body and copy with non_blocking"};
+/// For a wait that `Breaks::allow` would take.
+[[gnu::cold]] inline Obstacle refused_break(Obstacle wait) {
+  wait.remedy += "; or allow it as a break, with Breaks::allow or reprise::graphed";
+  return wait;
 }
+
+/// What stands against the breaks of an eager run, where `waits` are allowed or not.
+[[gnu::cold]] inline std::vector<Obstacle> obstacles_of(const std::vector<BreakCall>& breaks,
+                                                        bool waits) {
+  std::vector<Obstacle> found;
+  const BreakCall* last = nullptr;
+  for (const BreakCall& call : breaks) {
+    const bool refused = call.gives_real || (call.waits && !waits);
+    if (!refused || (last != nullptr && last->step == call.step)) continue;
+    last = &call;
+    Obstacle obstacle = sync_obstacle(call.subject);
+    if (call.kind == BreakKind::norm) {
+      obstacle.subject = "clip_grad_norm_, with its " + obstacle.subject;
+      obstacle.remedy = "use TrainOptions::clip_norm";
+    }
+    if (!call.gives_real) {
+      obstacle = refused_break(std::move(obstacle));
+    } else if (call.waits) {
+      obstacle.remedy =
+          "a floating-point number would fail its guard on every call, so compute with the 0-dim "
+          "tensor, compare on the device and read the bool, or read it in reprise::eagerly";
+    } else {
+      obstacle = {Errc::host_tensor,
+                  call.subject + " reads a floating-point number that may change with each call",
+                  "a graph would freeze it, so compute with the tensor, or read it in "
+                  "reprise::eagerly"};
+    }
+    obstacle.site = call.site;
+    found.push_back(std::move(obstacle));
+  }
+  return found;
+}
+
+/// For a body that reads `slot`, called `name`, through a pointer. Nothing if a guard will do.
+[[gnu::cold]] inline std::optional<Obstacle> exposure_obstacle(const HostSlot& slot,
+                                                               const std::string& name,
+                                                               bool waits) {
+  const char* remedy =
+      "a graph would freeze them, so use operators, or read them in reprise::eagerly";
+  if (!slot.download.empty() && (!slot.integral || !waits)) {
+    Obstacle wait = sync_obstacle(slot.download);
+    wait.subject += ", and the body reads it through a pointer";
+    wait.remedy = remedy;
+    return slot.integral ? refused_break(std::move(wait)) : wait;
+  }
+  if (slot.integral) return std::nullopt;
+  return Obstacle{Errc::host_tensor, "the body reads the values of " + name + " through a pointer",
+                  remedy};
+}
+
+[[gnu::cold]] inline Obstacle kept_host_result(const HostSlot& slot) {
+  return {slot.download.empty() ? Errc::host_tensor : Errc::host_sync,
+          "the body keeps a CPU tensor that comes from " + slot.origin,
+          "a replay would not renew it, so return it, or make and keep it in reprise::eagerly"};
+}
+
+[[gnu::cold]] inline Obstacle unplanned_host_data(std::string_view subject) {
+  return {Errc::host_tensor,
+          c10::str(subject, " uses a CPU tensor that may change, and that no warm-up has seen"),
+          "keep it on the device, or make the graph with reprise::capture"};
+}
+
+[[gnu::cold]] inline Obstacle unplanned_region() {
+  return {Errc::invalid_state, "reprise::eagerly is called where no warm-up has seen it",
+          "call it in each run of a body, and make the graph with reprise::capture or graphed"};
+}
+
+[[gnu::cold]] inline Obstacle region_takes_locals() {
+  return {
+      Errc::invalid_argument,
+      "the region of reprise::eagerly uses a tensor or variable of the body that is not among "
+      "its inputs",
+      "a replay calls it when those are gone, so pass tensors in, and capture numbers by value"};
+}
+
+[[gnu::cold]] inline Obstacle region_of_other_tensors() {
+  return {Errc::invalid_argument,
+          "the region of reprise::eagerly returns an InPlace, or has a tensor that is not strided",
+          "pass and return plain tensors"};
+}
+
+[[gnu::cold]] inline Obstacle region_changes_shape() {
+  return {Errc::host_value_changes,
+          "the results of reprise::eagerly change their shapes, dtypes or number",
+          "the rest of the graph is made for them, so pad them to a fixed size"};
+}
+
+inline constexpr const char* region_backward_message =
+    "reprise: cannot run backward through reprise::eagerly in a graph; detach() its results, or "
+    "call it in both halves of a torch::autograd::Function";
 
 [[gnu::cold]] inline Obstacle host_random_obstacle(std::string_view op) {
   return {Errc::host_value_changes, c10::str(op, " draws random numbers on the CPU"),

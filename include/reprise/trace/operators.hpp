@@ -66,6 +66,9 @@ struct OperatorFacts {
   bool unordered = false;
   /// Computes by element, and casts a 0-dim operand to the dtype of the others first.
   bool casts_scalars = false;
+  /// A kernel of its own serves that backend, rather than other operators.
+  bool cpu_kernel = false;
+  bool cuda_kernel = false;
 
   /// The argument called `wanted`, or null.
   [[nodiscard]] const c10::IValue* find(c10::ArrayRef<c10::IValue> arguments,
@@ -181,6 +184,15 @@ struct OperatorFacts {
   facts.casts_scalars = (op.hasTag(at::Tag::pointwise) || name.starts_with("multiply") ||
                          name.starts_with("divide") || name.starts_with("subtract")) &&
                         !has_any_of(name, {"where", "fill", "clone"});
+  using Key = c10::DispatchKey;
+  const auto has = [&](Key key) { return op.hasKernelForDispatchKey(key); };
+  // Those that choose a backend, such as `_to_copy`, make a tensor and have another one fill it.
+  if (!facts.view && !has(Key::BackendSelect) && !name.starts_with("empty")) {
+    const bool any =
+        has(Key::CompositeExplicitAutograd) || has(Key::CompositeExplicitAutogradNonFunctional);
+    facts.cpu_kernel = any || has(Key::CPU);
+    facts.cuda_kernel = any || has(Key::CUDA);
+  }
   const bool fills = is_any_of(
       name, {"zero_", "fill_", "copy_", "normal_", "uniform_", "_foreach_zero_", "_foreach_copy_"});
   for (const c10::Argument& argument : schema.arguments()) {

@@ -17,7 +17,7 @@ namespace reprise::detail {
 
 /// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
 /// members name. Raise it with any change to those.
-inline constexpr std::int64_t process_version = 3;
+inline constexpr std::int64_t process_version = 4;
 
 /// What must exist once per process, however many shared libraries include these headers.
 /// docs/architecture.md gives the order of the locks.
@@ -46,6 +46,25 @@ inline void keep_mapped(void* code) {
   if (Dl_info info{}; dladdr(code, &info) != 0) {
     (void)dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
   }
+}
+
+inline void intercept_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                              std::vector<c10::IValue>* stack) {
+  Interceptor* interceptor = active_interceptor();
+  if (interceptor == nullptr || !interceptor->on_backend(op, *stack))
+    op.redispatchBoxed(keys.remove(backend_key), stack);
+}
+
+/// Lets `backend_key` lead to the interceptor for `op`. A fallback would not do, since an
+/// operator's kernel for all backends goes before it. Call it under the `CaptureLock`.
+[[gnu::cold]] inline void register_backend(const c10::OperatorHandle& op) {
+  static auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
+  if (op.hasKernelForDispatchKey(backend_key)) return;
+  handles->push_back(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), backend_key,
+      c10::KernelFunction::makeFromBoxedFunction<&intercept_backend>(), std::nullopt, nullptr,
+      "reprise"));
+  keep_mapped(reinterpret_cast<void*>(&intercept_backend));
 }
 
 /// The first copy of the headers to get here registers the fallback, and leaves its `Process` and

@@ -14,10 +14,7 @@
 #include <vector>
 
 #include "reprise/core/result.hpp"
-#include "reprise/trace/call_site.hpp"
-#include "reprise/trace/digest.hpp"
-#include "reprise/trace/extent.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/breaks.hpp"
 
 namespace reprise::detail {
 
@@ -62,6 +59,10 @@ struct Buffer {
   bool from_value = false;
   /// The dropout state of cuDNN's recurrent networks, which libtorch replaces when it sees fit.
   bool rnn_dropout = false;
+  /// A region of `eagerly` made it for itself.
+  bool of_region = false;
+  /// Its index in `Record::hosts`.
+  std::optional<std::size_t> slot{};
 
   [[nodiscard]] bool written() const { return !writer.empty(); }
   [[nodiscard]] const c10::StorageImpl* id() const { return storage._unsafe_get_target(); }
@@ -99,6 +100,8 @@ struct Step {
   std::vector<Range> workspaces{};
   /// It may draw from a generator.
   bool random = false;
+  /// Of what the host learned at its breaks; 0 if it has none.
+  std::uint64_t learned = 0;
 };
 
 /// What stands against a capture.
@@ -161,6 +164,18 @@ struct Record {
   bool rnn_dropout_rebuilt = false;
   /// The first operator that rounded a `Value` to 16 bits, and to which dtype.
   std::optional<std::pair<std::string_view, at::ScalarType>> rounded_value;
+
+  std::vector<BreakCall> breaks;
+  std::vector<HostSlot> hosts;
+  /// Of the values of the integers among those.
+  std::uint64_t host_integers = 0;
+  /// Some views whose place a device number decides were replaced by copies.
+  bool windows = false;
+  std::vector<IndexLimit> index_limits;
+  /// Of a captured run with breaks, one for each step.
+  std::vector<Shortcut> shortcuts;
+  /// Of a captured run: the operator that failed first.
+  std::string_view failed;
 };
 
 /// The storages whose contents depend on a step that adds in no fixed order.
@@ -185,36 +200,8 @@ struct Record {
   return found;
 }
 
-/// The name of the argument that stands for a pinned buffer, and its contents.
-inline constexpr std::string_view pinned_argument = "pinned buffer";
-
-/// The operators and host values of one run: all that two runs are compared by.
-struct Outline {
-  std::vector<Step> steps;
-  /// The handle of the stream that was current, which an extension's operator may take as a number.
-  std::int64_t stream = 0;
-};
-
-/// To compare with another call's. Between calls the user may refill a pinned buffer.
-[[gnu::cold]] inline Outline outline_of(const Record& record, std::int64_t stream) {
-  Outline outline{{}, stream};
-  for (const Step& step : record.steps) {
-    outline.steps.push_back({.name = step.name, .arguments = step.arguments, .fused = step.fused});
-    for (Argument& argument : outline.steps.back().arguments) {
-      if (argument.name == pinned_argument) argument.digest = 0;
-    }
-  }
-  return outline;
-}
-
 inline bool any_fused(const std::vector<Step>& steps) {
   return std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.fused; });
-}
-
-/// Whether to give up on a body whose runs have differed so often. The first run may set things up,
-/// and TorchScript's executor has needed five; but then the last two are not `alike` in length.
-inline bool never_settles(std::size_t disagreements, bool alike) {
-  return disagreements >= (alike ? 3 : 7);
 }
 
 /// Whether the run made it on a GPU, and something still holds it.
@@ -241,72 +228,6 @@ inline void synchronize_streams(const Record& record) {
   for (const c10::Stream stream : record.streams) {
     if (stream.device().is_cuda()) stream.synchronize();
   }
-}
-
-/// Makes `differences` overlook where in `range` an argument lies.
-inline void forget_addresses(Record& record, Range range) {
-  for (Step& step : record.steps) {
-    for (Argument& argument : step.arguments) {
-      if (range.overlaps({argument.address, argument.address + 1})) argument.address = 0;
-    }
-  }
-}
-
-/// Every way in which a graph of `first` would not do what `second` did. Each is a `Record` or an
-/// `Outline`, and `streams` are the handles that count as equal.
-template <class Run>
-[[gnu::cold]] std::vector<Error> differences(const Run& first, const Run& second,
-                                             std::pair<std::int64_t, std::int64_t> streams) {
-  std::vector<Error> errors;
-  const auto add = [&](Error error) {
-    if (errors.size() < 16 && std::find(errors.begin(), errors.end(), error) == errors.end()) {
-      errors.push_back(std::move(error));
-    }
-  };
-  const auto name_at = [](const Run& record, std::size_t i) -> std::string_view {
-    return i < record.steps.size() ? record.steps[i].name : "nothing";
-  };
-  for (std::size_t i = 0; i < std::max(first.steps.size(), second.steps.size()); ++i) {
-    if (name_at(first, i) != name_at(second, i) ||
-        first.steps[i].arguments.size() != second.steps[i].arguments.size()) {
-      add(make_error(
-          Errc::host_value_changes, "the body's operators change between runs: number ", i, " was ",
-          name_at(first, i), " and then ", name_at(second, i),
-          "; a graph would freeze one branch, so decide on the device with at::where and "
-          "a reprise::Value, or give each branch its own graph"));
-      break;
-    }
-    for (std::size_t j = 0; j < first.steps[i].arguments.size(); ++j) {
-      const Argument& a = first.steps[i].arguments[j];
-      const Argument& b = second.steps[i].arguments[j];
-      if (a.digest == b.digest && a.address == b.address) continue;
-      if (a.shown.isInt() && b.shown.isInt() &&
-          std::pair{a.shown.toInt(), b.shown.toInt()} == streams) {
-        continue;
-      }
-      const std::string subject = c10::str("argument `", a.name, "` of ", first.steps[i].name);
-      if (!a.shown.isNone() || !b.shown.isNone()) {
-        add(make_error(Errc::host_value_changes, subject, " changes between runs of the body (",
-                       a.shown, ", then ", b.shown,
-                       "); a graph would freeze it, so pass it in as a reprise::Value (for an "
-                       "optimizer's step count, use reprise::Adam)"));
-      } else if (a.address != b.address) {
-        add(make_error(Errc::host_value_changes, subject,
-                       " lies at another address in each run of the body; a graph would freeze the "
-                       "address, so update state in place (h.copy_(f(h)), not h = f(h)) and index "
-                       "with a reprise::Value"));
-      } else if (errors.empty()) {  // Otherwise it merely follows from an earlier difference.
-        add(make_error(Errc::host_value_changes, subject,
-                       " changes between runs of the body; a graph would freeze it, so keep it the "
-                       "same or pass it in as a tensor or a reprise::Value"));
-      }
-    }
-  }
-  return errors;
-}
-
-inline std::vector<Error> differences(const Outline& first, const Outline& second) {
-  return differences(first, second, {first.stream, second.stream});
 }
 
 }  // namespace reprise::detail

@@ -22,24 +22,21 @@ namespace reprise::detail {
 /// What the recorder does on meeting an obstacle. It throws before the operator runs.
 enum class OnObstacle : std::uint8_t { note, throw_quickly, throw_with_line };
 
-/// The half of the `Recorder` that writes steps, their arguments and their memory into the record.
+/// The part of the `Recorder` that writes steps, their arguments and their memory into the record.
 class RecordBuilder : public Interceptor {
  public:
   RecordBuilder(c10::Device device, Hooks& hooks, OnObstacle on_obstacle)
       : device_(device), hooks_(&hooks), on_obstacle_(on_obstacle) {}
 
-  void add_input(const at::Tensor& tensor, LeafKind kind, std::size_t position) {
-    const Origin origin = kind == LeafKind::in_place ? Origin::in_place : Origin::input;
-    const auto index = buffer_index_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
-    record_.buffers[index].from_value = kind == LeafKind::value && tensor.dtype() != at::kBool;
-  }
-
   /// The outputs count as the arguments of a last step, so two runs must agree on them as well.
-  void add_outputs(c10::ArrayRef<at::Tensor> outputs) {
+  void add_outputs(const Bundled& outputs) {
     Frame frame{*this, "the body's return statement"};
-    for (const at::Tensor& output : outputs) {
-      if (output.defined()) note(frame, "result", output, Access::read);
+    std::uint64_t structure = 0;
+    for (const std::int64_t word : outputs.extents) structure = mix(structure, word);
+    for (const at::Tensor& output : outputs.tensors) {
+      if (output.defined()) note(frame, "result", output, Access::read, !device_.is_cpu());
     }
+    frame.step.arguments.push_back({"result", structure});
     frame.close();
   }
 
@@ -55,6 +52,15 @@ class RecordBuilder : public Interceptor {
   [[nodiscard]] const Record& record() const { return record_; }
 
  protected:
+  /// The outermost operator of a step that has a kernel of its own. It is what a break leaves out.
+  struct LeafCall {
+    const OperatorFacts* facts;
+    std::size_t occurrence = 0;
+    std::optional<BreakKind> kind{};
+    const BreakCall* planned = nullptr;
+    bool superseded = false;
+  };
+
   /// The step that this thread is in. It enters the record even if its operator throws.
   struct Frame {
     Frame(RecordBuilder& owner, std::string_view name)
@@ -115,7 +121,27 @@ class RecordBuilder : public Interceptor {
     std::vector<std::pair<std::uint32_t, Range>> host_reads;
     /// Pinned buffers that the device, not the host, reads or writes.
     std::vector<std::uint32_t> uploads;
+    LeafCall* leaf = nullptr;
+    /// The names of its leaves so far.
+    c10::SmallVector<const char*, 8> leaves;
+    /// All that `eagerly` does is allowed.
+    bool in_region = false;
+    /// One of libtorch's operators has drawn on the device.
+    bool drew = false;
+    /// A break has written to host memory of an earlier step.
+    bool adopts = false;
   };
+
+  [[nodiscard]] bool capturing() const { return on_obstacle_ != OnObstacle::note; }
+
+  /// Whether it is host memory that a graph follows, and does not take for a constant.
+  [[nodiscard]] bool changes(const at::Tensor& tensor) const {
+    const Buffer* buffer =
+        tensor.is_cpu() && !device_.is_cpu() ? buffer_index_.find(tensor) : nullptr;
+    return buffer != nullptr &&
+           (buffer->slot || (buffer->origin == Origin::outside && !buffer->borrowed &&
+                             range_of(tensor).size() > host_constant_limit));
+  }
 
   static Frame*& current_frame() {
     static thread_local Frame* frame = nullptr;
@@ -136,8 +162,9 @@ class RecordBuilder : public Interceptor {
   }
 
   [[gnu::cold]] void report(Obstacle obstacle) {
-    const bool throws = on_obstacle_ != OnObstacle::note;
+    const bool throws = capturing();
     Frame* frame = current_frame();
+    if (frame != nullptr && frame->in_region) return;
     if (frame != nullptr && std::exchange(frame->reported, true) && !throws) return;
     if (const auto node = torch::autograd::get_current_node()) {
       obstacle.subject += " in the backward pass, under " + node->name();
@@ -175,7 +202,7 @@ class RecordBuilder : public Interceptor {
 
       const Range range = range_of(tensor);
       const bool writes = access >= Access::write;
-      if (!std::exchange(buffer.used, true)) {
+      if (!frame.in_region && !std::exchange(buffer.used, true)) {
         buffer.scratch = access == Access::overwrite && range == buffer.range &&
                          tensor.is_non_overlapping_and_dense();
       }
@@ -185,7 +212,8 @@ class RecordBuilder : public Interceptor {
       step.buffers.push_back(index);
       frame.writes_arguments |= writes;
       if (top_level && writes && frame.reads_data) buffer.constant = false;
-      if (tensor.is_cpu() && !device_.is_cpu() && buffer.origin == Origin::outside && !writes) {
+      if (tensor.is_cpu() && !device_.is_cpu() && buffer.origin == Origin::outside && !writes &&
+          !frame.in_region) {
         frame.host_reads.emplace_back(index, range);
       }
     });
@@ -209,7 +237,8 @@ class RecordBuilder : public Interceptor {
         const bool placed = literal || record_.buffers[index].origin != Origin::input;
         argument.digest =
             mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl(), placed));
-        if (literal || (feeds_device && tensor.is_cpu() && access < Access::write)) {
+        if (literal ||
+            (feeds_device && tensor.is_cpu() && access < Access::write && !changes(tensor))) {
           argument.digest = mix(argument.digest, digest_contents(tensor));
           if (tensor.dim() == 0 && tensor.has_storage() && !tensor._is_zerotensor()) {
             argument.shown = tensor.item();

@@ -14,16 +14,16 @@
 
 #include "reprise/trace/fft.hpp"
 #include "reprise/trace/generators.hpp"
-#include "reprise/trace/record_builder.hpp"
+#include "reprise/trace/number_recorder.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
+class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
  public:
-  using RecordBuilder::RecordBuilder;
+  using NumberRecorder::NumberRecorder;
 
   /// For code that draws outside any operator: the caller swaps the default generator throughout.
   void leave_default_generator() { swaps_default_ = false; }
@@ -45,6 +45,11 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
     finished_ = true;
     cleanup_ = {};
     accumulators_.restore();
+    windows_.close();
+    if (!capturing()) {
+      const std::vector<Obstacle> refused = obstacles_of(record_.breaks, allowances.waits);
+      record_.obstacles.insert(record_.obstacles.begin(), refused.begin(), refused.end());
+    }
     return std::move(record_);
   }
 
@@ -70,10 +75,8 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
       op.redispatchBoxed(keys, &stack);
     } else if (Frame* outer = current_frame()) {
       run(*outer, false, op, facts, keys, stack);
-    } else if (!split_convolution_backward(op, facts, keys, stack)) {
-      Frame frame{*this, facts.name};
-      run(frame, true, op, facts, keys, stack);
-      frame.close();
+    } else if (!open_window(facts, stack) && !split_convolution_backward(op, facts, keys, stack)) {
+      run_step(op, facts, keys, stack);
     }
   }
 
@@ -95,7 +98,15 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
     start_device_work(frame);
     enqueue();
     call.end({});
-    if (own) own->close();
+    if (!own) return;
+    end_shortcut(frame, nullptr, {}, {});
+    follow_windows();
+  }
+
+  Bundled on_region(const HostRegion& region, const Tensors& in) override {
+    Bundled out = NumberRecorder::on_region(region, in);
+    if (current_frame() == nullptr) follow_windows();
+    return out;
   }
 
   void on_watch(Precondition precondition) override {
@@ -184,39 +195,55 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
     return device.is_cuda() && !device.has_index() ? device_ : device;
   }
 
-  /// Judges a `copy_` between host and device. Tells whether it was done here.
-  bool handle_transfer(Frame& frame, c10::ArrayRef<c10::IValue> arguments) {
+  /// Judges a `copy_` between host and device, whose `arguments` it may change. Tells whether it
+  /// was done here.
+  bool handle_transfer(Frame& frame, bool top_level, c10::IValue* arguments) {
     const at::Tensor& to = arguments[0].toTensor();
-    const at::Tensor& from = arguments[1].toTensor();
-    if (to.is_cpu() == from.is_cpu() || to.numel() == 0 || !is_plain(to) || !is_plain(from)) {
+    const at::Tensor from = arguments[1].toTensor();
+    const bool upload = from.is_cpu();
+    if (to.is_cpu() == upload || to.numel() == 0 || !is_plain(to) || !is_plain(from) ||
+        (upload && frame.leaf != nullptr && frame.leaf->kind)) {
       return false;
     }
-    const bool upload = from.is_cpu();
     const at::Tensor& host = upload ? from : to;
     const std::uint32_t index = touch(frame, host, Access::none, false);
-    std::optional<Obstacle> obstacle;
+    bool outside = false;
+    bool lent = false;
     bool done = false;
+    at::Tensor constant;
     hook([&] {
-      const bool asynchronous = arguments[2].toBool() && host.is_pinned();
       const Buffer& buffer = record_.buffers[index];
-      done = upload && !asynchronous && from.dim() == 0 && !from.requires_grad();
-      if (done) {
+      outside = buffer.origin == Origin::outside;
+      lent = outside && arguments[2].toBool() && host.is_pinned();
+      if (lent) {
+        frame.uploads.push_back(index);
+        // A body that fills its pinned buffer through a pointer shows by the changing contents.
+        const bool contents = upload && !buffer.written();
+        frame.step.arguments.push_back(
+            {pinned_argument, contents ? digest_contents(host) : 0, range_of(host).begin});
+        done = hooks_->copy_pinned(to, from);
+      } else if (upload && from.dim() == 0 && !from.requires_grad()) {
         frame.step.arguments.push_back({"src", digest_contents(from), 0, from.item()});
         to.fill_(from.to(to.scalar_type()).item());
-        return;
+        done = true;
+      } else if (upload) {
+        frame.step.arguments.push_back({constant_argument, digest_values(from)});
+        constant = hooks_->constant(from.detach().to(to.scalar_type()));
       }
-      obstacle =
-          transfer_obstacle(frame.step.name, buffer.origin, host.sizes(), upload, asynchronous);
-      frame.uploads.push_back(index);
-      if (obstacle) return;
-      // A body that fills its pinned buffer through a pointer shows by the changing contents.
-      const bool contents = upload && !buffer.written();
-      frame.step.arguments.push_back(
-          {pinned_argument, contents ? digest_contents(host) : 0, range_of(host).begin});
-      done = hooks_->copy_pinned(to, from);
     });
-    if (obstacle) report(*std::move(obstacle));
-    return done;
+    if (constant.defined()) {
+      touch(frame, constant, Access::read, false);
+      arguments[1] = std::move(constant);
+    }
+    if (upload && !lent && top_level && from.requires_grad() && at::GradMode::is_enabled())
+      report(sync_obstacle("the gradient of aten::copy_"));
+    if (upload || lent) return done;
+    // What the body then does with outside memory cannot be told.
+    const bool own =
+        frame.leaf != nullptr && (frame.leaf->facts->base_name != "copy_" || frame.leaf->kind);
+    outside && !own ? report(sync_obstacle(frame.step.name))
+                    : on_break(frame, BreakKind::download, "aten::copy_");
+    return false;
   }
 
   void judge(Frame& frame, bool top_level, const OperatorFacts& facts,
@@ -224,7 +251,9 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
     const std::string_view name = frame.step.name;
     if (device_.is_cpu()) {
       if (top_level && frame.reads_data && facts.would_sync(arguments)) {
-        report(sync_obstacle(name));
+        const bool number = is_any_of(facts.base_name, {"item", "_local_scalar_dense"});
+        note_wait(frame,
+                  number && !c10::isIntegralType(arguments[0].toTensor().scalar_type(), true));
       }
     } else if (where.is_cpu()) {
       if (facts.draws(arguments)) report(host_random_obstacle(name));
@@ -238,12 +267,41 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
         }
       });
     } else if (facts.syncs) {
-      report(sync_obstacle(top_level ? std::string{name}
-                                     : c10::str(name, " (through ", facts.name, ")")));
+      on_break(frame, BreakKind::wait, facts.name);
     } else if (!facts.view && !facts.base_name.starts_with("empty") && where.is_cuda()) {
       if (where != device_) report(other_device_obstacle(name, where, device_));
       start_device_work(frame);
     }
+  }
+
+  void run_step(const c10::OperatorHandle& op, const OperatorFacts& facts, c10::DispatchKeySet keys,
+                Stack& stack) {
+    const std::size_t base = stack.size() - facts.parameters.size();
+    const auto top = [&] { return c10::ArrayRef<c10::IValue>(stack).slice(base); };
+    const bool item = facts.base_name == "item";
+    const Stack arguments = item || wants_shortcuts() ? top().vec() : Stack{};
+    const std::uint64_t places = places_of(arguments);
+    Frame frame{*this, facts.name};
+    run(frame, true, op, facts, keys, stack);
+    bool skipped = frame.works_on_device || frame.step.learned != 0;
+    for_each_tensor_of(top(), [&](const at::Tensor& result) {
+      skipped |= !result.is_cpu() && (!facts.view || !frame.step.writes.empty());
+    });
+    end_shortcut(frame, &op.schema(), arguments, top(), skipped || item,
+                 places == places_of(arguments));
+    if (item) review_item(arguments[0].toTensor(), stack.back());
+    follow_windows();
+  }
+
+  /// Changes if one of the tensors is moved or reshaped in place.
+  static std::uint64_t places_of(c10::ArrayRef<c10::IValue> arguments) {
+    std::uint64_t digest = 0;
+    for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
+      if (!is_plain(tensor)) return;
+      digest =
+          mix(mix(digest, layout_digest(*tensor.unsafeGetTensorImpl())), range_of(tensor).begin);
+    });
+    return digest;
   }
 
   void run(Frame& frame, bool top_level, const c10::OperatorHandle& op, const OperatorFacts& facts,
@@ -259,10 +317,20 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
       hook([&] { record_.rnn_dropout_rebuilt = true; });
     }
     note_arguments(frame, top_level, facts, arguments, where.is_cuda());
-    judge(frame, top_level, facts, arguments, where);
-    if (facts.base_name == "copy_" && !device_.is_cpu() && handle_transfer(frame, arguments)) {
-      stack.resize(base + 1);
-      return;
+    if (facts.base_name == "is_pinned" && capturing() && is_sealed(arguments[0].toTensor())) {
+      stack.resize(base);
+      return stack.push_back(false);
+    }
+    LeafScope leaf{*this, frame, facts, keys, arguments, where};
+    if (leaf.planned()) {
+      register_backend(op);
+      keys = keys.add(backend_key);
+    } else if (!frame.in_region) {
+      judge(frame, top_level, facts, arguments, where);
+      if (facts.base_name == "copy_" && !device_.is_cpu() &&
+          handle_transfer(frame, top_level, &stack[base])) {
+        return stack.resize(base + 1);
+      }
     }
     if (facts.product && where.is_cuda()) hook([&] { hooks_->on_product(frame.step); });
 
@@ -272,15 +340,22 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
     const c10::IValue* named = facts.find(arguments, "generator");
     const bool may_draw = facts.draws(arguments) || (facts.base_name.empty() && where.is_cuda());
     const auto redispatch = [&] { op.redispatchBoxed(keys, &stack); };
-    if (may_draw && (where.is_cpu() || where == device_)) {
-      frame.step.random = true;
-      const bool custom = named != nullptr && named->isGenerator();
-      draw(frame, custom ? named->toGenerator() : default_generator(where), redispatch);
-    } else {
-      redispatch();
+    frame.drew |= where == device_ && facts.draws(arguments);
+    try {
+      if (may_draw && (where.is_cpu() || where == device_)) {
+        frame.step.random = true;
+        const bool custom = named != nullptr && named->isGenerator();
+        draw(frame, custom ? named->toGenerator() : default_generator(where), redispatch);
+      } else {
+        redispatch();
+      }
+    } catch (...) {
+      leaf.end({}, std::current_exception());
+      throw;
     }
     const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
     note_results(frame, results, top_level);
+    leaf.end(results, nullptr);
     call.end(results);
     if (top_level) follow_values(frame.step, facts, results);
   }
@@ -336,7 +411,6 @@ class [[gnu::abi_tag("reprise_3")]] Recorder final : public RecordBuilder {
   }
 
   bool swaps_default_ = true;
-  std::atomic<bool> finished_ = false;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
   std::function<void()> cleanup_;
 };

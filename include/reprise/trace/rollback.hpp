@@ -186,6 +186,16 @@ class Rollback {
     }
   }
 
+  /// The device memory that the body writes, and that is still there.
+  [[nodiscard]] std::vector<Range> written() const {
+    std::vector<Range> ranges;
+    for (const Region& region : regions_) {
+      if (region.whose == Whose::body && !region.device.is_cpu())
+        with_memory(region, [&](const at::Tensor& /*memory*/) { ranges.push_back(region.range); });
+    }
+    return ranges;
+  }
+
   [[nodiscard]] const std::string& label(std::size_t index) const { return regions_[index].label; }
   [[nodiscard]] const c10::StorageImpl* storage(std::size_t index) const {
     return regions_[index].storage._unsafe_get_target();

@@ -34,6 +34,8 @@ class RangeSet {
   }
 
   [[nodiscard]] bool empty() const { return ranges_.empty(); }
+  /// In order, and with gaps between them.
+  [[nodiscard]] const std::vector<Range>& ranges() const { return ranges_; }
 
   [[nodiscard]] bool overlaps(Range range) const {
     const auto next = std::partition_point(ranges_.begin(), ranges_.end(),

@@ -138,6 +138,20 @@ class Neighbours {
   return path;
 }
 
+/// For each node, the first segment that may hold it, where segment `i` ends with node `cuts[i]`.
+[[nodiscard]] inline std::vector<std::size_t> segments_between(const Topology& topology,
+                                                               const std::vector<NodeId>& cuts) {
+  std::vector<std::size_t> segments(topology.nodes);
+  std::vector<bool> is_cut(topology.nodes);
+  for (std::size_t i = 0; i < cuts.size(); ++i) segments[cuts[i]] = i, is_cut[cuts[i]] = true;
+  const Neighbours before = Neighbours::before(topology);
+  for (const NodeId node : topological_order(topology)) {
+    for (const NodeId parent : before[node])
+      segments[node] = std::max(segments[node], segments[parent] + (is_cut[parent] ? 1 : 0));
+  }
+  return segments;
+}
+
 /// Whether each node lies on some longest path.
 [[nodiscard]] inline std::vector<bool> critical_nodes(const Topology& topology) {
   if (topology.nodes == 0) return {};

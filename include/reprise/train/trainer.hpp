@@ -135,6 +135,8 @@ class Trainer final : public AnyStep {
   [[nodiscard]] GraphedOptions graphed_options() {
     GraphedOptions options = options_.graphed;
     options.buckets = {};
+    // A guard may fail on one rank alone, and its collectives could not be taken back.
+    if (captures_collectives()) options.capture.breaks = Breaks::refuse;
     options.key = [this] { return key(); };
     options.modules.insert(options.modules.end(), options_.modules.begin(), options_.modules.end());
     return options;

@@ -1,0 +1,349 @@
+// Operators that make the host wait, and what a call does when their guards fail.
+
+#include "support/breaks.hpp"
+
+#include <torch/library.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/sgd.h>
+
+#include <sstream>
+
+#include "reprise/train.hpp"
+#include "support/test.hpp"
+
+#if REPRISE_HAS_CUDA
+namespace breaks_test {
+
+using at::Tensor;
+using reprise::graphed;
+using reprise::or_throw;
+using test::captured;
+using test::check_like_twin;
+using test::gpu;
+using test::same;
+using test::signs;
+using test::TensorBody;
+using test::with_breaks;
+
+Tensor positives(const Tensor& x) {
+  return (x * 2).index({x > 0}).cumsum(0, at::kDouble).round() + 1;
+}
+Tensor branch(const Tensor& x) {
+  return (x.sum() > 0).item<bool>() ? x.sin() : x.cos().repeat({2});
+}
+
+GPU_TEST(
+    "capture refuses a wait unless it is allowed, and graphed allows it unless it is refused") {
+  const auto body = [](const Tensor& x) { return x.nonzero() * 2; };
+  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "nonzero_static", "Breaks::allow");
+  CHECK_ERROR(graphed<Tensor>(body, {.capture = {.breaks = reprise::Breaks::refuse}})(signs(3)),
+              host_sync, "nonzero_static");
+  const auto net = graphed<Tensor>(body);
+  check_like_twin(net, body, {signs(3), signs(4)});
+  CHECK_EQ(net.stats().replays, 2);
+
+  const auto exec = captured(body, signs(3), with_breaks);
+  CHECK(exec.report().verified);
+  REQUIRE_EQ(exec.report().breaks.size(), 1);
+  CHECK_EQ(exec.report().breaks[0].name, "aten::nonzero");
+  CHECK(exec.report().breaks[0].guarded);
+  CHECK(c10::str(exec.report()).find("break:    aten::nonzero makes the host wait") !=
+        std::string::npos);
+  CHECK(captured(test::affine, signs(3), with_breaks).report().breaks.empty());
+}
+
+GPU_TEST("a floating-point item is refused whatever the options say") {
+  const auto body = [](const Tensor& x) { return x * x.sum().item<float>(); };
+  CHECK_ERROR(reprise::capture(body, signs(3), with_breaks), host_sync, "item", "floating-point");
+  float logged = 0;
+  CHECK_ERROR(graphed<Tensor>(
+                  [&](const Tensor& x) { return logged = x.sum().item<float>(), x * 2; })(signs(3)),
+              host_sync, "item");
+}
+
+GPU_TEST("the operators on both sides of a break are fused") {
+  const auto body = [](const Tensor& x) {
+    const Tensor y = (x.sin() * 2).tanh();
+    return y.isfinite().all().item<bool>() ? (y.cos() + x).exp() : x;
+  };
+  const auto exec = captured(body, signs(3), with_breaks);
+  CHECK_GE(exec.report().fusions.size(), 2);
+  check_like_twin(exec, body, {signs(1), signs(5)});
+}
+
+GPU_TEST("a GraphExec whose guard fails gives the eager result, in each of its three ways") {
+  const auto exec = captured(positives, signs(3), with_breaks);
+  check_like_twin(exec, positives, {signs(3), signs(5), signs(0), signs(3), signs(8)});
+
+  const auto choose = [](const Tensor& x) {
+    x.mul_(2);
+    return (x.sum() > 0).item<bool>() ? x.sin() : x.cos();
+  };
+  const auto fixed = captured(choose, signs(7), with_breaks);
+  for (const std::int64_t count : {1, 7}) {
+    const Tensor into = at::empty({8}, gpu());
+    or_throw(fixed.into(signs(count), into));
+    CHECK(same(into, choose(signs(count))));
+    fixed.inputs().copy_(signs(count));
+    or_throw(fixed.replay());
+    CHECK(same(fixed.outputs(), into));
+    CHECK(same(fixed.inputs(), signs(count) * 2));
+  }
+  CHECK_ERROR(exec.into(signs(5), at::empty({3}, gpu(at::kDouble))), input_mismatch,
+              "other shapes");
+}
+
+GPU_TEST("a route that comes again gets a graph of its own") {
+  const auto net = graphed<Tensor>(branch);
+  check_like_twin(net, branch, {signs(7), signs(1), signs(6), signs(2), signs(7), signs(1)});
+  CHECK_EQ(net.stats().captures, 2);
+  const reprise::GraphedStats before = net.stats();
+  check_like_twin(net, branch, {signs(2), signs(0), signs(1)});
+  CHECK_EQ(net.stats().replays, before.replays + 3);
+  CHECK_EQ(net.stats().failed_guards, before.failed_guards);
+  CHECK_EQ(net.stats().resumed, before.resumed);
+}
+
+/// Writes state, an input and random numbers on both sides of a guard. The body cannot take over
+/// from a graph that has `backward`.
+TensorBody effects_on(const Tensor& state, bool backward) {
+  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
+  return [=](const Tensor& x) {
+    state.add_(at::rand_like(x) + x);
+    x.mul_(2);
+    Tensor y = at::normal(state, x.abs());
+    if (backward) y = torch::autograd::grad({(y * weight).sum()}, {weight})[0];
+    y = y.index({x > 0});
+    state.mul_(0.5);
+    return y + at::rand_like(y);
+  };
+}
+
+GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly one call") {
+  for (const bool backward : {false, true}) {
+    INFO("backward: ", backward);
+    const Tensor state = at::zeros({8}, gpu());
+    const Tensor twin = state.clone();
+    std::vector<Tensor> inputs;
+    for (const std::int64_t count : {3, 3, 5, 3, 5, 5, 3, 1, 2, 4, 6, 7, 8, 0, 3, 5})
+      inputs.push_back(signs(count));
+    const auto net = graphed<Tensor>(effects_on(state, backward));
+    check_like_twin(net, effects_on(twin, backward), inputs);
+    CHECK(same(state, twin));
+    CHECK_GE(net.stats().failed_guards, 3);
+    CHECK_EQ(net.stats().resumed > 0, !backward);
+    CHECK_EQ(net.stats().replays + net.stats().eager_calls, inputs.size());
+
+    const auto exec = captured(effects_on(state, backward), signs(3), with_breaks);
+    check_like_twin(exec, effects_on(twin, backward), inputs);
+    CHECK(same(state, twin));
+  }
+}
+
+GPU_TEST("the body takes over from a long graph, and keeps what it is given") {
+  const test::Mlp mlp{at::kCUDA, /*trainable=*/true};
+  Tensor kept;
+  const auto body = [&](const Tensor& x) {
+    Tensor y = x.repeat({2}).view({1, 16});
+    for (int i = 0; i < 16; ++i) y = mlp(y).add(y).view({16, 1}).t();
+    const Tensor found = (x > 0).nonzero().view(-1);
+    if (found.numel() == 1) kept = y;
+    return found.numel() == 2 ? y[0] : y[0].index({found});
+  };
+  const auto net = graphed<Tensor>(body);
+  std::vector<Tensor> inputs;
+  for (int call = 0; call < 40; ++call) inputs.push_back(signs(2 + ((call + 1) % 6)));
+  check_like_twin(net, body, inputs);
+  CHECK_EQ(net.stats().captures, 1);
+  CHECK_EQ(net.stats().eager_calls, 0);
+  CHECK_GE(net.stats().resumed, 30);
+  CHECK_LE(net.stats().failed_guards, 10);  // It stops counting on the guard.
+
+  const Tensor view = or_throw(net(signs(2)));
+  or_throw(net(signs(1)));
+  const Tensor whole = kept;
+  or_throw(net(signs(7)));
+  CHECK(same(view, body(signs(2))));
+  body(signs(1));
+  CHECK(same(whole, kept));
+  CHECK_THROWS_WITH_AS(view.sum().backward(), doctest::Contains("replayed graph"), std::exception);
+}
+
+GPU_TEST("a large state is saved only where the body cannot take over") {
+  const Tensor state = at::zeros({2 * test::mebibyte}, gpu());
+  const auto body = [&](const Tensor& x) { return state.add_(1), positives(x); };
+  const auto exec = captured(body, signs(3), with_breaks);
+  CHECK_EQ(exec.report().saved_bytes, 0);
+  CHECK(same(or_throw(exec(signs(5))), positives(signs(5))));
+  CHECK(same(state, at::ones_like(state)));
+
+  const auto raw =
+      captured([&](const Tensor& x) { return test::stall(1), body(x); }, signs(3), with_breaks);
+  CHECK_EQ(raw.report().saved_bytes, state.nbytes());
+  CHECK(same(or_throw(raw(signs(5))), positives(signs(5))));
+  CHECK(same(state, at::full_like(state, 2)));
+}
+
+GPU_TEST("an operator's own error comes as in eager mode, and the body may catch it") {
+  const Tensor calls = at::zeros({}, gpu());
+  const auto invert = [&](const Tensor& x) { return calls.add_(1), at::linalg_inv(x.diag()); };
+  const auto net = graphed<Tensor>(invert);
+  CHECK(same(or_throw(net(signs(3))), at::linalg_inv(signs(3).diag())));
+  CHECK_FALSE(net.report().value_or(reprise::Report{}).breaks.at(0).guarded);
+  CHECK_ERROR(net(signs(3) * 0), body_threw, "singular");
+  CHECK(same(or_throw(net(signs(4))), at::linalg_inv(signs(4).diag())));
+  CHECK_EQ(calls.item<int>(), 3);
+
+  const auto with_jitter = [](const Tensor& x) {
+    try {
+      return at::linalg_cholesky(x.diag());
+    } catch (const c10::Error&) {
+      return at::linalg_cholesky((x.abs() + 1).diag());
+    }
+  };
+  check_like_twin(graphed<Tensor>(with_jitter), with_jitter,
+                  {signs(8), signs(2), signs(3), signs(9), signs(2)});
+  check_like_twin(graphed<Tensor>(with_jitter), with_jitter, {signs(2), signs(8), signs(3)});
+}
+
+/// Waits in a way that the recorder cannot see, as an extension's NMS does.
+Tensor leading_positives(const Tensor& x) {
+  const Tensor count = (x > 0).sum();
+  std::int64_t size = 0;
+  c10::cuda::memcpy_and_sync(&size, count.data_ptr(), sizeof size, cudaMemcpyDeviceToHost,
+                             c10::cuda::getCurrentCUDAStream());
+  return x.slice(0, 0, size).clone();
+}
+
+ISOLATED_GPU_TEST("an extension's operator that waits becomes a break") {
+  torch::Library library{torch::Library::DEF, "breaks_test", std::nullopt, __FILE__, __LINE__};
+  library.def("leading(Tensor x) -> Tensor",
+              torch::dispatch(c10::DispatchKey::CUDA, &leading_positives));
+  const auto leading = c10::Dispatcher::singleton()
+                           .findSchemaOrThrow("breaks_test::leading", "")
+                           .typed<Tensor(const Tensor&)>();
+  const auto body = [&](const Tensor& x) { return leading.call(x * 2) + 1; };
+  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "breaks_test::leading");
+  const auto net = graphed<Tensor>(body, {.recheck = 2});
+  check_like_twin(net, body, {signs(3), signs(3), signs(5), signs(2), signs(3)});
+  CHECK_EQ(net.stats().replays, 5);
+  test::check_process_is_whole();
+}
+
+GPU_TEST("a recheck follows another route, and still notices a change before the guard") {
+  double factor = 2;
+  const auto body = [&](const Tensor& x) { return branch(x * factor); };
+  const auto net = graphed<Tensor>(body, {.recheck = 1});
+  check_like_twin(net, body, {signs(7), signs(1), signs(7), signs(2)});
+  CHECK_EQ(net.stats().rechecks, 3);
+  factor = 3;
+  CHECK_ERROR(net(signs(1)), host_value_changes, "mul");
+}
+
+GPU_TEST("padded calls take each route") {
+  const auto body = [](const Tensor& x) {
+    return (x.sum() > 0).item<bool>() ? x * 2 : (x * 3).unsqueeze(1);
+  };
+  for (const std::size_t recheck : {0, 2}) {
+    const auto net =
+        graphed<Tensor>(body, {.buckets = reprise::Buckets{.sizes = {16}}, .recheck = recheck});
+    check_like_twin(net, body,
+                    {signs(7), signs(1), signs(1), signs(7).slice(0, 0, 5), signs(0).slice(0, 2),
+                     signs(6), signs(2)});
+    CHECK_GE(net.stats().replays, 4);
+  }
+}
+
+GPU_TEST("a break may lie beside a branch on another stream") {
+  const auto body = [](const Tensor& x) {
+    Tensor side;
+    reprise::Event done;
+    {
+      reprise::StreamScope scope{c10::cuda::getStreamFromPool()};
+      side = x.exp().sum();
+      done = scope.detach();
+    }
+    const Tensor main = positives(x);
+    or_throw(done.wait());
+    return main + side;
+  };
+  check_like_twin(graphed<Tensor>(body), body,
+                  {signs(3), signs(3) * 2, signs(4), signs(4), signs(3)});
+}
+
+GPU_TEST("threads share a Graphed whose guards fail") {
+  const auto net = graphed<Tensor>(positives, {.instances = 2});
+  std::atomic<int> wrong = 0;
+  test::on_threads(4, [&](int thread) {
+    for (int call = 0; call < 40; ++call) {
+      const Tensor x = signs((call * (thread + 1)) % 4);
+      wrong += same(or_throw(net(x)), positives(x)) ? 0 : 1;
+    }
+  });
+  CHECK_EQ(wrong.load(), 0);
+}
+
+GPU_TEST("a training step with a guard in backward equals its eager twin") {
+  const auto loss_with = [](const Tensor& weight) {
+    return [weight](const Tensor& x) {
+      return (at::dropout(x, 0.1, true).relu() * weight).prod() + weight.square().sum();
+    };
+  };
+  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
+  const Tensor twin = at::ones({8}, gpu()).requires_grad_();
+  reprise::SGD ours{{weight}, torch::optim::SGDOptions{1e-4}.momentum(0.5)};
+  torch::optim::SGD stock{{twin}, torch::optim::SGDOptions{1e-4}.momentum(0.5)};
+  auto step = reprise::train_step<Tensor>(loss_with(weight), ours);
+  for (int call = 0; call < 24; ++call) {
+    const Tensor x = signs(7 + (call % 2)) / 4;
+    at::manual_seed(call);
+    or_throw(step(x));
+    at::manual_seed(call);
+    stock.zero_grad();
+    loss_with(twin)(x).backward();
+    stock.step();
+  }
+  CHECK(test::close(weight, twin));
+  CHECK_GE(step.stats().failed_guards, 1);
+  CHECK_GE(step.stats().replays, 1);
+}
+
+GPU_TEST("clip_grad_norm_ replays with no wait, unless its result is used") {
+  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
+  weight.mutable_grad() = at::zeros_like(weight);
+  const auto clipping = [&](const std::function<double(double)>& factor) -> TensorBody {
+    return [&, factor](const Tensor& x) {
+      weight.grad().copy_(x);
+      const double norm = torch::nn::utils::clip_grad_norm_({weight}, 1.5);
+      return weight.grad() * factor(norm);
+    };
+  };
+  const TensorBody body = clipping([](double) { return 2.0; });
+  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "clip_grad_norm_", "clip_norm");
+  const auto net = graphed<Tensor>(body, {.recheck = 3});
+  check_like_twin(net, body, {signs(3), signs(8), signs(3) / 100, signs(1), signs(2)});
+  CHECK_EQ(net.stats().replays, 5);
+  CHECK(net.report().value_or(reprise::Report{}).breaks.empty());
+  CHECK_ERROR(graphed<Tensor>(clipping([](double norm) { return norm; }))(signs(3)), host_sync,
+              "item");
+  CHECK_ERROR(
+      graphed<Tensor>(clipping([](double norm) { return norm > 1e6 ? 0.0 : 1.0; }))(signs(3)),
+      host_sync);
+}
+
+ISOLATED_GPU_TEST("calls whose guards fail leave memory flat") {
+  const Tensor state = at::zeros({8}, gpu());
+  for (const bool backward : {false, true}) {
+    const auto net = graphed<Tensor>(effects_on(state, backward));
+    const auto calls = [&](int count) {
+      for (int call = 0; call < count; ++call) or_throw(net(signs(call % 3)));
+    };
+    calls(50);
+    const test::Memory before = test::Memory::now();
+    calls(900);
+    test::check_flat_since(before);
+  }
+}
+
+}  // namespace breaks_test
+#endif

@@ -1,0 +1,209 @@
+// `graphed` takes ordinary libtorch code as it is, and gives what eager mode gives.
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/reprise.hpp"
+#include "support/uses_nn.hpp"
+#include "support/uses_tensor.hpp"
+// After libtorch's headers.
+#include "support/test.hpp"
+
+namespace everyday_test {
+
+namespace everyday = test::everyday;
+using at::Tensor;
+using everyday::Tensors;
+using everyday::Use;
+using everyday::Uses;
+
+/// The names of the uses that give an error, forward or backward, unless `fallback` is set.
+const std::set<std::string> known_not_to_replay{"AdaptiveLogSoftmaxWithLoss"};
+
+Uses all_uses() {
+  Uses all;
+  for (const Uses& area : {everyday::layer_uses(), everyday::sequence_uses(), everyday::loss_uses(),
+                           everyday::functional_uses(), everyday::linalg_uses(),
+                           everyday::indexing_uses(), everyday::statistics_uses()}) {
+    all.insert(all.end(), area.begin(), area.end());
+  }
+  return all;
+}
+
+enum class Direction { forward, backward };
+
+std::string title(const Use& use, Direction direction) {
+  return use.name + (direction == Direction::forward ? ", forward" : ", backward");
+}
+
+/// Two of these are twins: they have equal state, and share none.
+everyday::Instance instance_of(const Use& use, Direction direction, c10::Device device) {
+  at::manual_seed(1);
+  const everyday::Instance made = use.make(device);
+  everyday::Instance instance = made;
+  instance.body = [made, direction](const Tensor& x) {
+    const at::AutoGradMode mode{direction == Direction::backward};
+    return direction == Direction::forward ? made.body(x) : everyday::with_gradients(made, x);
+  };
+  return instance;
+}
+
+/// Drawn on the CPU, so that the test without a GPU sees the same values.
+Tensors inputs_of(const Use& use, c10::Device device) {
+  at::manual_seed(3);  // With this one, the two give other shapes and take other branches.
+  const Tensor a = at::randn(use.shape).to(device);
+  const Tensor b = at::randn(use.shape).to(device);
+  return {a, b, a, a};
+}
+
+/// Asks the CPU, so that a use meets the GPU for the first time inside `graphed`.
+std::vector<Direction> directions_of(const Use& use) {
+  const Tensors results = use.make(at::kCPU).body(inputs_of(use, at::kCPU)[0].requires_grad_());
+  if (std::ranges::none_of(results, &Tensor::requires_grad)) return {Direction::forward};
+  return {Direction::forward, Direction::backward};
+}
+
+/// Empty if there is none. It allows for rounding, as some backward kernels add with atomics.
+std::string difference(const Tensors& actual, const Tensors& eager) {
+  if (actual.size() != eager.size())
+    return c10::str(actual.size(), " tensors instead of ", eager.size());
+  for (std::size_t i = 0; i < eager.size(); ++i) {
+    const Tensor a = actual[i].detach().cpu();
+    const Tensor e = eager[i].detach().cpu();
+    if (a.dtype() != e.dtype() || a.sizes() != e.sizes() ||
+        actual[i].device() != eager[i].device()) {
+      return c10::str("tensor ", i, " is ", actual[i].toString(), a.sizes(), " instead of ",
+                      eager[i].toString(), e.sizes());
+    }
+    if (!e.isfinite().all().item<bool>()) return c10::str("tensor ", i, " is not finite in eager");
+    if (at::equal(a, e)) continue;
+    if (!e.is_floating_point() && !e.is_complex()) return c10::str("tensor ", i, " differs");
+    const auto error = (a - e).abs().max().item<double>();
+    const auto magnitude = e.abs().max().item<double>();
+    if (!(error <= 1e-4 * magnitude))
+      return c10::str("tensor ", i, " is off by ", error, " at a magnitude of ", magnitude);
+  }
+  return {};
+}
+
+/// The first difference of `instance` from an eager twin, in four calls and in the state they
+/// leave.
+std::string unlike_twin(const everyday::Instance& instance, const Use& use, Direction direction,
+                        c10::Device device) {
+  const everyday::Instance twin = instance_of(use, direction, device);
+  std::uint64_t call = 0;
+  for (const Tensor& x : inputs_of(use, device)) {
+    at::manual_seed(++call);
+    const Tensors actual = instance.body(x);
+    at::manual_seed(call);
+    if (const std::string found = difference(actual, twin.body(x)); !found.empty())
+      return c10::str("in call ", call, ", ", found);
+  }
+  if (const std::string found = difference(instance.parameters, twin.parameters); !found.empty())
+    return "of the parameters, " + found;
+  if (const std::string found = difference(instance.buffers, twin.buffers); !found.empty())
+    return "of the buffers, " + found;
+  return {};
+}
+
+struct Outcome {
+  /// Empty if every call succeeded, and had the effect of an eager one.
+  std::string fault{};
+  /// The fault is an error that a graphed call gave.
+  bool refused = false;
+  std::size_t replays = 0;
+};
+
+Outcome run_graphed(const Use& use, Direction direction, c10::Device device,
+                    const reprise::GraphedOptions& options = {}) {
+  Outcome outcome;
+  int call = 0;
+  try {
+    everyday::Instance instance = instance_of(use, direction, device);
+    const auto graphed = reprise::graphed<Tensor>(instance.body, options);
+    instance.body = [&](const Tensor& x) {
+      ++call;
+      auto result = graphed(x);
+      outcome.refused = !result;
+      return reprise::or_throw(std::move(result));
+    };
+    outcome.fault = unlike_twin(instance, use, direction, device);
+    outcome.replays = graphed.stats().replays;
+  } catch (const std::exception& error) {
+    outcome.fault = c10::str(outcome.refused ? "graphed" : "eager code", " failed in call ", call,
+                             ": ", error.what());
+  }
+  return outcome;
+}
+
+TEST_CASE("there are at least 100 everyday uses, and at most 3% are known not to replay") {
+  const Uses uses = all_uses();
+  std::set<std::string> names;
+  for (const Use& use : uses) CHECK_MESSAGE(names.insert(use.name).second, use.name);
+  CHECK_GE(names.size(), 100);
+  CHECK(std::ranges::includes(names, known_not_to_replay));
+  CHECK_LE(known_not_to_replay.size() * 100, names.size() * 3);
+}
+
+TEST_CASE("each everyday use runs on the CPU, is finite, and agrees with its twin") {
+  int differentiable = 0;
+  for (const Use& use : all_uses()) {
+    INFO(use.name);
+    for (const Direction direction : directions_of(use)) {
+      const Outcome outcome = run_graphed(use, direction, at::kCPU);
+      CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
+      if (direction == Direction::backward) ++differentiable;
+    }
+  }
+  CHECK_GE(differentiable, 100);
+}
+
+#if REPRISE_HAS_CUDA
+void check_replays(const Use& use) {
+  for (const Direction direction : directions_of(use)) {
+    const Outcome outcome = run_graphed(use, direction, at::kCUDA);
+    CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
+    if (outcome.fault.empty()) CHECK_MESSAGE(outcome.replays >= 2, title(use, direction));
+  }
+}
+
+void check_falls_back(const Use& use) {
+  bool refused = false;
+  for (const Direction direction : directions_of(use)) {
+    const Outcome strict = run_graphed(use, direction, at::kCUDA);
+    CHECK_MESSAGE((strict.refused || strict.fault.empty()), title(use, direction), ": ",
+                  strict.fault);
+    refused |= strict.refused;
+    const Outcome lenient = run_graphed(
+        use, direction, at::kCUDA, {.fallback = true, .on_fallback = [](const reprise::Error&) {}});
+    CHECK_MESSAGE(lenient.fault.empty(), title(use, direction), ", with fallback: ", lenient.fault);
+  }
+  CHECK_MESSAGE(refused, use.name, " gives no error, but is listed as known not to replay");
+}
+
+void check_area(const Uses& uses) {
+  for (const Use& use : uses) {
+    INFO(use.name);
+    CHECK_NOTHROW(known_not_to_replay.contains(use.name) ? check_falls_back(use)
+                                                         : check_replays(use));
+  }
+}
+
+// Isolated, as the other GPU tests of a file share a process and so cannot run side by side.
+ISOLATED_GPU_TEST("everyday layers replay") { check_area(everyday::layer_uses()); }
+ISOLATED_GPU_TEST("everyday sequence models replay") { check_area(everyday::sequence_uses()); }
+ISOLATED_GPU_TEST("everyday losses replay") { check_area(everyday::loss_uses()); }
+ISOLATED_GPU_TEST("everyday nn::functional replays") { check_area(everyday::functional_uses()); }
+ISOLATED_GPU_TEST("everyday linalg and fft replay") { check_area(everyday::linalg_uses()); }
+ISOLATED_GPU_TEST("everyday indexing replays") { check_area(everyday::indexing_uses()); }
+ISOLATED_GPU_TEST("everyday statistics and branches replay") {
+  check_area(everyday::statistics_uses());
+}
+#endif
+
+}  // namespace everyday_test
