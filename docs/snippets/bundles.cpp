@@ -1,7 +1,9 @@
 #include <ATen/ATen.h>
+#include <torch/csrc/jit/api/module.h>
 
 #include <optional>
-#include <reprise/core/bundle.hpp>
+#include <reprise/reprise.hpp>
+#include <string>
 #include <vector>
 
 struct Layer {
@@ -31,4 +33,12 @@ reprise::Result<at::Tensor> pooled(const at::Tensor& batch) {
   const reprise::Result<Images> images = Images::from(batch);
   if (!images) return reprise::Failure{images.error()};
   return at::adaptive_avg_pool2d(*images, {1, 1});
+}
+
+reprise::Result<c10::IValue> score(torch::jit::Module& module,
+                                   const c10::Dict<std::string, at::Tensor>& features) {
+  using Arguments = std::vector<c10::IValue>;
+  auto net = reprise::graphed<Arguments>([&](const Arguments& in) { return module.forward(in); });
+  reprise::Result<c10::IValue> result = net(Arguments{features, "mean"});
+  return result;
 }

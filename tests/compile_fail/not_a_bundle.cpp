@@ -1,4 +1,4 @@
-// expect: a bundle is an at::Tensor, TensorOf, Value or InPlace, or a tuple
+// expect: a bundle is an at::Tensor, TensorOf, Value, InPlace, IValue, c10::List or c10::Dict
 #include <reprise/reprise.hpp>
 
 namespace not_a_bundle {

@@ -72,7 +72,7 @@ static_assert(Bundle<std::tuple<>> && Bundle<std::array<Layer, 0>> && Bundle<Wid
 static_assert(Bundle<Holder<std::optional<Layer>>> && Bundle<Holder<std::tuple<at::Tensor>>>);
 static_assert(Bundle<After<std::optional<Value<float>>>> && Bundle<After<std::optional<InPlace>>>);
 static_assert(!Bundle<void> && !Bundle<int> && !Bundle<After<float>> && !Bundle<std::vector<bool>>);
-static_assert(!Bundle<std::string> && !Bundle<at::Tensor*> && !Bundle<std::map<int, at::Tensor>>);
+static_assert(!Bundle<std::string> && !Bundle<at::Tensor*> && !Bundle<std::map<float, at::Tensor>>);
 static_assert(!Bundle<Derived> && !Bundle<Constructed> && !Bundle<TooWide>);
 static_assert(!Bundle<After<const at::Tensor&>> && !Bundle<After<at::Tensor&>>);
 static_assert(!Bundle<std::tuple<at::Tensor&>>);

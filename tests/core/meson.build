@@ -1,4 +1,4 @@
-unit_sources += files('bundle_test.cpp', 'stream_test.cpp')
+unit_sources += files('bundle_test.cpp', 'containers_test.cpp', 'stream_test.cpp')
 
 result_modes = []
 foreach standard : ['c++20', 'c++23']

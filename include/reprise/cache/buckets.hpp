@@ -123,9 +123,9 @@ class BucketPlan {
       found = true;
       axis.leaves.insert(std::upper_bound(axis.leaves.begin(), axis.leaves.end(), i), i);
     }
-    // An optional that is absent, or a vector that is empty, has nothing to pad.
-    for (std::size_t i = 0; i < paths_.extents.size(); ++i) {
-      found = found || (in.extents[i] == 0 && path_covers(paths_.extents[i], field));
+    // An optional that is absent, or a container that is empty, has nothing to pad.
+    for (const std::string& empty : paths_.empty) {
+      found = found || path_covers(empty, field) || path_covers(field, empty);
     }
     if (found) return;
     raise(Errc::invalid_argument, "the buckets name the field `", field,

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/extents.hpp"
+
 namespace reprise::detail {
 
 using Tensors = c10::SmallVector<at::Tensor, 8>;
@@ -23,18 +25,9 @@ struct Leaf {
   std::uint64_t bits;    ///< The bytes of a `Value`'s number, at the low end.
 };
 
-/// Each vector's length and each optional's 0 or 1, in visiting order.
-using Extents = c10::SmallVector<std::int64_t, 4>;
-
 struct Flat {
   c10::SmallVector<Leaf, 16> leaves;
   Extents extents;
-};
-
-/// Where each leaf and each extent lies: `past[2].key`, `[1]`, or nothing for the bundle itself.
-struct Paths {
-  std::vector<std::string> leaves;
-  std::vector<std::string> extents;
 };
 
 /// Specialized for each type that is a leaf, with `Leaf view(const T&)` and `T bind(at::Tensor)`.

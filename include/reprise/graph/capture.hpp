@@ -30,8 +30,10 @@ template <class In, class F>
 template <class In, class F>
 [[nodiscard]] std::vector<Error> check(F body, const In& example, CaptureOptions options = {}) {
   if constexpr (detail::require_body<F, In>()) {
-    return detail::find_obstacles(*detail::make_body<In>(std::move(body)), detail::flat_of(example),
-                                  std::move(options));
+    const auto flat = detail::attempt(Errc::invalid_argument, "the check failed",
+                                      [&] { return detail::flat_of(example); });
+    if (!flat) return {flat.error()};
+    return detail::find_obstacles(*detail::make_body<In>(std::move(body)), *flat, std::move(options));
   } else {
     return {};
   }

@@ -28,14 +28,14 @@ class GraphCapture {
 
   /// The graph's input buffers: compute from these, not from the example.
   [[nodiscard]] const In& inputs() const {
-    static const In none{};
+    static const In none = detail::blank<In>();
     return inputs_ ? *inputs_ : none;
   }
 
   template <class Out>
   [[nodiscard]] auto finish(const Out& out) && {
     if constexpr (detail::require_output<Out>()) {
-      return finish_as<Out>(detail::flat_of(out));
+      return finish_as<Out>(out);
     } else {
       return Result<void>{};
     }
@@ -50,7 +50,7 @@ class GraphCapture {
       : open_(std::move(open)), inputs_(std::move(inputs)) {}
 
   template <class Out>
-  Result<GraphExec<In, Out>> finish_as(const detail::Flat& out) {
+  Result<GraphExec<In, Out>> finish_as(const detail::OrEmpty<Out>& out) {
     if (!open_) return detail::moved_from("GraphCapture is finished or");
     if (!open_->on_own_thread()) {
       return detail::fail(Errc::invalid_state,
@@ -59,7 +59,7 @@ class GraphCapture {
     }
     return detail::attempt(Errc::capture_failed, "the capture failed", [&] {
       const Open open = std::move(open_);
-      return GraphExec<In, Out>{open->finish(out, &detail::paths_of<Out>)};
+      return GraphExec<In, Out>{open->finish(detail::flat_of(out), &detail::paths_of<Out>)};
     });
   }
 

@@ -98,7 +98,7 @@ class GraphExec {
   }
 
   [[nodiscard]] const State& state() const {
-    static const State none{};
+    static const State none{nullptr, detail::blank<In>(), detail::blank<detail::OrEmpty<Out>>()};
     return state_ ? *state_ : none;
   }
 

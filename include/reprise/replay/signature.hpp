@@ -118,10 +118,9 @@ struct Signature {
   }
 
   [[noreturn, gnu::cold]] void explain_extents(const Flat& flat) const {
-    std::size_t i = 0;
-    while (flat.extents[i] == extents[i]) ++i;
-    raise(Errc::input_mismatch, field_name(role, paths.extents[i]), " has length ", flat.extents[i],
-          " but was captured with length ", extents[i], "; pass as many, or use reprise::graphed");
+    const auto [path, given, captured] = first_difference(paths, flat.extents, extents);
+    raise(Errc::input_mismatch, field_name(role, path), " has ", given, " but was captured with ",
+          captured, "; pass the same, or use reprise::graphed");
   }
 
   [[noreturn, gnu::cold]] void explain(std::size_t i, const at::Tensor& tensor) const {
