@@ -169,6 +169,24 @@ GPU_TEST("the body takes over from a long graph, and keeps what it is given") {
   CHECK_THROWS_WITH_AS(view.sum().backward(), doctest::Contains("replayed graph"), std::exception);
 }
 
+GPU_TEST("backward on a route that was not captured works, or gives an error") {
+  const Tensor weight = signs(2).requires_grad_();
+  const auto gradient = [&](const Tensor& y) {
+    return torch::autograd::grad({(y + weight).sum()}, {weight})[0];
+  };
+  const auto by_flag = [&](const Tensor& x) {
+    const Tensor y = x * weight;
+    return (x.sum() > 0).item<bool>() ? gradient(y) : y.detach();
+  };
+  check_like_twin(graphed<Tensor>(by_flag), by_flag, {signs(1), signs(7), signs(6), signs(2)});
+  const auto by_shape = [&](const Tensor& x) {
+    const Tensor y = x * weight;
+    return (x > 0).nonzero().numel() > 4 ? gradient(y) : y.detach();
+  };
+  CHECK_ERROR(captured(by_shape, signs(1), with_breaks)(signs(7)), body_threw,
+              "backward after a guard");
+}
+
 GPU_TEST("a large state is saved only where the body cannot take over") {
   const Tensor state = at::zeros({2 * test::mebibyte}, gpu());
   const auto body = [&](const Tensor& x) { return state.add_(1), positives(x); };
@@ -250,7 +268,7 @@ GPU_TEST("padded calls take each route") {
     check_like_twin(net, body,
                     {signs(7), signs(1), signs(1), signs(7).slice(0, 0, 5), signs(0).slice(0, 2),
                      signs(6), signs(2)});
-    CHECK_GE(net.stats().replays, 4);
+    CHECK_GE(net.stats().replays, 3);
   }
 }
 

@@ -48,7 +48,8 @@ TEST_CASE("a region must keep its shapes, and must not refer to the body's own v
                 return eagerly([&](const Tensor& in) { return in.repeat({++calls}); }, x);
               }),
               host_value_changes, "fixed size");
-#ifndef __SANITIZE_ADDRESS__  // It keeps variables off the stack.
+// AddressSanitizer keeps variables off the stack.
+#if __has_builtin(__builtin_clear_padding) && !defined(__SANITIZE_ADDRESS__)
   CHECK_ERROR(first([](const Tensor& x) {
                 const double factor = static_cast<double>(x.numel());
                 return eagerly([&](const Tensor& in) { return in * factor; }, x);
@@ -173,7 +174,7 @@ GPU_TEST("backward goes through a region only by way of an autograd function") {
   const Tensor weight = signs(2).requires_grad_();
   const auto gradient_through = [&](const TensorBody& part) -> TensorBody {
     return [&, part](const Tensor& x) {
-      return torch::autograd::grad({part(x * weight).square().sum()}, {weight})[0];
+      return torch::autograd::grad({(part(x * weight) + weight).square().sum()}, {weight})[0];
     };
   };
   CHECK_ERROR(

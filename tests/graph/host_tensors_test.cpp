@@ -240,6 +240,16 @@ GPU_TEST("prepare and check take CPU examples of a body that uploads") {
               host_tensor, "[1]");
 }
 
+GPU_TEST("state that the first run makes is noticed where the inputs are on the CPU") {
+  Tensor total;
+  const auto body = [&](const Tensor& x) {
+    const Tensor y = x.cuda();
+    if (!total.defined()) total = at::zeros_like(y);
+    return total.add_(y) * 2;
+  };
+  CHECK_ERROR(reprise::capture(body, at::ones({8})), invalid_state, "first run");
+}
+
 GPU_TEST("a training step takes a batch from the CPU") {
   const Tensor weight = at::ones({8}, gpu()).requires_grad_();
   reprise::SGD optimizer{{weight}, torch::optim::SGDOptions{0.5}};

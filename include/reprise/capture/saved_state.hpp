@@ -91,6 +91,8 @@ class SavedState final : public Hooks {
   WarmUpGenerators generators;
   /// A run has made cuDNN's dropout state anew.
   bool reseeds_rnn = false;
+  /// As `Hooks::on_device`. It may throw, to end the run.
+  std::function<void(c10::Device)> watch_device;
 
  private:
   at::Generator stand_in_for(const at::Generator& source) override {
@@ -116,6 +118,9 @@ class SavedState final : public Hooks {
   std::optional<Obstacle> end_step(Step& /*step*/) override {
     order_before_default_stream();
     return std::nullopt;
+  }
+  void on_device(c10::Device where) override {
+    if (watch_device) watch_device(where);
   }
   void on_product(const Step& /*step*/) override { context_->on_product(); }
 

@@ -33,7 +33,8 @@ template <class In, class F>
     const auto flat = detail::attempt(Errc::invalid_argument, "the check failed",
                                       [&] { return detail::flat_of(example); });
     if (!flat) return {flat.error()};
-    return detail::find_obstacles(*detail::make_body<In>(std::move(body)), *flat, std::move(options));
+    return detail::find_obstacles(*detail::make_body<In>(std::move(body)), *flat,
+                                  std::move(options));
   } else {
     return {};
   }

@@ -9,6 +9,21 @@
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise {
+namespace detail {
+
+/// None where its padding, which may hold anything, cannot be cleared.
+template <class F>
+std::string_view bytes_of([[maybe_unused]] F& closure) {
+#if __has_builtin(__builtin_clear_padding) && !defined(__CUDACC__)
+  if constexpr (std::is_trivially_copyable_v<F>) {
+    __builtin_clear_padding(&closure);
+    return {reinterpret_cast<const char*>(&closure), sizeof(F)};
+  }
+#endif
+  return {};
+}
+
+}  // namespace detail
 
 /// For a body: `region(in)` runs on the host in every call, between two segments of the graph, and
 /// may wait for the device. Its results must keep their shapes. A graph calls its own copy of
@@ -24,9 +39,7 @@ auto eagerly(F region, const In& in) {
     const auto run = [kept, extents = flat.extents](detail::Tensors inputs) {
       return detail::invoke_flat<In>(*kept, inputs, extents);
     };
-    const std::size_t size = std::has_unique_object_representations_v<F> ? sizeof(F) : 0;
-    const std::string_view closure{reinterpret_cast<const char*>(kept.get()), size};
-    return detail::unflatten<Out>(detail::run_region({run, closure}, flat));
+    return detail::unflatten<Out>(detail::run_region({run, detail::bytes_of(*kept)}, flat));
   }
 }
 

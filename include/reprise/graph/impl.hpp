@@ -53,15 +53,21 @@ REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
                                                CaptureOptions options) {
   std::vector<Obstacle> obstacles;
   try {
-    const c10::Device device = device_for(body, example, options);
-    const Signature signature = signature_of("input", example, body.input_paths, device);
-    if (device.is_cuda()) compile_ahead(device);
     options.overlap = Overlap::off;
     options.fuse = false;
-    WarmUp warm_up{open_context(device), body, options};
-    obstacles = warm_up.settle({signature, example});
-    if (obstacles.empty() && device.is_cuda())
-      capture_graph(warm_up, {signature, example}, nullptr);
+    std::optional<c10::Device> device = device_for(example);
+    if (device->is_cpu()) {
+      const Signature signature = signature_of("input", example, body.input_paths, c10::kCPU);
+      WarmUp warm_up{open_context(c10::kCPU), body, options};
+      device = until_gpu(warm_up, /*forward_only=*/false,
+                         [&] { obstacles = warm_up.settle({signature, example}); });
+    }
+    if (device) {
+      const Signature signature = signature_to_capture(example, body.input_paths, *device);
+      WarmUp warm_up{open_context(*device), body, options};
+      obstacles = warm_up.settle({signature, example});
+      if (obstacles.empty()) capture_graph(warm_up, {signature, example}, nullptr);
+    }
   } catch (...) {
     return {current_error(Errc::capture_failed, "the check failed")};
   }

@@ -28,9 +28,16 @@ inline Bundled intercepted(std::shared_ptr<Interceptor> interceptor,
 
 class FastForward final : public Interceptor {
  public:
-  /// `lend` gives the tensor that an operand of the `steps` stands for.
-  FastForward(c10::ArrayRef<Shortcut> steps, std::function<at::Tensor(const at::Tensor&)> lend)
-      : steps_(steps), lend_(std::move(lend)) {}
+  /// `lend` gives the tensor that an operand of the `steps` stands for. `leaves` are all that they
+  /// may have a gradient for.
+  FastForward(c10::ArrayRef<Shortcut> steps, std::function<at::Tensor(const at::Tensor&)> lend,
+              c10::ArrayRef<at::Tensor> leaves)
+      : steps_(steps),
+        lend_(std::move(lend)),
+        history_(refusing_node(
+            "reprise: the body runs backward after a guard, but did not in the call that was "
+            "captured; capture with an example that does",
+            leaves)) {}
 
   [[nodiscard]] bool has_caught_up() const { return steps_.empty(); }
 
@@ -80,7 +87,7 @@ class FastForward final : public Interceptor {
       at::Tensor result = lend_(operand);
       if (step.tracked && at::GradMode::is_enabled() && !result.is_inference() &&
           (result.is_floating_point() || result.is_complex())) {
-        forbid_backward({&result});
+        set_gradient_function(result, history_);
       }
       return result;
     });
@@ -88,6 +95,7 @@ class FastForward final : public Interceptor {
 
   c10::ArrayRef<Shortcut> steps_;
   std::function<at::Tensor(const at::Tensor&)> lend_;
+  NodePointer history_;
 };
 
 /// For a call that was undone after some of its regions had run: they give what they gave.

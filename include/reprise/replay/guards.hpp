@@ -40,9 +40,12 @@ inline constexpr std::size_t cheap_to_save = std::size_t{4} << 20U;
   const bool plain = !unseen && !padded && !forked && !captured.backward && !captured.windows &&
                      !captured.rnn_dropout && !any_fused(captured.steps) &&
                      std::ranges::none_of(eager.buffers, is_leftover);
-  const auto possible = static_cast<std::size_t>(
-      std::ranges::find_if(captured.shortcuts, [](auto& step) { return !step.possible; }) -
-      captured.shortcuts.begin());
+  const auto first_step = [&](auto test) {
+    return static_cast<std::size_t>(std::ranges::find_if(captured.shortcuts, test) -
+                                    captured.shortcuts.begin());
+  };
+  const std::size_t possible = first_step([](const Shortcut& step) { return !step.possible; });
+  const std::size_t tracked = first_step([](const Shortcut& step) { return step.tracked; });
 
   Exits exits;
   std::optional<std::size_t> last_guard;
@@ -52,7 +55,11 @@ inline constexpr std::size_t cheap_to_save = std::size_t{4} << 20U;
     const BreakCall& call = breaks[i];
     // A region that has run is passed over, and not run again.
     const std::size_t step = call.step + (call.kind == BreakKind::region ? 1 : 0);
-    exits.resumable.push_back(plain && step <= possible && (call.restartable || step > call.step));
+    // The other side of a branch may run backward, for which a graph leaves no history.
+    const bool branches =
+        std::ranges::any_of(call.returned.values, [](auto& x) { return x.isScalar(); });
+    exits.resumable.push_back(plain && step <= possible && (call.restartable || step > call.step) &&
+                              (!branches || step <= tracked));
     repeatable = repeatable && !call.has_effects;
     if (repeatable) exits.undoable = i + 1;
     if (!call.guarded) continue;

@@ -38,6 +38,11 @@ class Segments {
                              .make_tensor(),
                          at::empty(size, bytes));
     }
+    const bool tracked = std::ranges::any_of(shortcuts_, [](auto& step) { return step.tracked; });
+    for (const Buffer& buffer : record.buffers) {
+      if (tracked && buffer.origin == Origin::outside)
+        weights_.insert(weights_.end(), buffer.owners.begin(), buffer.owners.end());
+    }
     std::uint64_t route = host_.expected();
     trail_.push_back(route);
     for (const BreakCall& call : breaks_) {
@@ -157,12 +162,18 @@ class Segments {
       if (slot.kind == LeafKind::tensor && slot.requires_grad)
         inputs.back().set_requires_grad(true);
     }
+    Tensors leaves = inputs;
+    for (const WeakTensor& weight : weights_) {
+      if (auto alive = weight.lock()) leaves.emplace_back(std::move(alive));
+    }
     const bool has_run = call.kind == BreakKind::region && detour.route;
-    const auto forward = std::make_shared<FastForward>(
+    auto forward = std::make_shared<FastForward>(
         c10::ArrayRef<Shortcut>{shortcuts_}.slice(0, call.step + (has_run ? 1 : 0)),
-        [&](const at::Tensor& x) { return x.is_cpu() ? host_.lend(x) : loans.lend(x); });
+        [&](const at::Tensor& x) { return x.is_cpu() ? host_.lend(x) : loans.lend(x); },
+        std::exchange(leaves, {}));
     Bundled out = intercepted(forward, [&] { return body.run(inputs, in.extents); });
     if (!forward->has_caught_up()) FastForward::stray("its end");
+    forward.reset();
 
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (in.leaves[i].kind != LeafKind::tensor) continue;
@@ -262,6 +273,8 @@ class Segments {
   std::vector<BreakCall> breaks_;
   std::vector<Shortcut> shortcuts_;
   Exits exits_;
+  /// The outside tensors, if some step that may be passed over has a gradient function.
+  std::vector<WeakTensor> weights_;
   std::vector<std::uint64_t> trail_;
   Doubt doubt_;
   /// Where the latest miss was; none for the inputs.

@@ -24,8 +24,6 @@ inline std::optional<at::ScalarType> autocast_mode() {
   return at::autocast::get_autocast_dtype(at::kCUDA);
 }
 
-inline c10::Device current_gpu() { return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice(); }
-
 /// Where the `Value`s of a call go: to its first tensor that is not on the CPU. Without any tensor
 /// that is the current GPU, if there is one. The body runs there too, unless it uploads its inputs.
 inline c10::Device device_for(const Flat& in) {
@@ -36,7 +34,7 @@ inline c10::Device device_for(const Flat& in) {
     any = true;
   }
   if (any || !at::hasCUDA()) return c10::kCPU;
-  return current_gpu();
+  return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
 }
 
 /// Dense strides for `sizes`, in the memory format of `like`.

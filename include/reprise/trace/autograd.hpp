@@ -81,17 +81,27 @@ inline void bump_version(const at::Tensor& tensor) {
   if (impl->version_counter().enabled()) impl->bump_version();
 }
 
-/// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
-inline void forbid_backward(
-    c10::ArrayRef<const at::Tensor*> outputs,
-    const char* message =
-        "reprise: cannot run backward through the output of a replayed graph; call backward inside "
-        "the captured body (see reprise::train_step), or detach() the output") {
-  if (outputs.empty()) return;
-  const NodePointer node = make_node<torch::autograd::Error>(message);
-  for (const at::Tensor* output : outputs) {
-    torch::autograd::impl::set_gradient_edge(*output, {node, node->add_input_metadata(*output)});
+/// A node that throws `message` in a backward pass. One that asks for certain gradients runs it
+/// only if those are among its `sources`, or lie behind them.
+inline NodePointer refusing_node(const char* message, c10::ArrayRef<at::Tensor> sources = {}) {
+  torch::autograd::edge_list edges;
+  for (const at::Tensor& source : sources) {
+    if (source.requires_grad()) edges.push_back(torch::autograd::impl::gradient_edge(source));
   }
+  return make_node<torch::autograd::Error>(message, std::move(edges));
+}
+
+inline void set_gradient_function(const at::Tensor& tensor, const NodePointer& node) {
+  torch::autograd::impl::set_gradient_edge(tensor, {node, node->add_input_metadata(tensor)});
+}
+
+/// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
+inline void forbid_backward(c10::ArrayRef<const at::Tensor*> outputs) {
+  if (outputs.empty()) return;
+  const NodePointer node = refusing_node(
+      "reprise: cannot run backward through the output of a replayed graph; call backward inside "
+      "the captured body (see reprise::train_step), or detach() the output");
+  for (const at::Tensor* output : outputs) set_gradient_function(*output, node);
 }
 
 }  // namespace reprise::detail

@@ -72,7 +72,9 @@ class BreakRecorder : public RecordBuilder {
     Bundled out = unboxed_results(stack);
     const BreakCall& call = record_.breaks.back();
     for (std::size_t i = 0; !real && i < call.tracked.size(); ++i) {
-      if (call.tracked[i]) forbid_backward({&out.tensors[i]}, region_backward_message);
+      if (call.tracked[i])
+        set_gradient_function(out.tensors[i],
+                              refusing_node(region_backward_message, out.tensors[i]));
     }
     end_shortcut(frame, region_schema(), {}, stack);
     return out;
@@ -304,7 +306,7 @@ class BreakRecorder : public RecordBuilder {
     for (std::size_t i = 0; i < produced.size(); ++i) {
       const auto& [tensor, fresh] = produced[i];
       const HostSlot* slot = tensor.is_cpu() && !device_.is_cpu()
-                                 ? adopt(frame, tensor, call.subject, download, fresh)
+                                 ? adopt(frame, tensor, call, download, fresh)
                                  : nullptr;
       const bool integers = slot != nullptr && slot->integral;
       if (!capturing()) {
@@ -389,7 +391,7 @@ class BreakRecorder : public RecordBuilder {
       out = region.run(unboxed(arguments));
       for (at::Tensor& result : out.tensors) {
         call.tracked.push_back(result.defined() && result.requires_grad());
-        if (result.defined()) result = (real ? result : result.detach()).clone();
+        if (result.defined()) result = result.clone();
       }
     }
     const bool in_place = std::ranges::count(out.kinds, LeafKind::in_place) > 0;
@@ -435,7 +437,7 @@ class BreakRecorder : public RecordBuilder {
       at::Tensor& now = tensors[tensors.size() - i];
       if (same_bits(then, now)) continue;
       call.repeatable = false;
-      now.copy_(then);
+      now.detach().copy_(then);
     }
   }
 
@@ -461,14 +463,16 @@ class BreakRecorder : public RecordBuilder {
   }
 
   /// Makes host memory that a break has written a slot, unless it is outside memory.
-  const HostSlot* adopt(Frame& frame, const at::Tensor& tensor, const std::string& origin,
+  const HostSlot* adopt(Frame& frame, const at::Tensor& tensor, const BreakCall& call,
                         const std::string& download, bool fresh) {
     Buffer& buffer = record_.buffers[buffer_index_.enter(tensor, Origin::local, frame.step.name,
                                                          record_.steps.size())];
     if (buffer.origin == Origin::outside) return nullptr;
     if (!buffer.slot) {
-      HostSlot& slot = make_slot(buffer, tensor, origin);
-      if (capturing() && !fresh && !buffer.scratch) slot.initial = host_bytes(buffer.range);
+      HostSlot& slot = make_slot(buffer, tensor, call.subject);
+      const bool replaced =
+          fresh || (call.name == "aten::copy_" && tensor.nbytes() == buffer.range.size());
+      if (capturing() && !replaced) slot.initial = host_bytes(buffer.range);
       frame.adopts |= buffer.identity != record_.steps.size();
     }
     HostSlot& slot = record_.hosts[*buffer.slot];

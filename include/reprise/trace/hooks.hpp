@@ -42,6 +42,8 @@ class Hooks {
   virtual void begin_call(const Step& /*step*/, const std::shared_ptr<Call>& /*call*/,
                           bool /*view*/) {}
   virtual void end_call(const Step& /*step*/, const c10::ArrayRef<c10::IValue>* /*results*/) {}
+  /// In a run that is judged on the CPU, an operator is about to run on that device.
+  virtual void on_device(c10::Device /*where*/) {}
   /// Ends a segment of the graph.
   virtual void cut() {}
   /// A copy of the CPU tensor `values` on the device, for as long as the graph lives. Undefined if

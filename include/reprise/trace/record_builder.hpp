@@ -130,6 +130,8 @@ class RecordBuilder : public Interceptor {
     bool drew = false;
     /// A break has written to host memory of an earlier step.
     bool adopts = false;
+    /// The upload of a constant is under way, which may go through temporaries.
+    bool uploading = false;
   };
 
   [[nodiscard]] bool capturing() const { return on_obstacle_ != OnObstacle::note; }

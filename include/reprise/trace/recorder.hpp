@@ -192,7 +192,8 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
         if (device.is_cpu()) device = tensor.device();
       });
     }
-    return device.is_cuda() && !device.has_index() ? device_ : device;
+    if (!device.is_cuda() || device.has_index()) return device;
+    return device_.is_cuda() ? device_ : c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
   }
 
   /// Judges a `copy_` between host and device, whose `arguments` it may change. Tells whether it
@@ -202,7 +203,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
     const at::Tensor from = arguments[1].toTensor();
     const bool upload = from.is_cpu();
     if (to.is_cpu() == upload || to.numel() == 0 || !is_plain(to) || !is_plain(from) ||
-        (upload && frame.leaf != nullptr && frame.leaf->kind)) {
+        (upload && (frame.uploading || (frame.leaf != nullptr && frame.leaf->kind)))) {
       return false;
     }
     const at::Tensor& host = upload ? from : to;
@@ -228,6 +229,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
         done = true;
       } else if (upload) {
         frame.step.arguments.push_back({constant_argument, digest_values(from)});
+        frame.uploading = true;
         constant = hooks_->constant(from.detach().to(to.scalar_type()));
       }
     });
@@ -309,6 +311,9 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
     const std::size_t base = stack.size() - facts.parameters.size();
     const auto arguments = c10::ArrayRef<c10::IValue>(stack).slice(base);
     const c10::Device where = device_of(arguments);
+    if (device_.is_cpu()) hooks_->on_device(where);
+    const auto uploaded =
+        c10::make_scope_exit([&frame, outer = frame.uploading] { frame.uploading = outer; });
     CallScope call{*this, frame.step};
     if (hooks_->logs_calls()) call.begin([&] { return call_of(op, facts, arguments); }, facts.view);
     if (facts.barrier) frame.step.barrier = facts.name;
