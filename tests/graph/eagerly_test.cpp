@@ -58,6 +58,16 @@ TEST_CASE("a region must keep its shapes, and must not refer to the body's own v
 #endif
 }
 
+TEST_CASE("a region cannot hand a number to later operators through a variable") {
+  float sum = 0;
+  const auto body = [&](const Tensor& x) {
+    eagerly([&](const Tensor& in) { sum = in.sum().item<float>(); }, x);
+    return x * sum;
+  };
+  CHECK_ERROR(reprise::check(body, at::ones({4})).at(0), host_value_changes, "mul",
+              "return it as a tensor");
+}
+
 #if REPRISE_HAS_CUDA
 using test::captured;
 using test::check_like_twin;
@@ -123,6 +133,15 @@ GPU_TEST("a region's writes and draws take their place among the graph's") {
   check_like_twin(reprise::graphed<Tensor>(body_on(state), {.recheck = 2}), body_on(twin),
                   {signs(0), signs(3), signs(5), signs(1)});
   CHECK(same(state, twin));
+}
+
+GPU_TEST("later operators see what a region has written to an outside CPU tensor") {
+  const Tensor buffer = at::zeros({2});
+  const auto body = [&](const Tensor& x) {
+    eagerly([&](const Tensor& in) { *buffer.data_ptr<float>() = in.sum().item<float>(); }, x);
+    return x.view({4, 2}) + buffer.to(x.device()) * buffer[0];
+  };
+  check_like_twin(captured(body, signs(3)), body, {signs(1), signs(6)});
 }
 
 GPU_TEST("a region that throws or changes its shapes gives an error, and the graph goes on") {

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,10 +8,9 @@
 
 #include "reprise/cache/any_graphed.hpp"
 #include "reprise/cache/eager.hpp"
-#include "reprise/cache/eager_gate.hpp"
 #include "reprise/cache/fallback.hpp"
 #include "reprise/cache/host_calls.hpp"
-#include "reprise/cache/key.hpp"
+#include "reprise/cache/instances.hpp"
 #include "reprise/cache/recheck.hpp"
 #include "reprise/cache/request.hpp"
 #include "reprise/cache/settings.hpp"
@@ -34,7 +31,7 @@ class GraphCache final : public AnyGraphed {
     if (bad_options_) throw Exception{*bad_options_};
     Bundled out;
     Request request{in, out, is_call, device_for(in)};
-    EagerGate::Call call{gate_};
+    EagerGate::Call call{instances_.gate};
     request.from_host = request.device.is_cpu();
     if (request.from_host) request.device = host_calls_.gpu().value_or(request.device);
     // Inside a capture the body may be this very object's, whose locks are held.
@@ -84,24 +81,11 @@ class GraphCache final : public AnyGraphed {
   void clear() override {
     const std::scoped_lock lock{mutex_};
     // The call that this one interrupts may be using a graph.
-    clear_due_ = EagerGate::Call{gate_}.interrupts() && options_.enabled;
+    clear_due_ = EagerGate::Call{instances_.gate}.interrupts() && options_.enabled;
     if (!clear_due_) forget();
   }
 
  private:
-  /// The graphs whose calls take turns. Its lock is held while one of them is enqueued.
-  struct Instance {
-    std::mutex mutex;
-    SharedPool pool;
-  };
-
-  /// The locks of one call. A replay gives up the first before it launches.
-  struct Turn {
-    std::unique_lock<std::recursive_mutex> table;
-    Instance* instance = nullptr;
-    std::unique_lock<std::mutex> launch{};
-  };
-
   enum class Outcome : std::uint8_t { served, eager, again };
 
   void call_on_gpu(Request& request, EagerGate::Call& call, bool replayable,
@@ -116,9 +100,8 @@ class GraphCache final : public AnyGraphed {
       }
     }
     Turn turn{std::unique_lock{mutex_}};
-    const std::size_t index = instance_of_stream_.find(request.device, options_.instances);
+    const std::size_t index = instances_.choose(turn, request.device, options_.instances);
     request.key.append({0, request.device.index(), static_cast<std::int64_t>(index)});
-    turn.instance = &instances_[{index, request.device.index()}];
     resume(turn);
     if (has_routes_ && replayable && request.is_call) choose_route(request);
     LaunchOrder& order = *turn.instance->pool.order;
@@ -135,7 +118,7 @@ class GraphCache final : public AnyGraphed {
     if (outcome == Outcome::served || !request.is_call) return;
 
     if (!turn.table) resume(turn);
-    if (stateful_) wait_for_launches(turn);
+    if (instances_.stateful) instances_.wait_for_launches(turn);
     order.join(request.device);
     call.begin_eager();
     turn.launch.unlock();
@@ -158,30 +141,7 @@ class GraphCache final : public AnyGraphed {
     turn.launch = {};
     if (!turn.table) turn.table.lock();
     if (std::exchange(clear_due_, false)) forget();
-    // Calls that write the same state must not be enqueued at the same time.
-    if (stateful_ && !gate_.close(std::chrono::seconds{10})) {
-      raise(Errc::invalid_state,
-            "an eager call of this Graphed has kept this one waiting for ten seconds; a body that "
-            "writes state must not wait for another thread's call of its own Graphed");
-    }
-    turn.launch = std::unique_lock{turn.instance->mutex};
-  }
-
-  /// Until the other instances have enqueued their replays. No more begin during this turn.
-  void wait_for_launches(const Turn& turn) {
-    for (auto& [name, other] : instances_) {
-      if (&other == turn.instance) continue;
-      const std::scoped_lock done{other.mutex};
-    }
-  }
-
-  /// Waits for all calls, which a warm-up would roll back. False if an eager one does not return.
-  [[nodiscard]] EagerGate::Closed quiesce(const Turn& turn) {
-    EagerGate::Closed closed = gate_.close(std::chrono::seconds{1});
-    if (!closed) return closed;
-    wait_for_launches(turn);
-    for (auto& [name, instance] : instances_) instance.pool.order->drain();
-    return closed;
+    instances_.take_turn(turn);
   }
 
   void forget() {
@@ -201,7 +161,7 @@ class GraphCache final : public AnyGraphed {
 
     Executable& graph = *entry->graph;
     const auto judge_strides = [&]() -> std::optional<bool> {
-      const EagerGate::Closed alone = quiesce(turn);
+      const EagerGate::Closed alone = instances_.quiesce(turn);
       if (!alone) return std::nullopt;
       return strides_are_harmless(graph, *body_, request.in, options_.capture);
     };
@@ -214,7 +174,7 @@ class GraphCache final : public AnyGraphed {
     const bool due = !fresh && options_.recheck != 0 && entry->unchecked + 1 >= options_.recheck &&
                      right.emplace(std::try_to_lock).owns();
     if (!request.routes && !graph.trail().empty()) request.routes = table_.routes_of(request.key);
-    due ? wait_for_launches(turn) : turn.table.unlock();
+    due ? instances_.wait_for_launches(turn) : turn.table.unlock();
     std::optional<Detour> detour;
     try {
       due ? graph.admit(request.in) : void(detour = graph.call(request.in, request.out, cuts));
@@ -297,7 +257,7 @@ class GraphCache final : public AnyGraphed {
       case Response::capture:
         break;
     }
-    EagerGate::Closed alone = quiesce(turn);
+    EagerGate::Closed alone = instances_.quiesce(turn);
     if (!alone && request.is_call) return Outcome::eager;
     if (!alone)
       raise(Errc::invalid_state,
@@ -333,7 +293,7 @@ class GraphCache final : public AnyGraphed {
   Outcome add(Made made, Request& request, const SharedPool& pool,
               const std::shared_ptr<History>& history) {
     const Executable& graph = *made.graph;
-    stateful_ = stateful_ || graph.stateful;
+    instances_.stateful |= graph.stateful;
     table_.graphs[request.key] = std::make_shared<CachedGraph>(CachedGraph{
         std::move(made.graph), history, std::move(made.outline),
         graph.shares_pool ? &pool : nullptr,
@@ -360,7 +320,7 @@ class GraphCache final : public AnyGraphed {
   /// Serves the call eagerly, and learns from it whether the body can be captured.
   [[gnu::cold]] Outcome check_host_state(Request& request, const Turn& turn, History& history) {
     std::optional<RecordedCall> call;
-    wait_for_launches(turn);
+    instances_.wait_for_launches(turn);
     try {
       (void)signature_of("input", request.in, body_->input_paths, request.device);
       call.emplace(open_context(request.device), false,
@@ -414,14 +374,11 @@ class GraphCache final : public AnyGraphed {
   std::atomic<std::uint64_t> compiled_for_ = 0;  ///< A bit for each device.
   /// Guards all below. Recursive, for a body that asks for `stats`.
   mutable std::recursive_mutex mutex_;
-  EagerGate gate_;
-  bool stateful_ = false;  ///< Some graph has written memory that outlasts a call.
   bool clear_due_ = false;
   bool has_routes_ = false;  ///< Some call has gone from one graph to another.
   GraphedStats stats_;
-  InstanceOfStream instance_of_stream_;
   FallbackNotices notices_;
-  std::map<std::pair<std::size_t, c10::DeviceIndex>, Instance> instances_;
+  Instances instances_;
   GraphTable table_;
 };
 

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/capture/captured_copies.hpp"
+#include "reprise/capture/draw_positions.hpp"
 #include "reprise/capture/example.hpp"
 #include "reprise/capture/freezer.hpp"
 #include "reprise/capture/reuse.hpp"
@@ -57,6 +59,7 @@ class CapturedRun final : public Hooks {
     recorder_->allowances = options.allowances;
     if (!options.shared) inputs_ = example.copy();
     capture_.emplace(*pool_);
+    positions_.emplace(*capture_);
     id_ = capture_info(capture_->stream()).id;
     if (options.freeze != nullptr) freezer_.emplace(*options.freeze, *capture_);
     lanes_.emplace(pool_->lanes);
@@ -86,7 +89,8 @@ class CapturedRun final : public Hooks {
     recorder_->add_outputs(outputs);
     Tensors host_outputs;
     for (const at::Tensor& output : outputs.tensors)
-      host_outputs.push_back(output.is_cpu() ? recorder_->operand_for(output) : at::Tensor{});
+      host_outputs.push_back(output.is_cpu() ? recorder_->hosts().operand_for(output)
+                                             : at::Tensor{});
     if (recorder_->script == nullptr) require_on_device(output_signature);
     Record record = stop_recording();
     require_inputs_intact(*signature_, inputs_);
@@ -95,9 +99,7 @@ class CapturedRun final : public Hooks {
     }
     for (const c10::Stream stream : record.streams) join(c10::cuda::CUDAStream{stream});
     const bool intact = capture_info(capture_->stream()).status == cudaStreamCaptureStatusActive;
-    if (intact) {
-      for (const auto& [source, start] : starts_) begin_draw(source);
-    }
+    if (intact) positions_->finish();
     std::vector<Draw> draws = intact ? capture_->take_draws() : std::vector<Draw>{};
     auto [graph, status] = capture_->close();
     if (status == cudaErrorStreamCaptureUnjoined) {
@@ -111,7 +113,7 @@ class CapturedRun final : public Hooks {
     }
     for (at::Tensor& output : outputs.tensors) output = output.detach();
     record.keep_alive.push_back(capture_->keep_alive());
-    record.keep_alive.push_back(upload_constants());
+    record.keep_alive.push_back(constants_.upload());
     Graph numbered{std::move(graph)};
     for (cudaGraphNode_t node : cuts_) numbered.cuts.push_back(numbered.id_of(node));
     if (!cuts_.empty() && !numbered.editable()) {
@@ -140,7 +142,7 @@ class CapturedRun final : public Hooks {
             std::move(numbered),
             std::move(attribution),
             std::move(program),
-            std::move(positions_),
+            std::move(positions_->cuts),
             std::move(host_outputs)};
   }
 
@@ -191,79 +193,25 @@ class CapturedRun final : public Hooks {
     if (is_ours(capture_info(branch))) order_streams(branch, capture_->stream());
   }
 
-  /// In a capture, `get_state` and `set_state` use a second offset of the generator, which eager
-  /// draws leave alone. It is kept in step with the stand-in's, so the body can go back to a draw.
-  void begin_draw(const at::Generator& source) override {
-    const std::uint64_t now = capture_->position(source);
-    const std::uint64_t start = start_of(source, now);
-    if (now < start) {
-      raise(Errc::host_value_changes,
-            "the body sets a generator to a state from before the call; a replay would not, so do "
-            "that before each call instead");
-    }
-    capture_->seek(capture_->stand_in_for(source), now - start);
-  }
-
+  void begin_draw(const at::Generator& source) override { positions_->begin_draw(source); }
   void end_draw(const at::Generator& source) override {
-    std::uint64_t& start = start_of(source, 0);
-    const std::uint64_t now = start + capture_->position(capture_->stand_in_for(source));
-    capture_->seek(source, now);
-    // After a reseeding, the first recurrent network takes a seed from between two draws.
-    if (recorder_->record().rnn_dropout && source == default_generator(signature_->device) &&
-        !std::exchange(met_rnn_, true)) {
-      capture_->split(source);
-      start = now;
-    }
+    positions_->end_draw(source, recorder_->record().rnn_dropout.has_value());
   }
 
-  std::uint64_t& start_of(const at::Generator& source, std::uint64_t otherwise) {
-    for (auto& [known, start] : starts_) {
-      if (known == source) return start;
-    }
-    return starts_.emplace_back(source, otherwise).second;
-  }
-
-  /// libtorch would note the capture stream in the buffer's books. Whoever frees the buffer then
-  /// records an event there, which fails if any capture is under way.
   bool copy_pinned(const at::Tensor& to, const at::Tensor& from) override {
-    if (to.dtype() != from.dtype() || to.sizes() != from.sizes() ||
-        !(to.strides() == from.strides() || (to.is_contiguous() && from.is_contiguous())) ||
-        !to.is_non_overlapping_and_dense() || to.is_conj() != from.is_conj() ||
-        to.is_neg() != from.is_neg() ||
-        (at::GradMode::is_enabled() && (to.requires_grad() || from.requires_grad()))) {
-      return false;
-    }
-    check_cuda(cudaMemcpyAsync(to.data_ptr(), from.const_data_ptr(), to.nbytes(), cudaMemcpyDefault,
-                               c10::cuda::getCurrentCUDAStream(signature_->device.index())),
-               "copy pinned memory");
-    if (!to.is_inference()) to.unsafeGetTensorImpl()->bump_version();
-    return true;
+    return capture_pinned_copy(to, from);
+  }
+  at::Tensor constant(const at::Tensor& values) override {
+    return constants_.add(values, *capture_);
   }
 
   void cut() override {
     cuts_.push_back(capture_empty_node(open_[std::this_thread::get_id()].stream));
-    positions_.push_back(capture_->positions());
+    positions_->cuts.push_back(capture_->positions());
   }
 
   [[nodiscard]] bool is_broken() const override {
     return capture_info(capture_->stream()).status == cudaStreamCaptureStatusInvalidated;
-  }
-
-  /// It lies outside the pool, which other graphs overwrite, and is filled after the capture.
-  at::Tensor constant(const at::Tensor& values) override {
-    const c10::InferenceMode ordinary{false};
-    const std::thread::id before = capture_->aside.exchange(std::this_thread::get_id());
-    const auto back = c10::make_scope_exit([&] { capture_->aside = before; });
-    return constants_.emplace_back(at::empty_like(values, signature_->device), values.clone())
-        .first;
-  }
-
-  std::shared_ptr<const void> upload_constants() {
-    const c10::cuda::CUDAStreamGuard on_stream{callers_};
-    const auto uploaded = std::make_shared<std::vector<at::Tensor>>();
-    for (auto& [copy, values] : std::exchange(constants_, {}))
-      uploaded->push_back(copy.copy_(values));
-    return uploaded;
   }
 
   void on_block(const BlockEvent& event) {
@@ -408,8 +356,7 @@ class CapturedRun final : public Hooks {
   std::optional<std::size_t> fusion_memory_;
   bool fast_;
   std::shared_ptr<Recorder> recorder_;
-  c10::cuda::CUDAStream callers_ = c10::cuda::getCurrentCUDAStream();
-  std::vector<std::pair<at::Tensor, at::Tensor>> constants_;  ///< Each with its values.
+  Constants constants_;
   std::optional<Freezer> freezer_;  // Its memory cannot be freed until the capture has ended.
   std::optional<StreamCapture> capture_;
   unsigned long long id_ = 0;
@@ -418,11 +365,8 @@ class CapturedRun final : public Hooks {
   HeldBlocks held_;
   std::map<std::thread::id, Open> open_;
   std::vector<Frontiers> spans_;  ///< One for each step.
-  /// For each generator, the position that its stand-in's first draw stands for.
-  std::vector<std::pair<at::Generator, std::uint64_t>> starts_;
-  bool met_rnn_ = false;
+  std::optional<DrawPositions> positions_;
   std::vector<cudaGraphNode_t> cuts_;
-  std::vector<std::vector<std::uint64_t>> positions_;  ///< Of the draws, at each of those.
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;
   std::vector<BlockEvent> freed_;  ///< Since the current step began.

@@ -53,6 +53,7 @@ class WarmUp {
       first_run_stands_ = obstacles.empty();
       obstacles.push_back(Obstacle::of(*error));
     }
+    if (obstacles.empty()) obstacles = leaks_of_regions(example);
     return obstacles.empty() && withdraw_allowance(example) ? settle(example) : obstacles;
   }
 
@@ -139,6 +140,23 @@ class WarmUp {
     auto recorder = std::make_shared<Recorder>(context_->device(), state_, OnObstacle::note);
     recorder->allowances = allowances;
     return recorder;
+  }
+
+  /// What a region hands to the rest of the body through host variables is the same in each run on
+  /// one example, so it takes another to show.
+  std::vector<Obstacle> leaks_of_regions(Example example) {
+    const Record& record = last_->record;
+    if (std::ranges::count(record.breaks, BreakKind::region, &BreakCall::kind) == 0) return {};
+    const VariedCall other{example.values};
+    const auto run = attempt(Errc::body_threw, "", [&] {
+      return run_under(new_recorder(), {example.signature, other.flat}, false);
+    });
+    const std::vector<Error> changes =
+        run ? differences(outline_of(record, 0), outline_of((*run)->record, 0))
+            : std::vector<Error>{};
+    if (changes.empty()) return {};
+    return {{Errc::host_value_changes, "with other inputs, " + changes.front().message(),
+             "if that comes from reprise::eagerly, have the region return it as a tensor"}};
   }
 
   /// Where the last run has done without a number from the device, shows that the body does not

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/record_function.h>
 #include <c10/cuda/CUDAGuard.h>
 
@@ -16,9 +15,9 @@
 #include "reprise/replay/draws.hpp"
 #include "reprise/replay/frozen.hpp"
 #include "reprise/replay/memory_nodes.hpp"
+#include "reprise/replay/outputs.hpp"
 #include "reprise/replay/segments.hpp"
 #include "reprise/trace/attribution.hpp"
-#include "reprise/trace/autograd.hpp"
 #include "reprise/trace/dot.hpp"
 #include "reprise/trace/liveness.hpp"
 
@@ -178,8 +177,8 @@ class CudaExecutable final : public Executable {
       }
       if (slot.host) continue;
       const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
-      out[i] = whole ? allocate(slot.sizes, slot.strides, slot.dtype)
-                     : allocate_like(output_buffers[i], (*cuts)[i]);
+      out[i] = whole ? new_output(slot.sizes, slot.strides, slot.dtype)
+                     : new_output_like(output_buffers[i], (*cuts)[i]);
       copies_->outputs.add({&out[i], &output_buffers[i]});
     }
     const bool direct = direct_ && !set_aside_ && direct_->serves(*this, in, out);
@@ -200,7 +199,8 @@ class CudaExecutable final : public Executable {
   }
 
   void guard_gradients(const Flat& in, const Tensors& out) const override {
-    if (at::GradMode::is_enabled()) guard_each(in, [&](std::size_t i) { return &out[i]; });
+    if (at::GradMode::is_enabled())
+      guard_outputs(output, hid_gradients_, in, [&](std::size_t i) { return &out[i]; });
   }
 
   std::optional<Detour> call_into(const Flat& in, const Flat& out) override {
@@ -217,7 +217,7 @@ class CudaExecutable final : public Executable {
     if (detour) return detour;
     for (const Leaf& leaf : out.leaves) bump_version(*leaf.tensor);
     if (!at::GradMode::is_enabled()) return std::nullopt;
-    guard_each(in, [&](std::size_t i) {
+    guard_outputs(output, hid_gradients_, in, [&](std::size_t i) {
       const at::Tensor* to = out.leaves[i].tensor;
       return to->is_view() ? &static_cast<const at::Tensor&>(to->_base()) : to;
     });
@@ -269,21 +269,6 @@ class CudaExecutable final : public Executable {
   std::optional<Segments> segments;
 
  private:
-  /// As `at::empty_strided`, without the dispatcher.
-  static at::Tensor allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                             at::ScalarType dtype) {
-    return at::detail::empty_strided_generic(sizes, strides, allocator::get(),
-                                             c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype);
-  }
-
-  /// With other sizes than `like`, in its memory format.
-  static at::Tensor allocate_like(const at::Tensor& like, c10::IntArrayRef sizes) {
-    const at::ScalarType dtype = like.scalar_type();
-    if (!like.is_contiguous()) return allocate(sizes, dense_strides(like, sizes), dtype);
-    return at::detail::empty_generic(sizes, allocator::get(),
-                                     c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype, {});
-  }
-
   [[gnu::cold]] void add_copy_nodes(Graph& graph, std::vector<std::string_view>& labels) {
     const CopyKernels* kernels = nullptr;
     try {
@@ -311,12 +296,6 @@ class CudaExecutable final : public Executable {
     for (const Precondition& precondition : preconditions_) {
       if (auto error = precondition()) throw Exception{*std::move(error)};
     }
-  }
-
-  /// For a CPU output that is to be read here. The body may have asked for it without blocking.
-  static const at::Tensor& arrived(const at::Tensor& result) {
-    c10::cuda::getCurrentCUDAStream().synchronize();
-    return result;
   }
 
   /// `take` is given each output that is on the CPU.
@@ -375,25 +354,6 @@ class CudaExecutable final : public Executable {
     }
     copies_->after();
     return std::nullopt;
-  }
-
-  /// Whether an eager call in grad mode would give output `i` a gradient function.
-  [[nodiscard]] bool is_differentiable(std::size_t i, bool input_requires_grad) const {
-    const Slot& slot = output.slots[i];
-    return slot.kind != LeafKind::in_place &&
-           (c10::isFloatingType(slot.dtype) || c10::isComplexType(slot.dtype)) &&
-           (slot.requires_grad || input_requires_grad || hid_gradients_);
-  }
-
-  void guard_each(const Flat& in, c10::function_ref<const at::Tensor*(std::size_t)> result) const {
-    const bool tracked = std::any_of(in.leaves.begin(), in.leaves.end(), [](const Leaf& leaf) {
-      return leaf.tensor != nullptr && leaf.tensor->requires_grad();
-    });
-    c10::SmallVector<const at::Tensor*, 8> results;
-    for (std::size_t i = 0; i < output.slots.size(); ++i) {
-      if (is_differentiable(i, tracked) && !result(i)->is_inference()) results.push_back(result(i));
-    }
-    forbid_backward(results);
   }
 
   std::shared_ptr<Pool> pool_;

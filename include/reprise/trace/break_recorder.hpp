@@ -4,20 +4,15 @@
 // it leaves them out, marks their places in the graph, and goes on with what they gave before.
 
 #include <algorithm>
-#include <cstring>
 #include <exception>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/compare.hpp"
 #include "reprise/trace/process.hpp"
 #include "reprise/trace/record_builder.hpp"
 
 namespace reprise::detail {
-
-/// How a sealed host tensor answers a request for its data. The slot's number follows.
-inline constexpr std::string_view sealed_message = "reprise: the body reads host slot ";
 
 /// The part of the `Recorder` that deals with breaks.
 class BreakRecorder : public RecordBuilder {
@@ -26,12 +21,11 @@ class BreakRecorder : public RecordBuilder {
 
   void add_input(const at::Tensor& tensor, LeafKind kind, std::size_t position) {
     const Origin origin = kind == LeafKind::in_place ? Origin::in_place : Origin::input;
-    Buffer& buffer =
-        record_
-            .buffers[buffer_index_.enter(tensor, origin, "the inputs", ~std::uint64_t{position})];
+    const auto index = buffer_index_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
+    Buffer& buffer = record_.buffers[index];
     buffer.from_value = kind == LeafKind::value && tensor.dtype() != at::kBool;
-    if (!tensor.is_cpu() || device_.is_cpu() || origin != Origin::input) return;
-    HostSlot& slot = make_slot(buffer, tensor, {});
+    if (!hosts_.is_host(tensor) || origin != Origin::input) return;
+    HostSlot& slot = hosts_.add(buffer, tensor, {}, allowances.exposed);
     slot.input = position;
     if (slot.exposed) slot.expected = digest_values(tensor);
     if (slot.integral && !capturing())
@@ -51,53 +45,11 @@ class BreakRecorder : public RecordBuilder {
     return true;
   }
 
-  Bundled on_region(const HostRegion& region, const Tensors& in) override {
-    if (finished_ || current_frame() != nullptr) return region.run(in);
-    Frame frame{*this, region_name};
-    frame.step.barrier = region_name;
-    Stack stack(in.begin(), in.end());
-    for_each_tensor_of(stack,
-                       [&](const at::Tensor& x) { note(frame, "input", x, Access::read, true); });
-    if (!capturing()) {
-      run_region(frame, region, stack);
-    } else if (const BreakCall* planned = earlier(region_name, 0)) {
-      BreakCall call = *planned;
-      call.run = [region](Stack& values) { values = boxed(region.run(unboxed(values))); };
-      call.modes = {};
-      stand_in(frame, std::move(call), stack, in.size());
-    } else {
-      report(unplanned_region());
-    }
-
-    Bundled out = unboxed_results(stack);
-    const BreakCall& call = record_.breaks.back();
-    for (std::size_t i = 0; !real && i < call.tracked.size(); ++i) {
-      if (call.tracked[i])
-        set_gradient_function(out.tensors[i],
-                              refusing_node(region_backward_message, out.tensors[i]));
-    }
-    end_shortcut(frame, region_schema(), {}, stack);
-    return out;
-  }
-
-  /// What stands for `tensor` in a replay: the graph's memory, a place in a slot, the user's own
-  /// host memory, or a copy of a constant.
-  [[nodiscard]] at::Tensor operand_for(const at::Tensor& tensor) const {
-    if (!tensor.is_cpu()) return unowned(tensor);
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
-    const c10::InferenceMode ordinary{false};
-    const Buffer* buffer = buffer_index_.find(tensor);
-    const at::Tensor alias = alias_on(tensor.storage(), tensor);
-    return is_users(buffer) || (buffer != nullptr && buffer->slot) ? alias : with_own_bytes(alias);
-  }
-
   Allowances allowances;
   /// An earlier run on the same inputs. A captured run without one can have no breaks.
   const Record* script = nullptr;
   /// The run counts as a call, so nothing may be changed for a graph's sake.
   bool real = false;
-  /// The body's own variables lie below this in the stack.
-  const void* stack_top = nullptr;
 
  protected:
   /// Makes an operator the step's `leaf` while it lives, if it can be.
@@ -119,7 +71,9 @@ class BreakRecorder : public RecordBuilder {
       frame.leaves.push_back(facts.name.data());
       if (recorder.capturing()) call_.planned = recorder.earlier(facts.name, call_.occurrence);
       planned_ = call_.planned != nullptr;
-      if (!planned_ && recorder.uses_changing_host_data(facts, arguments)) {
+      bool changing = false;
+      recorder.hook([&] { changing = !planned_ && recorder.hosts_.are_used_by(facts, arguments); });
+      if (changing) {
         if (recorder.capturing()) recorder.report(unplanned_host_data(frame.step.name));
         call_.kind = BreakKind::host_data;
       }
@@ -188,10 +142,6 @@ class BreakRecorder : public RecordBuilder {
     return same ? &call : nullptr;
   }
 
-  [[nodiscard]] bool is_sealed(const at::Tensor& tensor) const {
-    return changes(tensor) && buffer_index_.find(tensor)->slot;
-  }
-
   [[nodiscard]] bool wants_shortcuts() const {
     return capturing() && script != nullptr && !script->breaks.empty();
   }
@@ -208,18 +158,11 @@ class BreakRecorder : public RecordBuilder {
         if (!skipped || !shortcut.possible) return;
         shortcut.returned = Returned::of(arguments, results, [&](const at::Tensor& result) {
           shortcut.tracked |= result.requires_grad();
-          return operand_for(result);
+          return hosts_.operand_for(result);
         });
       });
     }
     frame.close();
-  }
-
-  std::atomic<bool> finished_ = false;
-
- private:
-  static std::string subject_of(std::string_view step, std::string_view through) {
-    return step == through ? std::string{step} : c10::str(step, " (through ", through, ")");
   }
 
   BreakCall begin_break(const Frame& frame, BreakKind kind, std::string_view name) const {
@@ -232,42 +175,6 @@ class BreakRecorder : public RecordBuilder {
     return call;
   }
 
-  bool uses_changing_host_data(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) {
-    bool found = false;
-    hook([&] {
-      // The device itself follows a pinned buffer.
-      const bool lends = facts.base_name == "copy_" && arguments[2].toBool();
-      for (std::size_t i = 0; i < arguments.size(); ++i) {
-        for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-          if (!changes(tensor)) return;
-          found |= buffer_index_.find(tensor)->slot ||
-                   (facts.parameters[i].access < Access::write && !(lends && tensor.is_pinned()));
-        });
-      }
-    });
-    return found;
-  }
-
-  void note_break(Frame& frame, const LeafCall& leaf, const Stack& arguments,
-                  c10::ArrayRef<c10::IValue> results, const std::exception_ptr& thrown) {
-    if (!are_ordinary(results)) return report(sync_obstacle(frame.step.name));
-    hook([&] {
-      BreakCall call = begin_break(frame, leaf.kind.value_or(BreakKind::wait), leaf.facts->name);
-      call.occurrence = leaf.occurrence;
-      call.thrown = thrown;
-      call.draws = leaf.facts->seeded || leaf.facts->base_name.empty();
-      for (std::size_t i = 0; i < arguments.size(); ++i) {
-        const bool written = leaf.facts->parameters[i].access >= Access::write;
-        for_each_tensor(arguments[i], [&](const at::Tensor&) { call.writes.push_back(written); });
-      }
-      call.returned = Returned::of(arguments, results, unowned);
-      call.guarded = thrown || std::ranges::count(call.returned.arguments, -1) > 0;
-      call.gives_real = std::ranges::any_of(
-          results, [](const c10::IValue& x) { return x.isDouble() || x.isComplexDouble(); });
-      enter_break(frame, std::move(call), arguments, results);
-    });
-  }
-
   /// What both kinds of run do once a break has its results.
   void enter_break(Frame& frame, BreakCall call, c10::ArrayRef<c10::IValue> arguments,
                    c10::ArrayRef<c10::IValue> results) {
@@ -278,17 +185,16 @@ class BreakRecorder : public RecordBuilder {
     for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
       const bool written = call.writes[position++];
       leaves_host |= !tensor.is_cpu();
-      if (!tensor.is_cpu() || device_.is_cpu()) return;
-      const Buffer* buffer = buffer_index_.find(tensor);
+      if (!hosts_.is_host(tensor)) return;
       if (written) produced.emplace_back(tensor, false);
-      if (buffer != nullptr && buffer->slot) {
-        if (download.empty()) download = record_.hosts[*buffer->slot].download;
+      if (const HostSlot* slot = hosts_.slot_of(tensor)) {
+        if (download.empty()) download = slot->download;
       } else if (!written) {
-        const bool followed = is_users(buffer);
-        if (followed)
-          frame.uploads.push_back(static_cast<std::uint32_t>(buffer - record_.buffers.data()));
+        const bool followed = hosts_.is_users(tensor);
+        if (followed) frame.uploads.push_back(touch(frame, tensor, Access::none, false));
         frame.step.arguments.push_back(
-            {followed ? pinned_argument : constant_argument, digest_values(tensor)});
+            {followed ? pinned_argument : constant_argument,
+             followed && hosts_.after_region ? 0 : digest_values(tensor)});
       }
     });
     for (std::size_t i = 0; i < results.size(); ++i) {
@@ -305,16 +211,15 @@ class BreakRecorder : public RecordBuilder {
     call.contents.resize(produced.size());
     for (std::size_t i = 0; i < produced.size(); ++i) {
       const auto& [tensor, fresh] = produced[i];
-      const HostSlot* slot = tensor.is_cpu() && !device_.is_cpu()
-                                 ? adopt(frame, tensor, call, download, fresh)
-                                 : nullptr;
+      HostSlot* slot = hosts_.is_host(tensor) ? adopt(frame, tensor, call, fresh) : nullptr;
+      if (slot != nullptr && !download.empty()) slot->download = download;
       const bool integers = slot != nullptr && slot->integral;
       if (!capturing()) {
         if (integers) record_.host_integers = mix(record_.host_integers, digest_values(tensor));
         if (!real && (integers || call.kind == BreakKind::region))
           call.contents[i] = tensor.detach().clone();
       } else if (slot != nullptr && slot->exposed && call.contents[i].defined()) {
-        call.exposed.push_back(operand_for(tensor).copy_(call.contents[i]));
+        call.exposed.push_back(hosts_.operand_for(tensor).copy_(call.contents[i]));
         call.guarded = true;
       }
     }
@@ -338,10 +243,11 @@ class BreakRecorder : public RecordBuilder {
       if (call.writes[position++]) touch(frame, tensor, Access::write, false);
     });
     call.restartable = !frame.drew && !writes_older_memory(frame);
+    // An empty `out` is about to be resized, and a replay has to start from an empty one too.
     Stack operands = arguments;
     {
-      const Unrecorded
-          unrecorded;  // But not a hook, whose allocations would pass for outside ones.
+      // Not a hook, whose allocations would pass for outside ones.
+      const Unrecorded unrecorded;
       for (c10::IValue& operand : operands) {
         operand = map_tensors(operand, [&](const at::Tensor& x) {
           return x.is_cpu() || x.numel() > 0 ? x : unowned(x);
@@ -364,81 +270,12 @@ class BreakRecorder : public RecordBuilder {
       if (call.cuts()) hooks_->cut();
       enter_break(frame, std::move(call), arguments, results);
       BreakCall& entered = record_.breaks.back();
-      const auto keep = [&](const at::Tensor& tensor) { return operand_for(tensor); };
+      const auto keep = [&](const at::Tensor& tensor) { return hosts_.operand_for(tensor); };
       for (const c10::IValue& operand : operands)
         entered.arguments.push_back(map_tensors(operand, keep));
       entered.returned = Returned::of(arguments, results, keep);
     });
     if (thrown) std::rethrow_exception(thrown);
-  }
-
-  /// An eager run's region. `stack` has its inputs, and is left with its results.
-  void run_region(Frame& frame, const HostRegion& region, Stack& stack) {
-    const Stack arguments = std::move(stack);
-    const std::size_t first_argument = frame.step.arguments.size();
-    const std::size_t first_buffer = record_.buffers.size();
-    const std::vector<std::uint32_t> given = frame.step.buffers;
-    BreakCall call = begin_break(frame, BreakKind::region, region_name);
-    Bundled out;
-    {
-      frame.in_region = true;
-      const auto leave = c10::make_scope_exit([&] {
-        frame.in_region = false;
-        frame.step.arguments.resize(first_argument);
-        for (std::size_t i = first_buffer; i < record_.buffers.size(); ++i)
-          record_.buffers[i].of_region = record_.buffers[i].origin == Origin::local;
-      });
-      out = region.run(unboxed(arguments));
-      for (at::Tensor& result : out.tensors) {
-        call.tracked.push_back(result.defined() && result.requires_grad());
-        if (result.defined()) result = result.clone();
-      }
-    }
-    const bool in_place = std::ranges::count(out.kinds, LeafKind::in_place) > 0;
-    stack = boxed(std::move(out));
-    const auto is_taken = [&](std::uint32_t index) {
-      const Buffer& buffer = record_.buffers[index];
-      return buffer.origin <= Origin::input && !buffer.of_region &&
-             std::ranges::count(given, index) == 0;
-    };
-    if (std::ranges::any_of(frame.step.buffers, is_taken) || points_into_body(region.closure))
-      report(region_takes_locals());
-    if (in_place || !are_ordinary(arguments) || !are_ordinary(stack)) {
-      report(region_of_other_tensors());
-      return record_.breaks.push_back(std::move(call));
-    }
-    note_results(frame, stack, true);
-
-    const BreakCall* before = earlier(region_name, 0);
-    const bool alike = before != nullptr && before->layout == outcome_of(stack);
-    if (before != nullptr && !alike) report(region_changes_shape());
-    hook([&] {
-      for_each_tensor_of(stack,
-                         [&](const at::Tensor& x) { buffer_index_.find(x)->of_region = false; });
-      for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
-        const auto hits = [&](Range range) { return range.overlaps(range_of(tensor)); };
-        call.writes.push_back(std::ranges::any_of(frame.step.writes, hits));
-      });
-      call.draws = true;
-      call.has_effects = frame.drew || writes_older_memory(frame);
-      call.returned = Returned::of({}, stack, unowned);
-      if (alike) repeat_results(call, *before, stack);
-      enter_break(frame, std::move(call), arguments, stack);
-    });
-  }
-
-  /// A region may give other values each time. Runs can be compared only if they get the same.
-  static void repeat_results(BreakCall& call, const BreakCall& before, const Stack& results) {
-    std::vector<at::Tensor> tensors;
-    for_each_tensor_of(results, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-    call.repeatable = before.repeatable;
-    for (std::size_t i = 1; i <= tensors.size(); ++i) {
-      const at::Tensor& then = *(before.contents.end() - static_cast<std::ptrdiff_t>(i));
-      at::Tensor& now = tensors[tensors.size() - i];
-      if (same_bits(then, now)) continue;
-      call.repeatable = false;
-      now.detach().copy_(then);
-    }
   }
 
   /// Whether the step has written memory that it did not allocate, and that a call could undo.
@@ -452,53 +289,43 @@ class BreakRecorder : public RecordBuilder {
     });
   }
 
-  [[nodiscard, gnu::noinline]] bool points_into_body(std::string_view closure) const {
-    const Range frames{address_of(__builtin_frame_address(0)), address_of(stack_top)};
-    for (std::uintptr_t word = 0; closure.size() >= sizeof word;
-         closure.remove_prefix(sizeof word)) {
-      std::memcpy(&word, closure.data(), sizeof word);
-      if (frames.overlaps({word, word + 1})) return true;
-    }
-    return false;
+ private:
+  static std::string subject_of(std::string_view step, std::string_view through) {
+    return step == through ? std::string{step} : c10::str(step, " (through ", through, ")");
+  }
+
+  void note_break(Frame& frame, const LeafCall& leaf, const Stack& arguments,
+                  c10::ArrayRef<c10::IValue> results, const std::exception_ptr& thrown) {
+    if (!are_ordinary(results)) return report(sync_obstacle(frame.step.name));
+    hook([&] {
+      BreakCall call = begin_break(frame, leaf.kind.value_or(BreakKind::wait), leaf.facts->name);
+      call.occurrence = leaf.occurrence;
+      call.thrown = thrown;
+      call.draws = leaf.facts->seeded || leaf.facts->base_name.empty();
+      for (std::size_t i = 0; i < arguments.size(); ++i) {
+        const bool written = leaf.facts->parameters[i].access >= Access::write;
+        for_each_tensor(arguments[i], [&](const at::Tensor&) { call.writes.push_back(written); });
+      }
+      call.returned = Returned::of(arguments, results, unowned);
+      call.guarded = thrown || std::ranges::count(call.returned.arguments, -1) > 0;
+      call.gives_real = std::ranges::any_of(
+          results, [](const c10::IValue& x) { return x.isDouble() || x.isComplexDouble(); });
+      enter_break(frame, std::move(call), arguments, results);
+    });
   }
 
   /// Makes host memory that a break has written a slot, unless it is outside memory.
-  const HostSlot* adopt(Frame& frame, const at::Tensor& tensor, const BreakCall& call,
-                        const std::string& download, bool fresh) {
-    Buffer& buffer = record_.buffers[buffer_index_.enter(tensor, Origin::local, frame.step.name,
-                                                         record_.steps.size())];
-    if (buffer.origin == Origin::outside) return nullptr;
-    if (!buffer.slot) {
-      HostSlot& slot = make_slot(buffer, tensor, call.subject);
-      const bool replaced =
-          fresh || (call.name == "aten::copy_" && tensor.nbytes() == buffer.range.size());
-      if (capturing() && !replaced) slot.initial = host_bytes(buffer.range);
-      frame.adopts |= buffer.identity != record_.steps.size();
-    }
-    HostSlot& slot = record_.hosts[*buffer.slot];
-    if (!download.empty()) slot.download = download;
+  HostSlot* adopt(Frame& frame, const at::Tensor& tensor, const BreakCall& call, bool fresh) {
+    const std::size_t step = record_.steps.size();
+    Buffer& buffer =
+        record_.buffers[buffer_index_.enter(tensor, Origin::local, frame.step.name, step)];
+    if (buffer.slot || buffer.origin == Origin::outside) return hosts_.slot_of(tensor);
+    HostSlot& slot = hosts_.add(buffer, tensor, call.subject, allowances.exposed);
+    const bool replaced =
+        fresh || (call.name == "aten::copy_" && tensor.nbytes() == buffer.range.size());
+    if (capturing() && !replaced) slot.initial = host_bytes(buffer.range);
+    frame.adopts |= buffer.identity != step;
     return &slot;
-  }
-
-  /// In a captured run its values are not there, so any look at them has to be noticed.
-  HostSlot& make_slot(Buffer& buffer, const at::Tensor& tensor, const std::string& origin) {
-    const std::size_t index = record_.hosts.size();
-    buffer.slot = index;
-    HostSlot& slot = record_.hosts.emplace_back(HostSlot{origin});
-    slot.integral = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
-    if (!capturing()) return slot;
-    slot.storage = tensor.storage();
-    slot.exposed = std::ranges::count(allowances.exposed, index) > 0;
-    if (!slot.exposed) {
-      slot.storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-          c10::str(sealed_message, index));
-    }
-    return slot;
-  }
-
-  /// Outside memory that will still be there for a replay.
-  static bool is_users(const Buffer* buffer) {
-    return buffer != nullptr && buffer->origin == Origin::outside && !buffer->borrowed;
   }
 };
 

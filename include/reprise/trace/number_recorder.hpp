@@ -10,7 +10,7 @@
 #include <limits>
 #include <optional>
 
-#include "reprise/trace/break_recorder.hpp"
+#include "reprise/trace/region_recorder.hpp"
 #include "reprise/trace/windows.hpp"
 
 namespace reprise::detail {
@@ -29,9 +29,9 @@ inline bool ends_clipping(c10::ArrayRef<Step> steps) {
 }
 
 /// The part of the `Recorder` that takes back such breaks.
-class NumberRecorder : public BreakRecorder {
+class NumberRecorder : public RegionRecorder {
  public:
-  using BreakRecorder::BreakRecorder;
+  using RegionRecorder::RegionRecorder;
 
   static constexpr std::size_t probes = 3;
   /// Which other numbers the body gets, where the script has such a break.

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -15,7 +16,7 @@
 #include "reprise/trace/buffer_index.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/hooks.hpp"
-#include "reprise/trace/obstacles.hpp"
+#include "reprise/trace/host_slots.hpp"
 
 namespace reprise::detail {
 
@@ -50,6 +51,7 @@ class RecordBuilder : public Interceptor {
   bool on_free(std::uintptr_t address) { return blocks_.remove(address); }
 
   [[nodiscard]] const Record& record() const { return record_; }
+  [[nodiscard]] const HostSlots& hosts() const { return hosts_; }
 
  protected:
   /// The outermost operator of a step that has a kernel of its own. It is what a break leaves out.
@@ -135,15 +137,6 @@ class RecordBuilder : public Interceptor {
   };
 
   [[nodiscard]] bool capturing() const { return on_obstacle_ != OnObstacle::note; }
-
-  /// Whether it is host memory that a graph follows, and does not take for a constant.
-  [[nodiscard]] bool changes(const at::Tensor& tensor) const {
-    const Buffer* buffer =
-        tensor.is_cpu() && !device_.is_cpu() ? buffer_index_.find(tensor) : nullptr;
-    return buffer != nullptr &&
-           (buffer->slot || (buffer->origin == Origin::outside && !buffer->borrowed &&
-                             range_of(tensor).size() > host_constant_limit));
-  }
 
   static Frame*& current_frame() {
     static thread_local Frame* frame = nullptr;
@@ -239,8 +232,8 @@ class RecordBuilder : public Interceptor {
         const bool placed = literal || record_.buffers[index].origin != Origin::input;
         argument.digest =
             mix(argument.digest, layout_digest(*tensor.unsafeGetTensorImpl(), placed));
-        if (literal ||
-            (feeds_device && tensor.is_cpu() && access < Access::write && !changes(tensor))) {
+        if (literal || (feeds_device && tensor.is_cpu() && access < Access::write &&
+                        !hosts_.changes(tensor))) {
           argument.digest = mix(argument.digest, digest_contents(tensor));
           if (tensor.dim() == 0 && tensor.has_storage() && !tensor._is_zerotensor()) {
             argument.shown = tensor.item();
@@ -348,9 +341,11 @@ class RecordBuilder : public Interceptor {
   Hooks* hooks_;
   OnObstacle on_obstacle_;
   std::recursive_mutex mutex_;  // Backward runs on other threads.
+  std::atomic<bool> finished_ = false;
   Record record_;
   LiveBlocks blocks_;
   BufferIndex buffer_index_{record_.buffers, blocks_};
+  HostSlots hosts_{record_, buffer_index_, !device_.is_cpu(), capturing()};
   FreshAccumulators accumulators_;
 };
 

@@ -14,16 +14,16 @@
 
 #include "reprise/trace/fft.hpp"
 #include "reprise/trace/generators.hpp"
-#include "reprise/trace/number_recorder.hpp"
+#include "reprise/trace/transfer_recorder.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
+class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
  public:
-  using NumberRecorder::NumberRecorder;
+  using TransferRecorder::TransferRecorder;
 
   /// For code that draws outside any operator: the caller swaps the default generator throughout.
   void leave_default_generator() { swaps_default_ = false; }
@@ -104,7 +104,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
   }
 
   Bundled on_region(const HostRegion& region, const Tensors& in) override {
-    Bundled out = NumberRecorder::on_region(region, in);
+    Bundled out = RegionRecorder::on_region(region, in);
     if (current_frame() == nullptr) follow_windows();
     return out;
   }
@@ -196,58 +196,6 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
     return device_.is_cuda() ? device_ : c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
   }
 
-  /// Judges a `copy_` between host and device, whose `arguments` it may change. Tells whether it
-  /// was done here.
-  bool handle_transfer(Frame& frame, bool top_level, c10::IValue* arguments) {
-    const at::Tensor& to = arguments[0].toTensor();
-    const at::Tensor from = arguments[1].toTensor();
-    const bool upload = from.is_cpu();
-    if (to.is_cpu() == upload || to.numel() == 0 || !is_plain(to) || !is_plain(from) ||
-        (upload && (frame.uploading || (frame.leaf != nullptr && frame.leaf->kind)))) {
-      return false;
-    }
-    const at::Tensor& host = upload ? from : to;
-    const std::uint32_t index = touch(frame, host, Access::none, false);
-    bool outside = false;
-    bool lent = false;
-    bool done = false;
-    at::Tensor constant;
-    hook([&] {
-      const Buffer& buffer = record_.buffers[index];
-      outside = buffer.origin == Origin::outside;
-      lent = outside && arguments[2].toBool() && host.is_pinned();
-      if (lent) {
-        frame.uploads.push_back(index);
-        // A body that fills its pinned buffer through a pointer shows by the changing contents.
-        const bool contents = upload && !buffer.written();
-        frame.step.arguments.push_back(
-            {pinned_argument, contents ? digest_contents(host) : 0, range_of(host).begin});
-        done = hooks_->copy_pinned(to, from);
-      } else if (upload && from.dim() == 0 && !from.requires_grad()) {
-        frame.step.arguments.push_back({"src", digest_contents(from), 0, from.item()});
-        to.fill_(from.to(to.scalar_type()).item());
-        done = true;
-      } else if (upload) {
-        frame.step.arguments.push_back({constant_argument, digest_values(from)});
-        frame.uploading = true;
-        constant = hooks_->constant(from.detach().to(to.scalar_type()));
-      }
-    });
-    if (constant.defined()) {
-      touch(frame, constant, Access::read, false);
-      arguments[1] = std::move(constant);
-    }
-    if (upload && !lent && top_level && from.requires_grad() && at::GradMode::is_enabled())
-      report(sync_obstacle("the gradient of aten::copy_"));
-    if (upload || lent) return done;
-    // What the body then does with outside memory cannot be told.
-    const bool own =
-        frame.leaf != nullptr && (frame.leaf->facts->base_name != "copy_" || frame.leaf->kind);
-    outside && !own ? report(sync_obstacle(frame.step.name))
-                    : on_break(frame, BreakKind::download, "aten::copy_");
-    return false;
-  }
-
   void judge(Frame& frame, bool top_level, const OperatorFacts& facts,
              c10::ArrayRef<c10::IValue> arguments, c10::Device where) {
     const std::string_view name = frame.step.name;
@@ -322,7 +270,8 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public NumberRecorder {
       hook([&] { record_.rnn_dropout_rebuilt = true; });
     }
     note_arguments(frame, top_level, facts, arguments, where.is_cuda());
-    if (facts.base_name == "is_pinned" && capturing() && is_sealed(arguments[0].toTensor())) {
+    if (facts.base_name == "is_pinned" && capturing() &&
+        hosts_.slot_of(arguments[0].toTensor()) != nullptr) {
       stack.resize(base);
       return stack.push_back(false);
     }
