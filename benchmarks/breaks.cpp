@@ -60,12 +60,12 @@ struct Detector {
       const int64_t stride = layer < 6 && layer % 2 == 0 ? 2 : 1;
       network->push_back(nn::Conv2d{nn::Conv2dOptions{width, next, 3}.stride(stride).padding(1)});
       network->push_back(nn::BatchNorm2d{nn::BatchNorm2dOptions{next}.momentum(1)});
-      network->push_back(nn::SiLU{});
+      network->push_back(nn::ReLU{});
       width = next;
     }
     network->push_back(nn::Conv2d{width, 4 + 20, 1});
     network->to(at::kCUDA);
-    network->forward(at::cat({image()[0], image()[0]}));  // Gives batch norm its statistics.
+    network->forward(at::randn({8, 3, 160, 160}, at::kCUDA));  // Gives batch norm its statistics.
     network->eval();
     threshold = dense(image())[1].quantile(0.85).item<double>();
   }

@@ -112,6 +112,7 @@ inline void require_close(const std::string& who, const Tensors& outputs, const 
   for (size_t i = 0; i < outputs.size(); ++i) {
     TORCH_CHECK(outputs[i].sizes() == reference[i].sizes(), who, ": output ", i, " has shape ",
                 outputs[i].sizes(), ", not ", reference[i].sizes());
+    if (outputs[i].numel() == 0) continue;
     const auto expected = reference[i].to(at::kDouble);
     const auto scale = expected.abs().max().item<double>();
     const auto difference = (outputs[i].to(at::kDouble) - expected).abs().max().item<double>();

@@ -6,7 +6,7 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/sgd.h>
 
-#include <sstream>
+#include <atomic>
 
 #include "reprise/train.hpp"
 #include "support/test.hpp"
@@ -20,14 +20,12 @@ using reprise::or_throw;
 using test::captured;
 using test::check_like_twin;
 using test::gpu;
+using test::positives;
 using test::same;
 using test::signs;
 using test::TensorBody;
 using test::with_breaks;
 
-Tensor positives(const Tensor& x) {
-  return (x * 2).index({x > 0}).cumsum(0, at::kDouble).round() + 1;
-}
 Tensor branch(const Tensor& x) {
   return (x.sum() > 0).item<bool>() ? x.sin() : x.cos().repeat({2});
 }
@@ -140,68 +138,6 @@ GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly
   }
 }
 
-GPU_TEST("the body takes over from a long graph, and keeps what it is given") {
-  const test::Mlp mlp{at::kCUDA, /*trainable=*/true};
-  Tensor kept;
-  const auto body = [&](const Tensor& x) {
-    Tensor y = x.repeat({2}).view({1, 16});
-    for (int i = 0; i < 16; ++i) y = mlp(y).add(y).view({16, 1}).t();
-    const Tensor found = (x > 0).nonzero().view(-1);
-    if (found.numel() == 1) kept = y;
-    return found.numel() == 2 ? y[0] : y[0].index({found});
-  };
-  const auto net = graphed<Tensor>(body);
-  std::vector<Tensor> inputs;
-  for (int call = 0; call < 40; ++call) inputs.push_back(signs(2 + ((call + 1) % 6)));
-  check_like_twin(net, body, inputs);
-  CHECK_EQ(net.stats().captures, 1);
-  CHECK_EQ(net.stats().eager_calls, 0);
-  CHECK_GE(net.stats().resumed, 30);
-  CHECK_LE(net.stats().failed_guards, 10);  // It stops counting on the guard.
-
-  const Tensor view = or_throw(net(signs(2)));
-  or_throw(net(signs(1)));
-  const Tensor whole = kept;
-  or_throw(net(signs(7)));
-  CHECK(same(view, body(signs(2))));
-  body(signs(1));
-  CHECK(same(whole, kept));
-  CHECK_THROWS_WITH_AS(view.sum().backward(), doctest::Contains("replayed graph"), std::exception);
-}
-
-GPU_TEST("backward on a route that was not captured works, or gives an error") {
-  const Tensor weight = signs(2).requires_grad_();
-  const auto gradient = [&](const Tensor& y) {
-    return torch::autograd::grad({(y + weight).sum()}, {weight})[0];
-  };
-  const auto by_flag = [&](const Tensor& x) {
-    const Tensor y = x * weight;
-    return (x.sum() > 0).item<bool>() ? gradient(y) : y.detach();
-  };
-  check_like_twin(graphed<Tensor>(by_flag), by_flag, {signs(1), signs(7), signs(6), signs(2)});
-  const auto by_shape = [&](const Tensor& x) {
-    const Tensor y = x * weight;
-    return (x > 0).nonzero().numel() > 4 ? gradient(y) : y.detach();
-  };
-  CHECK_ERROR(captured(by_shape, signs(1), with_breaks)(signs(7)), body_threw,
-              "backward after a guard");
-}
-
-GPU_TEST("a large state is saved only where the body cannot take over") {
-  const Tensor state = at::zeros({2 * test::mebibyte}, gpu());
-  const auto body = [&](const Tensor& x) { return state.add_(1), positives(x); };
-  const auto exec = captured(body, signs(3), with_breaks);
-  CHECK_EQ(exec.report().saved_bytes, 0);
-  CHECK(same(or_throw(exec(signs(5))), positives(signs(5))));
-  CHECK(same(state, at::ones_like(state)));
-
-  const auto raw =
-      captured([&](const Tensor& x) { return test::stall(1), body(x); }, signs(3), with_breaks);
-  CHECK_EQ(raw.report().saved_bytes, state.nbytes());
-  CHECK(same(or_throw(raw(signs(5))), positives(signs(5))));
-  CHECK(same(state, at::full_like(state, 2)));
-}
-
 GPU_TEST("an operator's own error comes as in eager mode, and the body may catch it") {
   const Tensor calls = at::zeros({}, gpu());
   const auto invert = [&](const Tensor& x) { return calls.add_(1), at::linalg_inv(x.diag()); };
@@ -245,6 +181,9 @@ ISOLATED_GPU_TEST("an extension's operator that waits becomes a break") {
   const auto net = graphed<Tensor>(body, {.recheck = 2});
   check_like_twin(net, body, {signs(3), signs(3), signs(5), signs(2), signs(3)});
   CHECK_EQ(net.stats().replays, 5);
+  const auto padded = graphed<Tensor>(body, {.buckets = reprise::Buckets{.sizes = {16}}});
+  check_like_twin(padded, body, {signs(3), signs(3), signs(3), signs(3)});
+  CHECK_GE(padded.stats().replays, 3);
   test::check_process_is_whole();
 }
 
@@ -270,6 +209,17 @@ GPU_TEST("padded calls take each route") {
                      signs(6), signs(2)});
     CHECK_GE(net.stats().replays, 3);
   }
+}
+
+GPU_TEST("a padded call on one route does not decide how those on another are cut") {
+  const auto body = [](const Tensor& x) {
+    return (x.sum() > 0).item<bool>() ? x * 2 : x.sum().expand({16}) * 3;
+  };
+  const auto net = graphed<Tensor>(body, {.buckets = reprise::Buckets{.sizes = {16}}});
+  const Tensor ones = at::ones({16}, gpu());
+  const Tensor few = ones.slice(0, 0, 5);
+  check_like_twin(net, body, {ones, -few, few, -few, -few, few, -few, few});
+  CHECK_GE(net.stats().replays, 5);
 }
 
 GPU_TEST("a break may lie beside a branch on another stream") {

@@ -39,12 +39,12 @@ static_assert(std::is_nothrow_move_constructible_v<Exec> && std::is_move_assigna
 static_assert(std::is_nothrow_destructible_v<Exec>);
 static_assert(!std::is_copy_constructible_v<Scope> && std::is_move_constructible_v<Scope>);
 
-TEST_CASE("capture refuses an example on the CPU without running the body") {
+TEST_CASE("capture refuses a body that stays on the CPU, and runs it only where it might upload") {
   int runs = 0;
   const auto body = [&](const Tensor& x) { return x * ++runs; };
   CHECK_ERROR(reprise::capture(body, at::ones({4})), no_cuda);
   CHECK_ERROR(Scope::begin(at::ones({4})), no_cuda);
-  CHECK_EQ(runs, 0);
+  CHECK_EQ(runs, REPRISE_HAS_CUDA && at::hasCUDA() ? 1 : 0);
 }
 
 #if REPRISE_HAS_CUDA

@@ -45,7 +45,8 @@ GPU_TEST("constants that the body makes on the host become the graph's") {
 
   auto scope = or_throw(reprise::GraphCapture<Tensor>::begin(signs(3)));
   const Tensor out = bodies[1](scope.inputs());
-  check_like_twin(or_throw(std::move(scope).finish(out)), bodies[1], {signs(1)});
+  const auto exec = or_throw(std::move(scope).finish(out));
+  check_like_twin(exec, bodies[1], {signs(1)});
 }
 
 GPU_TEST("a constant that changes is refused") {

@@ -19,6 +19,7 @@ unit_sources += files(
   'padding_test.cpp',
   'random_test.cpp',
   'recovery_test.cpp',
+  'resume_test.cpp',
   'sharing_test.cpp',
   'silent_test.cpp',
   'staging_large.cpp',

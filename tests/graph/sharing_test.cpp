@@ -251,8 +251,9 @@ GPU_TEST("other threads may call while the user is told of a fallback") {
     other = std::async(std::launch::async, call);
     status = other.wait_for(std::chrono::seconds{20});
   };
-  const auto net = reprise::graphed<Tensor>([](const Tensor& in) { return in.nonzero(); },
-                                            {.fallback = true, .on_fallback = tell});
+  const auto net =
+      reprise::graphed<Tensor>([](const Tensor& in) { return in * in.sum().item<float>(); },
+                               {.fallback = true, .on_fallback = tell});
   call = [&] { return net(x).has_value(); };
   CHECK(call());
   CHECK((status == std::future_status::ready));

@@ -18,6 +18,11 @@ inline const reprise::CaptureOptions with_breaks{.breaks = reprise::Breaks::allo
 /// Eight different numbers, of which the first `positive` are above zero.
 inline at::Tensor signs(std::int64_t positive) { return positive - 0.5 - at::arange(8, gpu()); }
 
+/// Its shape depends on the data.
+inline at::Tensor positives(const at::Tensor& x) {
+  return (x * 2).index({x > 0}).cumsum(0, at::kDouble).round() + 1;
+}
+
 /// Calls `graph` and `twin` with each of `inputs`, from one seed each. Results have to be equal,
 /// and so do the random numbers that come next.
 template <class Graph>

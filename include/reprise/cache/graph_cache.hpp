@@ -155,11 +155,17 @@ class GraphCache final : public AnyGraphed {
     const std::shared_ptr<CachedGraph> entry = found != nullptr ? *found : nullptr;
     const CutRule* rule = request.own_rule ? &*request.own_rule : nullptr;
     const bool padded = request.fit.padded();
-    if (entry && padded && rule == nullptr) rule = entry->history->rule_for(request.fit);
+    if (entry && padded && rule == nullptr)
+      rule = entry->history->rule_for(request.fit, entry->kind);
     if (!entry || (padded && rule == nullptr)) return on_miss(request, turn, entry.get());
     if (!request.is_call) return Outcome::served;
 
     Executable& graph = *entry->graph;
+    if (entry->kind && !request.routes) request.routes = table_.routes_of(request.key);
+    if (padded && entry->kind && rule->kind != entry->kind) {  // Its guards would fail.
+      const auto next = request.next_graph({}, rule->kind);
+      return next ? switch_graph(request, *next) : Outcome::eager;
+    }
     const auto judge_strides = [&]() -> std::optional<bool> {
       const EagerGate::Closed alone = instances_.quiesce(turn);
       if (!alone) return std::nullopt;
@@ -173,7 +179,6 @@ class GraphCache final : public AnyGraphed {
     std::optional<CaptureLock> right;
     const bool due = !fresh && options_.recheck != 0 && entry->unchecked + 1 >= options_.recheck &&
                      right.emplace(std::try_to_lock).owns();
-    if (!request.routes && !graph.trail().empty()) request.routes = table_.routes_of(request.key);
     due ? instances_.wait_for_launches(turn) : turn.table.unlock();
     std::optional<Detour> detour;
     try {
@@ -204,13 +209,11 @@ class GraphCache final : public AnyGraphed {
 
   /// Has another graph serve the call, or the body.
   Outcome take_detour(Request& request, Turn& turn, Executable& graph, const Detour& detour) {
-    constexpr std::size_t most_detours = 4;
     request.out = {};
     if (detour.route) ++failed_guards_;
-    const std::optional<std::uint64_t> next =
-        detour.route && detour.wants_graph && request.detours++ < most_detours
-            ? request.routes->next(request.route(), graph.trail(), *detour.route)
-            : std::nullopt;
+    const std::optional<std::uint64_t> next = detour.route && detour.wants_graph
+                                                  ? request.next_graph(graph.trail(), *detour.route)
+                                                  : std::nullopt;
     if (!next && detour.can_resume) {
       request.out = graph.resume(detour, *body_, request.in);
       ++resumed_;
@@ -219,8 +222,12 @@ class GraphCache final : public AnyGraphed {
     request.regions = graph.undo(detour, /*miss=*/!next);
     if (!next) return Outcome::eager;
     resume(turn);
+    return switch_graph(request, *next);
+  }
+
+  Outcome switch_graph(Request& request, std::uint64_t route) {
     has_routes_ = true;
-    request.take_route(*next);
+    request.take_route(route);
     request.own_rule.reset();
     return Outcome::again;
   }
@@ -242,9 +249,11 @@ class GraphCache final : public AnyGraphed {
   [[gnu::cold]] Outcome on_miss(Request& request, Turn& turn, const CachedGraph* entry) {
     const std::shared_ptr<History> history =
         entry != nullptr ? entry->history : table_.history_of(request.key);
-    const Miss miss{.graph = entry == nullptr,
-                    .rule = request.fit.padded() && !request.own_rule &&
-                            history->rule_for(request.fit) == nullptr};
+    const Miss miss{
+        .graph = entry == nullptr,
+        .rule = request.fit.padded() && !request.own_rule &&
+                history->rule_for(request.fit, entry != nullptr ? entry->kind : std::nullopt) ==
+                    nullptr};
     switch (respond(miss, request.is_call, *history, options_, admission_.patience(),
                     request.from_host)) {
       case Response::refuse:
@@ -263,7 +272,8 @@ class GraphCache final : public AnyGraphed {
       raise(Errc::invalid_state,
             "an eager call of this Graphed does not return; prepare again later");
 
-    Made made = make_missing(miss, request, *body_, options_, turn.instance->pool);
+    Made made = make_missing(miss, request, *body_, options_, turn.instance->pool,
+                             entry != nullptr ? &entry->outline.allowances : nullptr);
     if (made.verdict) {
       history->learn(*made.verdict);
       request.own_rule = made.verdict->rule;
@@ -294,10 +304,13 @@ class GraphCache final : public AnyGraphed {
               const std::shared_ptr<History>& history) {
     const Executable& graph = *made.graph;
     instances_.stateful |= graph.stateful;
-    table_.graphs[request.key] = std::make_shared<CachedGraph>(CachedGraph{
-        std::move(made.graph), history, std::move(made.outline),
-        graph.shares_pool ? &pool : nullptr,
-        graph.report.pool_bytes + graph.report.staging_bytes + graph.report.saved_bytes});
+    const Report& report = graph.report;
+    const auto entry = std::make_shared<CachedGraph>(
+        CachedGraph{std::move(made.graph), history, std::move(made.outline),
+                    graph.shares_pool ? &pool : nullptr,
+                    report.pool_bytes + report.staging_bytes + report.saved_bytes});
+    if (!graph.trail().empty()) entry->kind = kind_of_run(entry->outline.steps, graph.output);
+    table_.graphs[request.key] = entry;
     history->eager_calls = 0;
     ++stats_.captures;
     // The check for host state has been charged for already.

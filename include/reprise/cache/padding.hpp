@@ -13,6 +13,16 @@
 
 namespace reprise::detail {
 
+/// Tells the runs of a body with guards apart, as far as that matters for cutting their `outputs`.
+[[gnu::cold]] inline std::uint64_t kind_of_run(const std::vector<Step>& steps,
+                                               const Signature& outputs) {
+  std::uint64_t digest = learned_in(steps);
+  for (const Slot& slot : outputs.slots) {
+    for (const std::int64_t size : slot.sizes) digest = mix(digest, size);
+  }
+  return digest;
+}
+
 /// What one unpadded run showed of the output shapes, and which other sizes that holds for.
 class CutRule {
  public:
@@ -55,6 +65,9 @@ class CutRule {
     for (const Follow& follow : follows_) cuts[follow.output][follow.dim] = fit.sizes[follow.axis];
     return cuts;
   }
+
+  /// The `kind_of_run` of the padded run.
+  std::uint64_t kind = 0;
 
  private:
   struct Follow {
@@ -121,17 +134,19 @@ struct PaddingVerdict {
   }
   Cuts exact_sizes;
   Cuts padded_sizes;
+  std::optional<std::uint64_t> kind;
   // The last run was an unpadded one on `call`.
   const auto compare = [&](const Flat& call, bool vary_state) -> std::optional<std::string> {
     const Run repeat = warm_up.last();
     warm_up.run({padded, call}, false, vary_state);
     Run wide = warm_up.last();
+    // Other values may take another route, whose shapes say nothing of this call's.
+    const bool first = !kind.has_value();
+    if (first) kind = kind_of_run(wide.record.steps, wide.output_signature.value_or(Signature{}));
     // Once more, now that all the state which either shape writes is known.
     warm_up.run({exact, call}, false, vary_state);
     const Run& narrow = warm_up.last();
     if (wide.outputs.extents != narrow.outputs.extents) refuse("the number of outputs differs");
-    exact_sizes.clear();
-    padded_sizes.clear();
     for (std::size_t i = 0; i < wide.outputs.tensors.size(); ++i) {
       at::Tensor& output = wide.outputs.tensors[i];
       const c10::IntArrayRef sizes = narrow.outputs.tensors[i].sizes();
@@ -140,8 +155,7 @@ struct PaddingVerdict {
         refuse(c10::str(narrow.output_signature->name(i), " has shape ", output.sizes(),
                         ", which cannot be cut to ", sizes));
       }
-      exact_sizes.emplace_back(sizes);
-      padded_sizes.emplace_back(output.sizes());
+      if (first) exact_sizes.emplace_back(sizes), padded_sizes.emplace_back(output.sizes());
       output = corner(output, sizes);
     }
     for (std::size_t i = 0; i < wide.inputs.size(); ++i) {
@@ -170,8 +184,9 @@ struct PaddingVerdict {
   }
   if (mismatch && warm_up.disturbance()) return std::nullopt;
   if (mismatch) refuse(*mismatch);
-  return PaddingVerdict{{fit, std::move(exact_sizes), padded_sizes},
-                        writes && holds_pad_value(padded, in)};
+  CutRule rule{fit, std::move(exact_sizes), padded_sizes};
+  rule.kind = kind.value_or(0);
+  return PaddingVerdict{std::move(rule), writes && holds_pad_value(padded, in)};
 }
 
 }  // namespace reprise::detail

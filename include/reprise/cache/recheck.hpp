@@ -61,7 +61,7 @@ struct Rechecked {
                        ", and the next captures anew")};
   }
 
-  const bool same_route = comparable && learned_in(now) == learned_in(captured);
+  const bool same_route = comparable && learned_in(now.steps) == learned_in(captured.steps);
   if (!same_route && cuts != nullptr) {
     if (call.undo() || !graph.stateful) return {.undone = true};
     raise(Errc::invalid_state,

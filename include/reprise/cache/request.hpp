@@ -37,6 +37,12 @@ struct Request {
   /// The key ends with the route, the device and the instance.
   [[nodiscard]] std::uint64_t route() const { return static_cast<std::uint64_t>(key.end()[-3]); }
   void take_route(std::uint64_t route) { key.end()[-3] = static_cast<std::int64_t>(route); }
+
+  /// As `Routes::next`, but a call does not go from graph to graph for ever.
+  std::optional<std::uint64_t> next_graph(c10::ArrayRef<std::uint64_t> trail, std::uint64_t met) {
+    constexpr std::size_t most_detours = 4;
+    return detours++ < most_detours ? routes->next(route(), trail, met) : std::nullopt;
+  }
 };
 
 /// What came of a capture for a request. With nothing set, others disturbed the check of the
@@ -70,9 +76,11 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
   return graph;
 }
 
-/// Makes what `request` misses. No other call of the body may be under way.
+/// Makes what `request` misses. `known` is what its graph was made with, if it has one. No other
+/// call of the body may be under way.
 [[gnu::cold]] inline Made make_missing(Miss miss, const Request& request, Body& body,
-                                       const GraphedOptions& options, SharedPool& pool) {
+                                       const GraphedOptions& options, SharedPool& pool,
+                                       const Allowances* known) {
   const Flat& in = request.in;
   Made made;
   try {
@@ -81,6 +89,7 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
         request.plan ? request.plan->padded(exact, in, request.fit.buckets) : exact;
     WarmUp warm_up{open_context(request.device), body, options.capture};
     warm_up.can_restart = !request.compiled;
+    if (known != nullptr) warm_up.allowances = *known;
     try {
       if (request.plan) {
         warm_up.require_settled({exact, in});

@@ -32,9 +32,12 @@ struct History {
   /// Only that of route 0 has any.
   std::shared_ptr<Routes> routes{};
 
-  [[nodiscard]] const CutRule* rule_for(const Fit& fit) const {
-    const auto found = std::find_if(rules.begin(), rules.end(),
-                                    [&](const CutRule& rule) { return rule.covers(fit); });
+  /// For runs of that `kind`, or of any.
+  [[nodiscard]] const CutRule* rule_for(const Fit& fit,
+                                        std::optional<std::uint64_t> kind = {}) const {
+    const auto found = std::find_if(rules.begin(), rules.end(), [&](const CutRule& rule) {
+      return rule.kind == kind.value_or(rule.kind) && rule.covers(fit);
+    });
     return found == rules.end() ? nullptr : &*found;
   }
 
@@ -85,6 +88,8 @@ struct CachedGraph {
   std::size_t replays = 0;
   /// Those since the body last ran.
   std::size_t unchecked = 0;
+  /// The `kind_of_run` that it repeats, if it has guards.
+  std::optional<std::uint64_t> kind{};
 };
 
 /// The graphs of a `Graphed`. The last word of a key is the instance.

@@ -46,10 +46,9 @@ struct Outline {
 }
 
 /// Of all that the host has learned at breaks.
-inline std::uint64_t learned_in(const Outline& outline) {
+inline std::uint64_t learned_in(const std::vector<Step>& steps) {
   std::uint64_t digest = 0;
-  for (const Step& step : outline.steps)
-    digest = step.learned == 0 ? digest : mix(digest, step.learned);
+  for (const Step& step : steps) digest = step.learned == 0 ? digest : mix(digest, step.learned);
   return digest;
 }
 

@@ -21,8 +21,9 @@ class RegionRecorder : public BreakRecorder {
     Frame frame{*this, region_name};
     frame.step.barrier = region_name;
     Stack stack(in.begin(), in.end());
-    for_each_tensor_of(stack,
-                       [&](const at::Tensor& x) { note(frame, "input", x, Access::read, true); });
+    for_each_tensor_of(stack, [&](const at::Tensor& x) {
+      note(frame, "input", x, Access::read, !device_.is_cpu());
+    });
     if (!capturing()) {
       run_region(frame, region, stack);
     } else if (const BreakCall* planned = earlier(region_name, 0)) {
