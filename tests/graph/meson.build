@@ -14,6 +14,7 @@ unit_sources += files(
   'host_tensors_test.cpp',
   'layout_test.cpp',
   'libraries_test.cpp',
+  'mixed_breaks_test.cpp',
   'nodes_test.cpp',
   'overlap_test.cpp',
   'padding_test.cpp',

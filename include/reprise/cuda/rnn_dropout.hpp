@@ -29,6 +29,7 @@ class RnnDropout {
   /// Call where the body's first recurrent network would run, as this may draw a seed. The host
   /// waits only after a reseeding.
   void follow() {
+    rebuilt_ = false;
     const c10::InferenceMode any_tensor;  // The buffer may have been made in this mode.
     const std::scoped_lock swap_lock{process().random};
     const Philox now{generator_.current_seed(), offset_of(generator_)};
@@ -41,9 +42,19 @@ class RnnDropout {
       state.unsafeGetTensorImpl()->set_storage_keep_dtype(own_.storage());
     }
     if (!generator_.get<at::CUDAGeneratorImpl>()->reset_rnn_state()) return;
+    rebuilt_ = true;
     const at::Tensor seed = at::empty({}, own_.options().dtype(at::kLong)).random_(generator_);
     own_.copy_(
         at::_cudnn_init_dropout_state(rate_, true, seed.item<std::int64_t>(), own_.options()));
+  }
+
+  /// Before a call draws anything.
+  void begin_call() { start_ = offset_of(generator_); }
+
+  /// If that call has answered a reseeding, leaves that to the next one again.
+  void undo() {
+    const std::scoped_lock lock{process().random, generator_.mutex()};
+    if (rebuilt_) generator_.set_offset(start_);
   }
 
  private:
@@ -91,6 +102,8 @@ class RnnDropout {
   at::Generator generator_;
   Philox seen_{0, 0};
   double rate_;
+  std::uint64_t start_ = 0;
+  bool rebuilt_ = false;
 };
 
 }  // namespace reprise::detail

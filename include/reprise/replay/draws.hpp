@@ -57,6 +57,7 @@ class Draws {
 
   /// Adds the seeds and offsets of one launch to `stage`.
   void stage(CopyStage& stage) {
+    if (rnn_) rnn_->begin_call();
     for (auto& [source, offset] : marks_) offset = offset_of(at::Generator{source.lock()});
     for (std::size_t i = 0; i <= parts_.size(); ++i) {
       if (rnn_ && i == before_rnn_ && !rehearsing) rnn_->follow();
@@ -108,6 +109,7 @@ class Draws {
   /// Undoes a launch, and what breaks have drawn from the generators that `follow` has named.
   void undo() {
     give_back(std::nullopt);
+    if (rnn_) rnn_->undo();
     const std::scoped_lock swap_lock{process().random};
     for (const auto& [weak, offset] : marks_) {
       at::Generator source{weak.lock()};

@@ -47,6 +47,7 @@ class HostMemory {
 
   /// Binds the inputs of a call, or with null the graph's own. Gives a digest of the guarded ones.
   std::uint64_t begin(const Flat* in) {
+    end();  // The last call may have thrown.
     std::uint64_t route = 1;
     for (std::size_t s = 0; s < slots_.size(); ++s) {
       const std::optional<std::size_t> i = slots_[s].input;

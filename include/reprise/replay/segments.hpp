@@ -88,9 +88,9 @@ class Segments {
         stack.reserve(call.arguments.size());
         for (const c10::IValue& argument : call.arguments) {
           stack.push_back(map_tensors(argument, [&](const at::Tensor& operand) {
-            if (operand.is_cpu()) return host_.bind(operand);
             // It may be an `out` that the operator resizes.
             if (operand.numel() == 0) return at::empty(operand.sizes(), operand.options());
+            if (operand.is_cpu()) return host_.bind(operand);
             return call.kind == BreakKind::region ? loans.lend(operand) : operand;
           }));
         }
@@ -256,16 +256,15 @@ class Segments {
     c10::SmallVector<const at::Tensor*, 4> given;
     for_each_tensor_of(results, [&](const at::Tensor& result) { given.push_back(&result); });
     const auto* next = given.begin();
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      for_each_tensor(call.returned.values[i], [&](const at::Tensor& operand) {
-        const at::Tensor& result = **next++;
-        if (operand.is_cpu()) {
-          if (call.returned.arguments[i] < 0) host_.produce(operand, result);
-        } else if (!result.is_same(operand) && operand.numel() > 0) {
-          copy_back(operand, result);
-        }
-      });
-    }
+    for_each_tensor_of(call.returned.values, [&](const at::Tensor& operand) {
+      const at::Tensor& result = **next++;
+      if (operand.numel() == 0) return;
+      if (operand.is_cpu()) {
+        host_.produce(operand, result);
+      } else if (result.const_data_ptr() != operand.const_data_ptr()) {
+        copy_back(operand, result);
+      }
+    });
   }
 
   HostMemory host_;

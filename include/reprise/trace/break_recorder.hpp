@@ -243,21 +243,15 @@ class BreakRecorder : public RecordBuilder {
       if (call.writes[position++]) touch(frame, tensor, Access::write, false);
     });
     call.restartable = !frame.drew && !writes_older_memory(frame);
-    // An empty `out` is about to be resized, and a replay has to start from an empty one too.
     Stack operands = arguments;
     {
       // Not a hook, whose allocations would pass for outside ones.
       const Unrecorded unrecorded;
-      for (c10::IValue& operand : operands) {
-        operand = map_tensors(operand, [&](const at::Tensor& x) {
-          return x.is_cpu() || x.numel() > 0 ? x : unowned(x);
-        });
-      }
       for (std::size_t i = 0; i < call.returned.values.size(); ++i) {
-        if (call.returned.arguments[i] < 0) continue;
-        const at::Tensor& like = call.returned.values[i].toTensor();
-        const at::Tensor& out = arguments[call.returned.arguments[i]].toTensor();
-        if (out.sizes() != like.sizes()) out.resize_(like.sizes());
+        const std::ptrdiff_t place = call.returned.arguments[i];
+        if (place >= 0)
+          operands[place] =
+              resize_as(arguments[place].toTensor(), call.returned.values[i].toTensor());
       }
       call.returned.replace_arguments(
           stack, count, [](const at::Tensor& like) { return alias_on(storage_like(like), like); });
@@ -312,6 +306,14 @@ class BreakRecorder : public RecordBuilder {
           results, [](const c10::IValue& x) { return x.isDouble() || x.isComplexDouble(); });
       enter_break(frame, std::move(call), arguments, results);
     });
+  }
+
+  /// Does to `out` what its operator did. Gives what a replay is to pass, for the operator to
+  /// resize.
+  static at::Tensor resize_as(const at::Tensor& out, const at::Tensor& like) {
+    if (out.sizes() == like.sizes() && out.strides() == like.strides()) return out;
+    out.resize_(like.sizes()).as_strided_(like.sizes(), like.strides());
+    return at::empty({0}, out.options());
   }
 
   /// Makes host memory that a break has written a slot, unless it is outside memory.
