@@ -254,6 +254,7 @@ class GraphCache final : public AnyGraphed {
         .rule = request.fit.padded() && !request.own_rule &&
                 history->rule_for(request.fit, entry != nullptr ? entry->kind : std::nullopt) ==
                     nullptr};
+    if (history->host_state.differentiated()) history->failure = differentiated_results();
     switch (respond(miss, request.is_call, *history, options_, admission_.patience(),
                     request.from_host)) {
       case Response::refuse:
@@ -353,6 +354,7 @@ class GraphCache final : public AnyGraphed {
     }
 
     const std::optional<Obstacle> obstacle = call->obstacle();
+    check.watch(call->outputs.tensors);
     history.failure = check.add({at::DimVector{c10::IntArrayRef{request.fit.sizes}},
                                  call->outline(), obstacle, call->kept});
     if (const auto& reason = history.failure ? history.failure : obstacle) {

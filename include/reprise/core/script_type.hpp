@@ -75,7 +75,10 @@ inline c10::TypePtr read_type(ExtentReader& words) {
   if (kind == Kind::OptionalType) return c10::OptionalType::create(read_type(words));
   std::vector<c10::TypePtr> parts(kind == Kind::DictType ? 2 : words.count());
   for (c10::TypePtr& part : parts) part = read_type(words);
-  if (kind == Kind::DictType) return c10::DictType::create(parts[0], parts[1]);
+  // With UndefinedBehaviorSanitizer, `DictType::create` needs a symbol that libtorch hides.
+  if (kind == Kind::DictType)
+    return c10::getTypePtr<c10::Dict<std::int64_t, at::Tensor>>()->createWithContained(
+        std::move(parts));
   if (kind == Kind::UnionType) return c10::UnionType::create(std::move(parts));
   if (words.word() == 0) return c10::TupleType::create(std::move(parts));
   std::optional<c10::QualifiedName> name;
