@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/record.hpp"
+#include "reprise/trace/differences.hpp"
 #include "reprise/train.hpp"
 #include "support/bodies.hpp"
 #include "support/gpu.hpp"

@@ -4,6 +4,7 @@
 // copy that stands for it, and is kept in step with the tensor that it was taken from.
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
