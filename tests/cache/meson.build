@@ -1,1 +1,7 @@
-unit_sources += files('checks_test.cpp', 'policy_test.cpp', 'table_test.cpp')
+unit_sources += files(
+  'budget_test.cpp',
+  'padding_check_test.cpp',
+  'policy_test.cpp',
+  'stride_check_test.cpp',
+  'table_test.cpp',
+)

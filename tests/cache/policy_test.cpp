@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "reprise/cache/buckets.hpp"
-#include "reprise/cache/padding.hpp"
-#include "reprise/cache/policy.hpp"
+#include "reprise/cache/cut_rule.hpp"
+#include "reprise/cache/lru_map.hpp"
 #include "reprise/core/bundle.hpp"
 #include "reprise/replay/aliasing.hpp"
 #include "support/test.hpp"
@@ -18,7 +18,6 @@ namespace policy_test {
 
 using at::Tensor;
 using reprise::Buckets;
-using reprise::detail::Admission;
 using reprise::detail::CutRule;
 using reprise::detail::Cuts;
 using reprise::detail::Fit;
@@ -37,12 +36,13 @@ std::vector<Sizes> padded_shapes(const reprise::BucketList& buckets, const Reque
   const reprise::detail::BucketPlan plan{buckets, flat,
                                          reprise::detail::paths_of<Request>(flat.extents)};
   Fit fit;
-  const bool fits = plan.fit(flat, fit);
+  reprise::detail::Views views;
   std::vector<Sizes> shapes;
-  for (std::size_t i = 0; fits && i < flat.leaves.size(); ++i) {
-    Sizes& shape = shapes.emplace_back(flat.leaves[i].tensor->sizes().vec());
-    plan.pad(i, fit.buckets, shape.data(), std::ssize(shape));
-  }
+  if (!plan.fit(flat, fit, views)) return shapes;
+  const auto exact =
+      reprise::detail::signature_of("input", flat, &reprise::detail::paths_of<Request>, at::kCPU);
+  const auto padded = plan.padded(exact, flat, fit.buckets);
+  for (const auto& slot : padded.slots) shapes.emplace_back(slot.sizes.begin(), slot.sizes.end());
   return shapes;
 }
 
@@ -91,6 +91,22 @@ TEST_CASE("two padded sizes that were equal say nothing about unequal ones") {
   CHECK_FALSE(square.covers(Fit{{6, 7}, {8, 8}}));
 }
 
+TEST_CASE("a check holds for ragged sizes unless the padding reaches the result and has doubled") {
+  const auto fit = [](std::int64_t a, std::int64_t b) { return Fit{{a, b}, {16, 16}, {0, 0}}; };
+  CutRule pooled{fit(15, 12), {{4}}, {{4}}};
+  CHECK_FALSE(pooled.covers(fit(3, 16)));
+  pooled.settled = true;
+  CHECK((pooled.covers(fit(3, 16)) && pooled.covers(fit(0, 9))));
+  pooled.reached = true;
+  CHECK((pooled.covers(fit(11, 11)) && !pooled.covers(fit(10, 11))));
+}
+
+TEST_CASE("a check with two padded dimensions says nothing of a call with one") {
+  const CutRule both{Fit{{5, 20}, {8, 32}}, {{5}}, {{8}}};
+  CHECK(both.covers(Fit{{7, 21}, {8, 32}}));
+  CHECK_FALSE(both.covers(Fit{{8, 21}, {8, 32}}));
+}
+
 TEST_CASE("the cache evicts in the order of last use") {
   std::mt19937 random{0};
   reprise::detail::LruMap<std::int64_t> cache;
@@ -109,27 +125,6 @@ TEST_CASE("the cache evicts in the order of last use") {
     for (const auto& entry : cache) held.push_back(entry.second);
     REQUIRE(held == by_age);
   }
-}
-
-/// The captures that `signatures` different ones cause, each coming `calls` times in a row.
-std::size_t captures_for(Admission& admission, std::size_t signatures, std::size_t calls) {
-  std::size_t captures = 0;
-  for (std::size_t i = 0; i < signatures; ++i) {
-    const std::size_t eager = admission.patience();
-    if (eager >= calls) continue;
-    admission.on_capture();
-    ++captures;
-    for (std::size_t replay = 1; replay <= calls - eager; ++replay) admission.on_replay(replay);
-  }
-  return captures;
-}
-
-TEST_CASE("captures stop while they do not pay and go on while they do") {
-  Admission once{8};
-  CHECK_EQ(captures_for(once, 10'000, 1), 8);
-  CHECK_EQ(captures_for(once, 1000, 20), 1000);
-  Admission thrice{8};
-  CHECK_LE(captures_for(thrice, 10'000, 3), 12);
 }
 
 TEST_CASE("views that share an element are never taken to be apart") {

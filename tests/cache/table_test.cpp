@@ -9,7 +9,7 @@
 
 #include "reprise/cache/eager_gate.hpp"
 #include "reprise/cache/fallback.hpp"
-#include "reprise/cache/key.hpp"
+#include "reprise/cache/novelty.hpp"
 #include "support/bodies.hpp"
 #include "support/test.hpp"
 
@@ -24,7 +24,8 @@ CacheKey key_of(const In& in, const reprise::BucketList& buckets = {}) {
   Flat flat = flat_of(in);
   const auto plan = BucketPlans{}.find(buckets, flat, &paths_of<In>);
   Fit fit;
-  if (plan) REQUIRE(plan->fit(flat, fit));
+  Views views;
+  if (plan) REQUIRE(plan->fit(flat, fit, views));
   CacheKey key;
   append_call(key, flat, plan.get(), fit);
   return key;
@@ -49,6 +50,39 @@ TEST_CASE("the sizes of one bucket share a graph") {
   CHECK(key_of(at::ones({3, 3}), buckets) != key_of(at::ones({4, 2}), buckets));
 }
 
+struct Request {
+  Tensor x = at::ones({2, 3});
+  reprise::Static<int> top_k = 5;
+  reprise::InPlace cache{};
+};
+
+TEST_CASE("the field that makes a call new is named with a remedy") {
+  const Request first{.cache = at::ones({4})};
+  const auto varies = [&](const Request& next) {
+    const Flat in = flat_of(next);
+    return what_varies(key_of(next), key_of(first), {}, in, paths_of<Request>(in.extents)).error();
+  };
+  CHECK_ERROR(varies({at::ones({2, 4}), 5, first.cache}), limit_exceeded,
+              "dimension 1 of input `x`", "buckets");
+  CHECK_ERROR(varies({first.x.to(at::kHalf), 5, first.cache}), limit_exceeded, "dtype", "`x`");
+  CHECK_ERROR(varies({first.x, 7, first.cache}), limit_exceeded, "`top_k`", "value 7", "Value");
+  CHECK_ERROR(varies({first.x, 5, at::ones({4})}), limit_exceeded, "`cache`", "address");
+  CHECK_ERROR(varies({first.x, 5, first.cache.tensor().slice(0, 0, 2)}), limit_exceeded, "`cache`",
+              "Buckets::by");
+  const at::NoGradGuard no_grad;
+  const CacheKey other_mode = key_of(first);
+  const at::AutoGradMode with_grad{true};
+  const Flat in = flat_of(first);
+  CHECK_ERROR(what_varies(key_of(first), other_mode, {}, in, paths_of<Request>(in.extents)).error(),
+              limit_exceeded, "grad mode");
+  CHECK_ERROR(what_varies({1, 1}, {2, 1}, {1, 1}, in, {}).error(), limit_exceeded, "key");
+}
+
+TEST_CASE("a key is scattered if many of its numbers change each in its own way") {
+  CHECK(is_scattered({1, 2, 3, 4, 5, 6}, {7, 8, 9, 10, 11, 6}));
+  CHECK_FALSE(is_scattered({1, 1, 1, 1, 1, 6}, {2, 2, 2, 2, 2, 7}));
+}
+
 TEST_CASE("each mode of the thread has its own graph") {
   const Tensor x = at::ones({2});
   std::vector<CacheKey> keys{key_of(x)};
@@ -62,24 +96,30 @@ TEST_CASE("each mode of the thread has its own graph") {
   add(test::Autocast{at::kBFloat16});
 }
 
-TEST_CASE("a signature waits for its eager calls and its admission but prepare does not") {
+Response response_to(Miss miss, bool is_call, const History& history,
+                     const reprise::GraphedOptions& options = {}, bool funded = true) {
+  return respond(miss, is_call, history, options, false, [&] { return funded; });
+}
+
+TEST_CASE("a signature waits for its eager calls and its funds but prepare does not") {
   const Miss miss{.graph = true, .rule = false};
+  const Miss rule{.graph = false, .rule = true};
   const reprise::GraphedOptions options{.eager_calls = 2};
-  CHECK((respond(miss, true, {.eager_calls = 1}, options, 0) == Response::run_eagerly));
-  CHECK((respond(miss, true, {.eager_calls = 2}, options, 0) == Response::capture));
-  CHECK((respond(miss, true, {.eager_calls = 5}, options, 4) == Response::run_eagerly));
-  CHECK((respond(miss, true, {.eager_calls = 6}, options, 4) == Response::capture));
-  CHECK((respond(miss, false, {}, options, 4) == Response::capture));
-  CHECK((respond({.graph = false, .rule = true}, true, {}, options, 4) == Response::capture));
-  CHECK((respond(miss, true, {}, {.fallback = true}, 0) == Response::check_host_state));
-  CHECK((respond(miss, false, {}, {.fallback = true}, 0) == Response::capture));
+  CHECK((response_to(miss, true, {.eager_calls = 1}, options) == Response::wait));
+  CHECK((response_to(miss, true, {.eager_calls = 2}, options) == Response::capture));
+  CHECK((response_to(miss, true, {.eager_calls = 2}, options, false) == Response::save_time));
+  CHECK((response_to(miss, false, {}, options, false) == Response::capture));
+  CHECK((response_to(rule, true, {}, options) == Response::capture));
+  CHECK((response_to(rule, true, {}, options, false) == Response::save_time));
+  CHECK((response_to(miss, true, {}, {.fallback = true}) == Response::check_host_state));
+  CHECK((response_to(miss, false, {}, {.fallback = true}) == Response::capture));
 }
 
 TEST_CASE("a failure of the padding leaves the full bucket alone and any other does not") {
   const Obstacle cause{Errc::replay_mismatch, "it differs", "mask it"};
-  CHECK((respond({true, true}, true, {.padding_failure = cause}, {}, 0) == Response::refuse));
-  CHECK((respond({true, false}, true, {.padding_failure = cause}, {}, 0) == Response::capture));
-  CHECK((respond({true, false}, false, {.failure = cause}, {}, 0) == Response::refuse));
+  CHECK((response_to({true, true}, true, {.padding_failure = cause}) == Response::refuse));
+  CHECK((response_to({true, false}, true, {.padding_failure = cause}) == Response::capture));
+  CHECK((response_to({true, false}, false, {.failure = cause}) == Response::refuse));
   CHECK((is_lasting(Errc::host_sync) && !is_lasting(Errc::out_of_memory) &&
          !is_lasting(Errc::body_threw)));
 }

@@ -150,4 +150,11 @@ TEST_CASE("a smaller graph spends on overlap only what fits into the pool of a l
 }
 #endif
 
+TEST_CASE("timing may end once five samples agree but for one") {
+  using reprise::detail::is_steady;
+  CHECK(is_steady({100, 100.2, 100.5, 100.9, 150}));
+  CHECK_FALSE(is_steady({100, 100.2, 100.5, 100.9}));
+  CHECK_FALSE(is_steady({100, 100.2, 100.5, 102, 150}));
+}
+
 }  // namespace plan_test

@@ -314,7 +314,8 @@ TEST_CASE("buckets name entries by their keys and pass over what is absent") {
       const detail::BucketPlan plan{reprise::Buckets{.sizes = {4, 8}, .fields = fields}, flat,
                                     detail::paths_of<In>(flat.extents)};
       detail::Fit fit;
-      plan.fit(flat, fit);
+      detail::Views views;
+      plan.fit(flat, fit, views);
       return fit.buckets[0];
     });
   };

@@ -230,7 +230,8 @@ ISOLATED_GPU_TEST("the limit on bytes is kept") {
   auto net = graphed<Tensor>(affine, {.max_bytes = limit});
   for (const std::int64_t millions : {2, 4, 6, 8, 10, 12}) {
     const Tensor x = row(millions * 1'000'000);
-    for (int call = 0; call < 5; ++call) check_affine(net, x);
+    or_throw(net.prepare({x}));
+    check_affine(net, x);
     CHECK_LE(net.stats().bytes, limit);
   }
   CHECK_GT(net.stats().evictions, 0);

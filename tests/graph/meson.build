@@ -18,14 +18,17 @@ unit_sources += files(
   'nodes_test.cpp',
   'overlap_test.cpp',
   'padding_test.cpp',
+  'ragged_test.cpp',
   'random_test.cpp',
   'recovery_test.cpp',
   'resume_test.cpp',
+  'serving_test.cpp',
   'sharing_test.cpp',
   'silent_test.cpp',
   'staging_large.cpp',
   'staging_test.cpp',
   'state_test.cpp',
+  'static_test.cpp',
   'windows_test.cpp',
 )
 

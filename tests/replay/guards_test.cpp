@@ -96,18 +96,29 @@ TEST_CASE("a guard that mostly fails is seldom tried, and trusted again once it 
 
 TEST_CASE("a route gets a graph when it comes again, and calls find their way back") {
   Routes routes;
+  bool pays = true;
+  const auto next = [&](std::uint64_t from, const std::vector<std::uint64_t>& trail,
+                        std::uint64_t met) {
+    return routes.next(from, trail, met, [&](std::size_t /*calls*/) { return pays; });
+  };
   const std::vector<std::uint64_t> first{1, 10, 11};
-  CHECK_FALSE(routes.next(0, first, 20));
-  CHECK(routes.next(0, first, 20) == 20);
+  CHECK_FALSE(next(0, first, 20));
+  CHECK(next(0, first, 20) == 20);
   CHECK_EQ(routes.likely(), 20);
-  CHECK(routes.next(20, {1, 20, 21}, 10) == 0);
-  CHECK_FALSE(routes.next(0, {1, 30}, 10));  // The first graph was captured anew.
-  CHECK_FALSE(routes.next(20, {1, 40}, 20));
+  CHECK(next(20, {1, 20, 21}, 10) == 0);
+  CHECK_FALSE(next(0, {1, 30}, 10));  // The first graph was captured anew.
+  CHECK_FALSE(next(20, {1, 40}, 20));
 
   std::size_t graphs = 2;
   for (std::uint64_t call = 0; call < 200; ++call)
-    graphs += routes.next(0, first, 100 + (call / 2)) ? 1 : 0;
+    graphs += next(0, first, 100 + (call / 2)) ? 1 : 0;
   CHECK_EQ(graphs, Routes::most_graphs);
+
+  routes.drop(100);
+  pays = false;
+  for (int call = 0; call < 3; ++call) CHECK_FALSE(next(0, first, 100));
+  pays = true;
+  CHECK(next(0, first, 100) == 100);
 }
 
 TEST_CASE("each node goes to the first segment that comes after the cuts before it") {

@@ -5,6 +5,7 @@ unit_sources += files(
   'dependencies_test.cpp',
   'fft_test.cpp',
   'obstacles_test.cpp',
+  'paged_copy_test.cpp',
   'rollback_test.cpp',
 )
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,9 @@
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
+
+/// How the notice begins that calls run eagerly although the body could be captured.
+inline constexpr std::string_view too_costly = "captures would take longer than they save, as ";
 
 /// Tells the user why a body runs eagerly, once for each reason.
 class FallbackNotices {
@@ -36,6 +40,8 @@ class FallbackNotices {
     const std::scoped_lock one_at_a_time{telling_};
     if (callback) {
       call_option("GraphedOptions::on_fallback", [&] { callback(error); });
+    } else if (obstacle.subject.starts_with(too_costly)) {
+      TORCH_WARN("reprise runs calls eagerly: ", error.message());
     } else {
       TORCH_WARN("reprise runs a body eagerly, as it cannot be captured: ", error);
     }

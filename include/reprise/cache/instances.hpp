@@ -5,6 +5,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "reprise/cache/eager_gate.hpp"
@@ -29,9 +30,11 @@ struct Turn {
 /// All but the `gate` is under the lock of the table.
 class Instances {
  public:
-  /// Gives `turn` the one of `count` that serves the current stream, and tells which that is.
-  std::size_t choose(Turn& turn, c10::Device device, std::size_t count) {
-    const std::size_t index = of_stream_.find(device, count);
+  /// Gives `turn` the one of `count` that is `wanted` or serves the current stream, and tells
+  /// which.
+  std::size_t choose(Turn& turn, c10::Device device, std::size_t count,
+                     std::optional<std::size_t> wanted) {
+    const std::size_t index = wanted ? *wanted : of_stream_.find(device, count);
     turn.instance = &instances_[{index, device.index()}];
     return index;
   }
@@ -48,19 +51,23 @@ class Instances {
   }
 
   /// Until the other instances have enqueued their replays. No more begin during this turn.
-  void wait_for_launches(const Turn& turn) {
+  void wait_for_launches(const Instance* own) {
     for (auto& [name, other] : instances_) {
-      if (&other == turn.instance) continue;
+      if (&other == own) continue;
       const std::scoped_lock done{other.mutex};
     }
+  }
+
+  /// Until all of them have run as well.
+  void wait_for_replays(const Instance* own) {
+    wait_for_launches(own);
+    for (auto& [name, instance] : instances_) instance.pool.order->drain();
   }
 
   /// Waits for all calls, which a warm-up would roll back. False if an eager one does not return.
   [[nodiscard]] EagerGate::Closed quiesce(const Turn& turn) {
     EagerGate::Closed closed = gate.close(std::chrono::seconds{1});
-    if (!closed) return closed;
-    wait_for_launches(turn);
-    for (auto& [name, instance] : instances_) instance.pool.order->drain();
+    if (closed) wait_for_replays(turn.instance);
     return closed;
   }
 

@@ -44,9 +44,16 @@ inline bool is_graphable(const Flat& in) {
   return !any;
 }
 
-/// Adds the user's `key`, and the flags of the `modules`.
-inline void append_host_state(CacheKey& key, const GraphedOptions& options) {
+/// How many words a key has for the user's `key`, and for that and the `modules`.
+struct HostWords {
+  std::size_t of_key = 0;
+  std::size_t all = 0;
+};
+
+/// Begins a key with the user's, and the flags of the `modules`.
+inline HostWords append_host_state(CacheKey& key, const GraphedOptions& options) {
   options.key.append_to(key);
+  const std::size_t of_key = key.size();
   // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
   std::int64_t count = 0;
   bool last = false;
@@ -56,9 +63,11 @@ inline void append_host_state(CacheKey& key, const GraphedOptions& options) {
       ++count;
     });
   }
+  return {of_key, key.size()};
 }
 
-/// Adds this thread's modes and the padded signature of `in` to the user's part of the key.
+/// Adds this thread's modes, the signature of `in` without the sizes that buckets decide, and then
+/// those buckets.
 inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit) {
   const auto autocast = autocast_mode();
   key.push_back(std::ssize(key));
@@ -74,13 +83,14 @@ inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, c
                   (plain ? 0 : 1 << 29U));
     if (!plain) continue;
     for (const std::int64_t size : tensor.sizes()) key.push_back(size);
+    if (plan != nullptr) plan->blank(i, fit, key.end() - tensor.dim(), tensor.dim());
     if (in.leaves[i].kind == LeafKind::in_place) {
       key.append(tensor.strides().begin(), tensor.strides().end());
       key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
-    } else if (plan != nullptr) {
-      plan->pad(i, fit.buckets, key.end() - tensor.dim(), tensor.dim());
     }
   }
+  key.append(fit.buckets);
+  key.append(fit.lengths);
 }
 
 /// Streams take the instances of a graph in turn, and keep theirs.

@@ -11,6 +11,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "reprise/cache/modules.hpp"
@@ -34,6 +35,16 @@ void call_option(std::string_view name, const F& callback) {
 
 }  // namespace detail
 
+/// As a pad, it repeats a field's last element.
+struct LastElement {};
+inline constexpr LastElement last_element;
+
+/// The padding of one field, and of all beneath it.
+struct FieldPad {
+  std::string field;
+  std::variant<c10::Scalar, LastElement> value;
+};
+
 /// One dimension that is padded up to the next listed size, so that few graphs serve many shapes.
 struct Buckets {
   /// Negative values count from the last dimension.
@@ -45,6 +56,18 @@ struct Buckets {
   c10::Scalar pad = 0;
   /// The path of an integer `Value` that is given the unpadded size.
   std::string true_size{};
+  /// The path of an integer `Value`. Nothing is padded then: the `fields`, or all `InPlace`s, are
+  /// narrowed to the first size that is at least that value.
+  std::string by{};
+  /// The fields may differ in size, and all go to the bucket of the longest. `true_size` and `mask`
+  /// then name one for each.
+  bool ragged = false;
+  /// For fields that do not take `pad`.
+  std::vector<FieldPad> pads{};
+  /// The path of a tensor that is given a bool for each place along `dim`: false for padding.
+  std::string mask{};
+  /// The paths of written inputs and of outputs that padding may change.
+  std::vector<std::string> unchecked{};
 };
 
 /// One `Buckets`, or a list of them.
@@ -133,6 +156,24 @@ struct GraphedOptions {
   std::size_t recheck = 1000;
 };
 
+/// Why calls ran eagerly. Each counts once.
+struct EagerCauses {
+  /// `enabled` is false, or the program was built without CUDA.
+  std::size_t disabled = 0;
+  std::size_t no_gpu = 0;
+  /// It was empty, or above the largest bucket.
+  std::size_t size = 0;
+  /// Its arguments alias, or have strides, that a graph cannot serve.
+  std::size_t arguments = 0;
+  std::size_t guard = 0;
+  /// The body was yet to be checked or to make its state, `eager_calls` said so, or another call
+  /// was in the way.
+  std::size_t early = 0;
+  /// A capture would not have paid.
+  std::size_t cost = 0;
+  std::size_t fallback = 0;
+};
+
 /// Each call that succeeds counts as one replay or one eager call.
 struct GraphedStats {
   std::size_t captures = 0;
@@ -149,6 +190,8 @@ struct GraphedStats {
   /// How often a graph had to be left at a break, and the replays that the body then finished.
   std::size_t failed_guards = 0;
   std::size_t resumed = 0;
+  /// The `eager_calls` by cause.
+  EagerCauses eager{};
 };
 
 }  // namespace reprise

@@ -30,6 +30,8 @@ struct Rechecked {
   const Signature& signature = graph.input;
   graph.order->join(signature.device);
   RecordedCall call{open_context(signature.device), rollback, captured.allowances};
+  // Only a padded call that takes another route has to be undone.
+  if (cuts == nullptr || graph.trail().empty()) call.most_in_part = std::size_t{256} << 20U;
   Tensors inputs;
   try {
     inputs = or_throw(attempt(Errc::cuda_error, "could not copy the inputs",

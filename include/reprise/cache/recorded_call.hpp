@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -69,7 +71,7 @@ class RecordedCall final : private Hooks {
   /// Tells whether all that operators did could be undone.
   bool undo() {
     synchronize_streams(record);
-    rollback_.restore();
+    if (undoable_) rollback_.restore();
     const std::scoped_lock swap_lock{process().random};
     for (auto& [generator, offset] : offsets_) {
       const std::scoped_lock lock{generator.mutex()};
@@ -78,6 +80,8 @@ class RecordedCall final : private Hooks {
     return undoable_;
   }
 
+  /// A call that writes into more bytes than this by index, as into a KV cache, cannot be undone.
+  std::size_t most_in_part = std::numeric_limits<std::size_t>::max();
   Bundled outputs;
   Record record;
   /// The tensors of this call that the body has kept on the host, as far as that can be told.
@@ -94,6 +98,12 @@ class RecordedCall final : private Hooks {
 
   void on_access(const at::Tensor& tensor, const Buffer& buffer, Access how) override {
     if (!undoable_ || buffer.origin < Origin::in_place || how < Access::write) return;
+    if (how == Access::write_part && tensor.has_storage() &&
+        (in_part_.insert(range_of(tensor).begin).second &&
+         (in_part_bytes_ += tensor.nbytes()) > most_in_part)) {
+      undoable_ = false;
+      return;
+    }
     try {
       rollback_.save(tensor, [] { return std::string{}; });
     } catch (const c10::OutOfMemoryError&) {
@@ -139,6 +149,8 @@ class RecordedCall final : private Hooks {
   std::optional<Obstacle> bad_output_;
   Allowances allowances_;
   bool undoable_;
+  std::unordered_set<std::uintptr_t> in_part_;
+  std::size_t in_part_bytes_ = 0;
 };
 
 }  // namespace reprise::detail

@@ -3,16 +3,19 @@
 // What a `Graphed` remembers, and what follows from that for a call which finds no graph.
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "reprise/cache/budget.hpp"
 #include "reprise/cache/host_state_check.hpp"
+#include "reprise/cache/lru_map.hpp"
 #include "reprise/cache/padding.hpp"
-#include "reprise/cache/policy.hpp"
 #include "reprise/cache/routes.hpp"
 #include "reprise/capture/shared_pool.hpp"
 
@@ -20,6 +23,7 @@ namespace reprise::detail {
 
 /// What is known of a signature, whether or not it has a graph.
 struct History {
+  /// Since it last got a graph.
   std::size_t eager_calls = 0;
   std::optional<Obstacle> failure{};
   std::optional<Obstacle> padding_failure{};
@@ -28,15 +32,32 @@ struct History {
   HostStateCheck host_state{};
   /// The calls of that check that have been counted as fallbacks.
   std::size_t counted = 0;
-  bool captured = false;
+  /// Its next capture has been granted.
+  std::optional<Funds> funds{};
+  std::size_t graphs_made = 0;
+  /// A capture has been tried in vain.
+  bool tried = false;
+  /// Why its last graph went stale, and the replays that it had served.
+  std::string stale{};
+  std::size_t precedent = 0;
+  /// Those of its padding that calls have caused.
+  std::size_t checks = 0;
   /// Only that of route 0 has any.
   std::shared_ptr<Routes> routes{};
 
-  /// For runs of that `kind`, or of any.
+  void on_graph() {
+    ++graphs_made;
+    eager_calls = precedent = 0;
+    funds.reset();
+    tried = false;
+    stale.clear();
+  }
+
+  /// For runs of that `kind`, or of any. It matters only where there is something to cut.
   [[nodiscard]] const CutRule* rule_for(const Fit& fit,
                                         std::optional<std::uint64_t> kind = {}) const {
     const auto found = std::find_if(rules.begin(), rules.end(), [&](const CutRule& rule) {
-      return rule.kind == kind.value_or(rule.kind) && rule.covers(fit);
+      return (rule.kind == kind.value_or(rule.kind) || !fit.padded()) && rule.covers(fit);
     });
     return found == rules.end() ? nullptr : &*found;
   }
@@ -53,22 +74,23 @@ struct History {
 /// What a call lacks before it can be replayed.
 struct Miss {
   bool graph;
-  bool rule;  ///< For cutting its padded outputs.
+  bool rule;  ///< From a check of its padding or narrowing.
 };
 
-enum class Response : std::uint8_t { refuse, run_eagerly, check_host_state, capture };
+enum class Response : std::uint8_t { refuse, wait, save_time, check_host_state, capture };
 
-/// A miss that `is_call` is not `prepare`'s. `patience` is the `Admission`'s. A `careful` call has
-/// to have the effect of one even if the body keeps state on the host.
+/// A miss that `is_call` is not `prepare`'s. A `careful` call has to have the effect of one even if
+/// the body keeps state on the host. `is_funded` is asked only if nothing else stands in the way.
 inline Response respond(Miss miss, bool is_call, const History& history,
-                        const GraphedOptions& options, std::size_t patience, bool careful = false) {
+                        const GraphedOptions& options, bool careful,
+                        c10::function_ref<bool()> is_funded) {
   if (history.failure || (miss.rule && history.padding_failure)) return Response::refuse;
-  if (!miss.graph || !is_call) return Response::capture;
-  const std::size_t waited = history.eager_calls;
-  if (waited < options.eager_calls || waited - options.eager_calls < patience)
-    return Response::run_eagerly;
-  return (options.fallback || careful) && !history.host_state.passed() ? Response::check_host_state
-                                                                       : Response::capture;
+  if (!is_call) return Response::capture;
+  if (miss.graph && history.eager_calls < options.eager_calls) return Response::wait;
+  if (!is_funded()) return Response::save_time;
+  return miss.graph && (options.fallback || careful) && !history.host_state.passed()
+             ? Response::check_host_state
+             : Response::capture;
 }
 
 /// Whether trying again would fail again. A body may throw on one call's data only.
@@ -85,7 +107,8 @@ struct CachedGraph {
   /// Null if the graph has a pool of its own, of `own_bytes` with its buffers.
   const SharedPool* pool = nullptr;
   std::size_t own_bytes = 0;
-  std::size_t replays = 0;
+  /// Counted under its instance's lock, and read under the table's.
+  std::atomic<std::size_t> replays = 0;
   /// Those since the body last ran.
   std::size_t unchecked = 0;
   /// The `kind_of_run` that it repeats, if it has guards.

@@ -76,8 +76,8 @@ class DryRun {
     const std::vector<Observed>& eager = warm_up_->reference().results();
     const double limit = 10 * precision_of(warm_up_->last().record);
     for (std::size_t i = 0; i < std::min(eager.size(), replayed.size()); ++i) {
-      const at::Tensor& expected = eager[i].value;
-      const at::Tensor& actual = replayed[i].value;
+      const at::Tensor expected = eager[i].whole();
+      const at::Tensor actual = replayed[i].whole();
       if (!expected.defined() || !actual.defined() || !expected.is_floating_point()) continue;
       const double gap = relative_gap(expected, actual);
       if (i < graph_->output.slots.size() ? gap > limit : std::isinf(gap))
@@ -88,49 +88,64 @@ class DryRun {
 
   /// The latencies of calls in each form. The forms take turns.
   [[gnu::cold]] std::vector<Samples> time(const std::vector<std::shared_ptr<const Form>>& forms) {
-    using Clock = std::chrono::steady_clock;
     constexpr int fewest_rounds = 3;
     constexpr int most_rounds = 15;
     const auto deadline = Clock::now() + std::chrono::milliseconds{100};
     std::vector<Samples> samples(forms.size());
     // Round 0 uploads the graphs, and does not count.
     for (int round = 0; round <= most_rounds; ++round) {
-      if (round > fewest_rounds && Clock::now() > deadline) break;
+      if (round > fewest_rounds &&
+          (Clock::now() > deadline || std::ranges::all_of(samples, is_steady)))
+        break;
       for (std::size_t i = 0; i < forms.size(); ++i) {
         const auto undo = finally([&] { warm_up_->state().restore(); });
         graph_->use(forms[i]);
         example_.load(inputs_);
-        warm_up_->context().synchronize();
         Bundled outputs;
-        const auto start = Clock::now();
-        call(outputs);
-        warm_up_->context().synchronize();
-        const std::chrono::duration<double, std::micro> took = Clock::now() - start;
-        if (round > 0) samples[i].push_back(took.count());
+        const std::chrono::duration<double, std::micro> took = call(outputs);
+        if (round > 0)
+          samples[i].insert(std::ranges::upper_bound(samples[i], took.count()), took.count());
       }
     }
-    for (Samples& times : samples) std::sort(times.begin(), times.end());
     return samples;
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   /// Fills the pool with NaNs, or work that is missing from the graph could leave right values
   /// behind. `integers` get zeros instead, since a wild index would end the process.
   void poison(const std::vector<Range>& integers) {
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     const auto fill = [&](Range range, int byte) {
       check_cuda(cudaMemsetAsync(pointer_to(range.begin), byte, range.size(), stream),
                  "overwrite the graph's memory");
     };
-    for (const Range& segment : segments_of(graph_->pool()->id)) {
-      fill(segment, 0xFF);
-      for (const Range& range : integers) {
-        if (segment.contains(range)) fill(range, 0);
+    const std::vector<Range> segments = segments_of(graph_->pool()->id);
+    // Other graphs of the pool may be serving calls meanwhile.
+    graph_->order->submit(stream, [&] {
+      for (const Range& segment : segments) {
+        fill(segment, 0xFF);
+        for (const Range& range : integers) {
+          if (segment.contains(range)) fill(range, 0);
+        }
       }
-    }
+    });
   }
 
-  void call(Bundled& outputs) {
+  /// Gives its latency.
+  Clock::duration call(Bundled& outputs) {
+    warm_up_->context().synchronize();
+    const auto start = Clock::now();
+    launch(outputs);
+    const std::chrono::nanoseconds host = Clock::now() - start;
+    warm_up_->context().synchronize();
+    const std::chrono::nanoseconds took = Clock::now() - start;
+    graph_->pace = std::min(graph_->pace.value_or(took), std::max(host, took - host));
+    return took;
+  }
+
+  void launch(Bundled& outputs) {
     // Breaks take their random numbers from the generators themselves.
     const auto loan = breaks_draw_ ? warm_up_->state().generators.lend() : nullptr;
     strayed_.reset();
@@ -153,10 +168,7 @@ class DryRun {
     if (strayed_) return {};
     run.state = warm_up_->state().contents();
     for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
-    for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
-      // Part of the state, which the reference sees only as it was restored.
-      if (graph_->output.slots[i].kind == LeafKind::in_place) run.outputs.tensors[i].reset();
-    }
+    for (const Slot& slot : graph_->output.slots) run.outputs.kinds.push_back(slot.kind);
     return warm_up_->results_of(run, graph_->input);
   }
 

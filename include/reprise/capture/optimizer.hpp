@@ -35,7 +35,16 @@ class Optimizer {
         sampler_(context),
         may_compile_(may_compile),
         fast_(fast),
-        frozen_(frozen) {}
+        frozen_(frozen) {
+    for (std::size_t i = 0; i < captured_.size(); ++i) {
+      Operation& operation = captured_[i];
+      if (!operation.call || !has_own_rule(operation) || !uses_little_of_much(*operation.call))
+        continue;
+      operation.statements.clear();
+      means_[i] = Means::captured;
+      note(operation.name, " uses little of a large tensor, all of which a check would copy");
+    }
+  }
 
   /// The fused schedule, and then a gathered one if that is wanted and differs.
   [[gnu::cold]] std::vector<Schedule> run(bool gathers) {
@@ -87,6 +96,18 @@ class Optimizer {
   static constexpr std::size_t most_kernels = 256;
 
   enum class Verdict : std::uint8_t { fine, differs, rejected };
+
+  static bool uses_little_of_much(const Call& call) {
+    constexpr std::size_t much = std::size_t{128} << 20U;
+    bool found = false;
+    call.for_each_tensor([&](const Strided& tensor) {
+      const std::size_t span = tensor.range().size();
+      const std::size_t bytes =
+          c10::multiply_integers(tensor.sizes) * c10::elementSize(tensor.dtype);
+      found = found || (span > much && (8 * bytes < span || call.find("index") != nullptr));
+    });
+    return found;
+  }
 
   /// Makes `program_`, and a schedule in which each of its restated operations has a kernel.
   Schedule planned() {

@@ -16,6 +16,8 @@ namespace reprise::detail {
                                                                   const SharedPool& place,
                                                                   bool shared) {
   const std::shared_ptr<Pool> open = shared ? place.pool.lock() : nullptr;
+  // Between two segments another graph of the pool would overwrite this one's results.
+  if (!warm_up.last().record.breaks.empty()) warm_up.state().be_alone();
   Captured captured =
       guarded(record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared),
               warm_up, example.signature);
@@ -26,6 +28,7 @@ namespace reprise::detail {
   Draft draft = assemble(std::move(captured), example.signature, plan, warm_up.last().written(),
                          [](const Buffer&) { return true; });
   draft.executable->order = place.order;
+  if (draft.executable->stateful || draft.executable->segments) warm_up.state().be_alone();
   for (const auto& [source, distance] : warm_up.last().draws) {
     if (breaks_draw) draft.executable->draws.follow(source);
   }

@@ -202,6 +202,11 @@ using Samples = std::vector<double>;
 
 inline double median(const Samples& samples) { return samples[samples.size() / 2]; }
 
+/// Whether more samples would hardly move the median. One outlier does not count.
+inline bool is_steady(const Samples& samples) {
+  return samples.size() >= 5 && samples.end()[-2] <= 1.01 * samples.front();
+}
+
 /// Fewer nodes are the simpler form, so they lose only by more than the noise of a busy GPU.
 inline bool fusion_loses(const Samples& fused, const Samples& unfused) {
   return fused.front() > 1.02 * unfused[unfused.size() * 3 / 4];

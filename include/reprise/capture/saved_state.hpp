@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -17,8 +18,8 @@ namespace reprise::detail {
 class SavedState final : public Hooks {
  public:
   SavedState(CaptureContext& context, const CaptureOptions& options)
-      : memory(
-            [&context](std::size_t bytes, c10::Device on) { return context.scratch(bytes, on); }),
+      : memory([this](std::size_t bytes, c10::Device on) { return room_for(bytes, on); },
+               whole_copies),
         context_(&context),
         options_(options) {
     generators.enroll(default_generator(context.device()));
@@ -28,7 +29,7 @@ class SavedState final : public Hooks {
       }
       if (!options.rollback) continue;
       for_each_part(options.state[i], [&](const at::Tensor& part) {
-        memory.save(part, [&] { return c10::str("`state[", i, "]` of the options"); });
+        memory.save(part, [&] { return c10::str("`state[", i, "]` of the options"); }, true);
       });
     }
   }
@@ -93,8 +94,28 @@ class SavedState final : public Hooks {
   bool reseeds_rnn = false;
   /// As `Hooks::on_device`. It may throw, to end the run.
   std::function<void(c10::Device)> watch_device;
+  /// Set while other calls of the body are being served. It makes them stop, and waits for them.
+  std::function<void()> company;
+
+  /// Before anything that those calls could notice.
+  void be_alone() {
+    if (company) std::exchange(company, nullptr)();
+  }
 
  private:
+  static constexpr std::size_t whole_copies = std::size_t{32} << 20U;
+
+  at::Tensor room_for(std::size_t bytes, c10::Device on) {
+    try {
+      return context_->scratch(bytes, on);
+    } catch (const c10::OutOfMemoryError&) {
+      C10_THROW_ERROR(OutOfMemoryError,
+                      c10::str("reprise ran out of memory for a copy of ", bytes,
+                               " bytes that the body writes; write to a smaller view, or turn "
+                               "CaptureOptions::rollback off and set the state anew afterwards"));
+    }
+  }
+
   at::Generator stand_in_for(const at::Generator& source) override {
     return generators.stand_in_for(source);
   }
@@ -103,12 +124,16 @@ class SavedState final : public Hooks {
   void end_draw(const at::Generator& source) override { generators.end_draw(source); }
 
   void on_access(const at::Tensor& tensor, const Buffer& buffer, Access how) override {
-    if (!options_.rollback || buffer.origin < Origin::in_place) return;
+    if (buffer.origin < Origin::in_place) return;
+    if (how >= Access::maybe_write) be_alone();
+    if (!options_.rollback) return;
     const auto label = [&] {
       return (buffer.origin == Origin::outside ? "an outside " : "an InPlace ") + buffer.describe();
     };
     if (how >= Access::write) {
-      memory.save(tensor, label);
+      memory.save(tensor, label, how == Access::write_part);
+    } else if (buffer.origin == Origin::in_place) {
+      return;  // It has been watched from the start.
     } else if (!tensor.is_cpu() || (how == Access::maybe_write && context_->device().is_cpu())) {
       memory.watch(tensor, false, label);  // Another thread may be filling a CPU buffer.
     }

@@ -84,13 +84,16 @@ class WarmUp {
     std::vector<Observed> results;
     const Paths paths = body_->output_paths(run.outputs.extents);
     for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
-      results.push_back({field_name("output", paths.leaves[i]), run.outputs.tensors[i]});
+      // An `InPlace` is part of the state, which has been restored since.
+      const bool own = run.outputs.kinds[i] != LeafKind::in_place;
+      results.push_back(
+          {field_name("output", paths.leaves[i]), own ? run.outputs.tensors[i] : at::Tensor{}});
     }
     for (std::size_t i = 0; i < run.inputs.size(); ++i) {
       results.push_back({signature.name(i), run.inputs[i]});
     }
     for (std::size_t i = 0; i < run.state.size(); ++i) {
-      results.push_back({state_.memory.label(i), run.state[i]});
+      results.push_back(state_.memory.observed(i, run.state[i]));
     }
     for (std::size_t i = 0; i < run.unordered.size(); ++i) results[i].unordered = run.unordered[i];
     return results;
@@ -130,6 +133,7 @@ class WarmUp {
   void run_once(Example example, bool repeat, bool vary_state) {
     const auto recorder = new_recorder();
     if (repeat) recorder->script = &last_->record;
+    if (state_.inspector != nullptr) state_.inspector->begin_run(repeat);
     std::shared_ptr<const Run> result = run_under(recorder, example, vary_state);
     if (options_.verify) reference_.update(results_of(*result, example.signature), repeat);
     if (!first_) first_ = result;

@@ -31,6 +31,8 @@ void flatten(const B& bundle, Flat& flat) {
   };
   if constexpr (form == BundleForm::leaf) {
     flat.leaves.push_back(LeafTraits<B>::view(bundle));
+  } else if constexpr (form == BundleForm::constant) {
+    detail::put_static(flat.extents, bundle.value());
   } else if constexpr (form == BundleForm::optional) {
     flat.extents.push_back(bundle.has_value() ? 1 : 0);
     if (bundle.has_value()) each(*bundle);
@@ -66,6 +68,8 @@ struct BundleBuilder {
     constexpr BundleForm form = Anatomy<B>::form;
     if constexpr (form == BundleForm::leaf) {
       return LeafTraits<B>::bind(std::move(*tensor++));
+    } else if constexpr (form == BundleForm::constant) {
+      return B{read_static<typename B::value_type>(words)};
     } else if constexpr (form == BundleForm::optional) {
       return words.word() != 0 ? B{std::in_place, build<typename B::value_type>()} : B{};
     } else if constexpr (form == BundleForm::vector) {
@@ -136,6 +140,8 @@ struct PathWalker : PathWriter {
     constexpr BundleForm form = Anatomy<B>::form;
     if constexpr (form == BundleForm::leaf) {
       paths.leaves.push_back(path);
+    } else if constexpr (form == BundleForm::constant) {
+      take(path, &describe_static<typename B::value_type>);
     } else if constexpr (form == BundleForm::optional) {
       if (take_length(path) != 0) walk<typename B::value_type>(path);
     } else if constexpr (form == BundleForm::vector) {

@@ -19,6 +19,7 @@
 #include "reprise/core/leaf.hpp"
 #include "reprise/core/map_keys.hpp"
 #include "reprise/core/reflect.hpp"
+#include "reprise/core/static.hpp"
 #include "reprise/core/tensor_of.hpp"
 #include "reprise/core/value.hpp"
 
@@ -28,6 +29,7 @@ namespace detail {
 enum class BundleForm : std::uint8_t {
   none,
   leaf,
+  constant,
   vector,
   optional,
   array,
@@ -50,6 +52,8 @@ struct Anatomy : MadeOf<BundleForm::none> {};
 template <class T>
   requires requires { &LeafTraits<T>::view; }
 struct Anatomy<T> : MadeOf<BundleForm::leaf> {};
+template <class T>
+struct Anatomy<Static<T>> : MadeOf<BundleForm::constant> {};
 template <class T, class Allocator>
 struct Anatomy<std::vector<T, Allocator>> : MadeOf<BundleForm::vector, T> {};
 template <class T>
@@ -143,9 +147,9 @@ inline constexpr bool holds_value = bundle_contents<B>.value;
 
 }  // namespace detail
 
-/// An `at::Tensor`, `TensorOf`, `Value`, `InPlace`, `c10::IValue`, `c10::List` or `c10::Dict`, or a
-/// plain struct, `std::tuple`, `std::pair`, `std::array`, `std::vector`, `std::optional`,
-/// `std::map`, `std::unordered_map` or `torch::data::Example` of bundles.
+/// An `at::Tensor`, `TensorOf`, `Value`, `Static`, `InPlace`, `c10::IValue`, `c10::List` or
+/// `c10::Dict`, or a plain struct, `std::tuple`, `std::pair`, `std::array`, `std::vector`,
+/// `std::optional`, `std::map`, `std::unordered_map` or `torch::data::Example` of bundles.
 template <class B>
 concept Bundle = !detail::bundle_contents<B>.host_number && !detail::bundle_contents<B>.foreign;
 
@@ -156,12 +160,14 @@ template <class B>
 consteval bool require_bundle() {
   constexpr bool has_host_number = bundle_contents<B>.host_number;
   static_assert(!has_host_number,
-                "a graph would freeze a host number in a bundle: wrap it in reprise::Value");
-  static_assert(has_host_number || Bundle<B>,
-                "a bundle is an at::Tensor, TensorOf, Value, InPlace, IValue, c10::List or "
-                "c10::Dict, or a tuple, pair, array, vector, optional, data::Example, map or "
-                "unordered_map (with std::string, integer or enum keys) or plain struct of bundles "
-                "(at most 64 public fields; no constructor, base class, reference or C array)");
+                "a graph would freeze a host number in a bundle: wrap it in reprise::Value, or in "
+                "reprise::Static if it is to select the graph");
+  static_assert(
+      has_host_number || Bundle<B>,
+      "a bundle is an at::Tensor, TensorOf, Value, InPlace, IValue, c10::List or "
+      "c10::Dict, a Static, or a tuple, pair, array, vector, optional, data::Example, map or "
+      "unordered_map (with std::string, integer or enum keys) or plain struct of bundles "
+      "(at most 64 public fields; no constructor, base class, reference or C array)");
   return Bundle<B>;
 }
 

@@ -26,8 +26,10 @@ class CallCopies {
     for (std::size_t i = 0; i < owner.input.slots.size(); ++i) {
       const Slot& slot = owner.input.slots[i];
       if (!slot.staged()) continue;
-      in_ranks.insert(in_ranks.end(), std::max<std::size_t>(slot.pads.size(), 1),
-                      std::ssize(slot.sizes));
+      std::size_t copies = 1;
+      for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad)
+        copies += pad->last ? copies : pad == slot.pads.rbegin() ? 0 : 1;
+      in_ranks.insert(in_ranks.end(), copies, std::ssize(slot.sizes));
       if (owner.written[i]) out_ranks.push_back(std::ssize(slot.sizes));
     }
     in_ranks.insert(in_ranks.end(), spans, 1);
@@ -96,12 +98,7 @@ class CallCopies {
       } else if (own || from->is_conj() || from->is_neg() || from->_is_zerotensor()) {
         from = &temporaries_.emplace_back(from->detach().clone());
       }
-      const std::vector<Pad>& pads = owner_->input.slots[i].pads;
-      if (pads.size() > 1) {
-        add_padded(buffer, *from, pads);
-      } else {
-        inputs.add({&buffer, from, pads.empty() ? nullptr : &pads.front().value});
-      }
+      add_padded(buffer, *from, owner_->input.slots[i].pads);
     }
   }
 
@@ -122,22 +119,26 @@ class CallCopies {
 
  private:
   /// A copy has one pad value, so each change of value splits off a slab.
-  void add_padded(const at::Tensor& buffer, const at::Tensor& from, const std::vector<Pad>& pads) {
-    const at::Tensor* rest = &buffer;
-    for (std::size_t k = 0; k + 1 < pads.size(); ++k) {
-      const std::int64_t dim = pads[k].dim;
-      const auto differs = [&](const Pad& later) {
-        return later.value.toComplexDouble() != pads[k].value.toComplexDouble();
-      };
-      if (from.size(dim) == buffer.size(dim) ||
-          std::none_of(pads.begin() + static_cast<std::ptrdiff_t>(k), pads.end(), differs)) {
-        continue;
-      }
-      const at::Tensor& slab = temporaries_.emplace_back(rest->slice(dim, from.size(dim)));
-      inputs.add({&slab, &temporaries_.emplace_back(from.slice(dim, 0, 0)), &pads[k].value});
-      rest = &temporaries_.emplace_back(rest->slice(dim, 0, from.size(dim)));
+  void add_padded(const at::Tensor& to, const at::Tensor& from, c10::ArrayRef<Pad> pads) {
+    if (pads.empty()) return inputs.add({&to, &from});
+    const Pad& pad = pads.front();
+    const c10::ArrayRef<Pad> later = pads.slice(1);
+    const auto alike = [&](const Pad& other) {
+      return !other.last && other.value.toComplexDouble() == pad.value.toComplexDouble();
+    };
+    if (!pad.last && std::ranges::all_of(later, alike)) return inputs.add({&to, &from, &pad.value});
+    const std::int64_t size = from.size(pad.dim);
+    if (size == to.size(pad.dim)) return add_padded(to, from, later);
+
+    const at::Tensor& slab = temporaries_.emplace_back(to.slice(pad.dim, size));
+    if (pad.last && size > 0) {
+      at::DimVector sizes{from.sizes()};
+      sizes[pad.dim] = slab.size(pad.dim);
+      add_padded(slab, temporaries_.emplace_back(from.slice(pad.dim, -1).expand(sizes)), later);
+    } else {
+      inputs.add({&slab, &temporaries_.emplace_back(from.slice(pad.dim, 0, 0)), &pad.value});
     }
-    inputs.add({rest, &from, &pads.back().value});
+    add_padded(temporaries_.emplace_back(to.slice(pad.dim, 0, size)), from, later);
   }
 
   const GraphBuffers* owner_;

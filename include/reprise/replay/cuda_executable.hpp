@@ -80,6 +80,7 @@ class CudaExecutable final : public Executable {
     report.pool_bytes = pool_->bytes();
     report.staging_bytes = input.copied_bytes();
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
+    simple = !segments && draws.numbers() == 0 && !draws.enqueues();
     find_stride_followers(*this, captured.record);
     add_copy_nodes(captured.graph, captured.attribution.labels);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -83,6 +84,10 @@ class Executable : public GraphBuffers {
   std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();
   /// It writes, or may write, memory that outlasts a call.
   bool stateful = false;
+  /// A call is one launch, and draws no random numbers.
+  bool simple = false;
+  /// What a call takes among others, on the host or the device, if any was made to try it out.
+  std::optional<std::chrono::nanoseconds> pace;
 };
 
 }  // namespace reprise::detail

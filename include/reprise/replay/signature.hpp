@@ -50,6 +50,8 @@ inline at::DimVector dense_strides(const at::Tensor& like, c10::IntArrayRef size
 struct Pad {
   std::int64_t dim;
   c10::Scalar value;
+  /// The last element is repeated instead.
+  bool last = false;
 };
 
 /// One tensor of a bundle, as the graph has it.
@@ -207,10 +209,13 @@ inline at::Tensor filled(const at::Tensor& buffer, const Slot& slot, const Leaf&
   const at::NoGradGuard no_grad;
   const at::Tensor from =
       leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, buffer.device());
-  for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad) {
-    buffer.slice(pad->dim, from.size(pad->dim)).fill_(pad->value);
-  }
   corner(buffer, from.sizes()).copy_(from);
+  for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad) {
+    const std::int64_t size = from.size(pad->dim);
+    const at::Tensor padding = buffer.slice(pad->dim, size);
+    pad->last&& size > 0 ? padding.copy_(buffer.narrow(pad->dim, size - 1, 1).clone())
+                         : padding.fill_(pad->value);
+  }
   return buffer;
 }
 

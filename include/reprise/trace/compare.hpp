@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <optional>
 #include <string>
@@ -143,6 +144,12 @@ struct Observed {
   at::Tensor value;
   /// It depends on an operator that adds in no fixed order, so runs may agree only by chance.
   bool unordered = false;
+  /// Where `value` has only the parts that runs have changed, adds those of later runs.
+  std::function<at::Tensor(const at::Tensor&)> complete{};
+
+  [[nodiscard]] at::Tensor whole() const {
+    return complete && value.defined() ? complete(value) : value;
+  }
 };
 
 /// What a comparison allows beyond the variation that the reference has shown.
@@ -167,10 +174,10 @@ class Reference {
     if (!repeat) noise_.clear();
     noise_.resize(results.size());
     for (std::size_t i = 0; repeat && i < std::min(results.size(), results_.size()); ++i) {
-      const at::Tensor& before = results_[i].value;
-      if (!comparable(results[i].value, before)) continue;
-      const Distance found =
-          distance(before, results[i].value, rounding_tolerance(before.scalar_type()), 0);
+      const at::Tensor before = results_[i].whole();
+      const at::Tensor now = results[i].whole();
+      if (!comparable(now, before)) continue;
+      const Distance found = distance(before, now, rounding_tolerance(before.scalar_type()), 0);
       noise_[i].error = std::max(noise_[i].error, found.error);
       noise_[i].beyond_rounding = std::max(noise_[i].beyond_rounding, found.beyond_rounding);
     }
@@ -181,8 +188,8 @@ class Reference {
   [[nodiscard]] std::optional<std::string> mismatch(const std::vector<Observed>& results,
                                                     Leeway leeway = {}) const {
     for (std::size_t i = 0; i < std::min(results.size(), results_.size()); ++i) {
-      const at::Tensor& expected = results_[i].value;
-      const at::Tensor& actual = results[i].value;
+      const at::Tensor expected = results_[i].whole();
+      const at::Tensor actual = results[i].whole();
       if (!expected.defined() || !actual.defined()) continue;
       if (!comparable(expected, actual)) {
         return c10::str(results_[i].label, " has shape ", actual.sizes(), " instead of ",

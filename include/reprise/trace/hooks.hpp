@@ -11,6 +11,21 @@
 
 namespace reprise::detail {
 
+/// Sees the values that go into and come out of the operators of eager runs.
+class Inspector {
+ public:
+  /// With `repeat`, it has the inputs of the run before.
+  virtual void begin_run(bool repeat) = 0;
+  /// It may throw, to keep the operator from running.
+  virtual void before(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+                      bool top_level) = 0;
+  /// Only for top-level operators.
+  virtual void after(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> results) = 0;
+
+ protected:
+  ~Inspector() = default;
+};
+
 /// What a warm-up or a capture adds to recording. Operators that a hook calls are not recorded.
 class Hooks {
  public:
@@ -53,6 +68,8 @@ class Hooks {
   [[nodiscard]] virtual bool is_broken() const { return false; }
   /// The step is over, and will be the next in the record.
   virtual std::optional<Obstacle> end_step(Step& /*step*/) { return std::nullopt; }
+
+  Inspector* inspector = nullptr;
 };
 
 }  // namespace reprise::detail

@@ -36,6 +36,8 @@ enum class Access : std::uint8_t {
   /// An operator outside `aten::` may write where its schema does not say so.
   maybe_write,
   write,
+  /// Written, but perhaps only in a few places that data chooses.
+  write_part,
   /// Written without being read.
   overwrite,
 };
@@ -201,6 +203,8 @@ struct OperatorFacts {
       access = Access::none;
     } else if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       access = fills || (builtin && argument.is_out()) ? Access::overwrite : Access::write;
+      if (access == Access::write && (!builtin || takes("index") || takes("indices")))
+        access = Access::write_part;
     }
     const bool hidden = is_any_of(argument.name(), {"running_mean", "running_var"});
     facts.parameters.push_back(

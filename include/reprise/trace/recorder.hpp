@@ -88,7 +88,8 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     CallScope call{*this, frame.step};
     if (launch.call && hooks_->logs_calls()) call.begin([&] { return launch.call; }, false);
     for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
-    for (const at::Tensor& tensor : launch.writes) note(frame, "output", tensor, Access::write);
+    for (const at::Tensor& tensor : launch.writes)
+      note(frame, "output", tensor, launch.call ? Access::write : Access::write_part);
     frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
     if (launch.opaque) frame.step.barrier = frame.step.name;
     if (launch.keep_alive) {
@@ -270,6 +271,8 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
       hook([&] { record_.rnn_dropout_rebuilt = true; });
     }
     note_arguments(frame, top_level, facts, arguments, where.is_cuda());
+    Inspector* const inspector = frame.in_region ? nullptr : hooks_->inspector;
+    if (inspector != nullptr) hook([&] { inspector->before(facts, arguments, top_level); });
     if (facts.base_name == "is_pinned" && capturing() &&
         hosts_.slot_of(arguments[0].toTensor()) != nullptr) {
       stack.resize(base);
@@ -308,6 +311,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
       throw;
     }
     const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
+    if (inspector != nullptr && top_level) hook([&] { inspector->after(facts, results); });
     note_results(frame, results, top_level);
     leaf.end(results, nullptr);
     call.end(results);

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -14,6 +16,7 @@
 #include <vector>
 
 #include "reprise/trace/record.hpp"
+#include "reprise/trace/snapshot.hpp"
 #include "reprise/trace/variation.hpp"
 
 namespace reprise::detail {
@@ -31,11 +34,15 @@ class Rollback {
 
   static constexpr std::size_t watch_limit = std::size_t{1} << 30U;
 
-  explicit Rollback(Allocate allocate) : allocate_(std::move(allocate)) {}
+  /// Of memory that may stay mostly unwritten, `room` bytes are copied whole, and the rest in
+  /// pages.
+  explicit Rollback(Allocate allocate, std::size_t room = std::numeric_limits<std::size_t>::max())
+      : allocate_(std::move(allocate)), room_(room) {}
 
-  /// Saves the elements of `tensor`, which the body is about to write. `label` names it in errors.
-  void save(const at::Tensor& tensor, Label label) {
-    Region region = region_of(tensor);
+  /// Saves the elements of `tensor`, which the body is about to write, or a `part` of them. `label`
+  /// names it in errors.
+  void save(const at::Tensor& tensor, Label label, bool part = false) {
+    Region region = region_of(tensor, part);
     if (region.range.empty()) return;
     Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
     const auto holds = [&](std::size_t i) {
@@ -45,7 +52,7 @@ class Rollback {
     for (auto [same, end] = siblings.by_address.equal_range(region.range.begin); same != end;
          ++same) {
       Region& known = regions_[same->second];
-      if (!known.covers(region) || !region.covers(known)) continue;
+      if (!known.covers(region) || !region.covers(known) || known.paged != region.paged) continue;
       known.whose = Whose::body;
       return;
     }
@@ -55,7 +62,7 @@ class Rollback {
 
   /// Saves `tensor` in case it is written unseen; unless `always`, only up to `watch_limit` in all.
   void watch(const at::Tensor& tensor, bool always, Label label) {
-    Region region = region_of(tensor);
+    Region region = region_of(tensor, always);
     if (region.range.empty()) return;
     const Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
     const auto holds = [&](std::size_t i) { return regions_[i].covers(region); };
@@ -153,7 +160,12 @@ class Rollback {
   [[nodiscard]] std::vector<at::Tensor> contents() const {
     std::vector<at::Tensor> result;
     for (const Region& region : regions_) {
-      result.push_back(region.whose == Whose::body ? typed(region, copy_of(region)) : at::Tensor{});
+      at::Tensor& now = result.emplace_back();
+      if (region.whose != Whose::body) continue;
+      with_memory(region, [&](const at::Tensor& memory) {
+        PagedCopy* const paged = region.before.paged.get();
+        now = typed(region, paged != nullptr ? paged->changes(memory) : copy_of(region).whole);
+      });
     }
     return result;
   }
@@ -162,8 +174,12 @@ class Rollback {
   void apply(c10::ArrayRef<at::Tensor> contents) const {
     for (std::size_t i = 0; i < contents.size(); ++i) {
       const Region& region = regions_[i];
-      if (region.whose == Whose::body)
-        write(region, contents[i].defined() ? contents[i] : region.seen);
+      if (region.whose != Whose::body) continue;
+      if (region.paged && contents[i].defined()) {
+        with_memory(region, [&](auto& memory) { region.before.paged->apply(memory, contents[i]); });
+      } else {
+        write(region, contents[i].defined() ? Snapshot{contents[i]} : region.seen);
+      }
     }
   }
 
@@ -171,10 +187,12 @@ class Rollback {
   /// `read`, since they may be indices.
   void vary(c10::function_ref<bool(Range)> read) const {
     for (const Region& region : regions_) {
-      if (region.whose != Whose::body || !region.before.defined()) continue;
-      const at::Tensor values = typed(region, region.before);
-      if (values.is_floating_point() || values.is_complex() || !read(region.range)) {
-        write(region, varied(values));
+      const bool numbers = c10::isFloatingType(region.dtype) || c10::isComplexType(region.dtype);
+      if (region.whose != Whose::body || (!numbers && read(region.range))) continue;
+      if (region.before.paged) {
+        with_memory(region, [&](auto& memory) { region.before.paged->vary(memory, region.dtype); });
+      } else if (region.before.whole.defined()) {
+        write(region, {varied(typed(region, region.before.whole))});
       }
     }
   }
@@ -196,7 +214,15 @@ class Rollback {
     return ranges;
   }
 
-  [[nodiscard]] const std::string& label(std::size_t index) const { return regions_[index].label; }
+  /// What `contents` gave for a region, for comparing.
+  [[nodiscard]] Observed observed(std::size_t index, const at::Tensor& contents) const {
+    Observed result{regions_[index].label, contents};
+    if (const auto& paged = regions_[index].before.paged)
+      result.complete = [paged](const at::Tensor& changes) { return paged->completed(changes); };
+    return result;
+  }
+
+  [[nodiscard]] Range range(std::size_t index) const { return regions_[index].range; }
   [[nodiscard]] const c10::StorageImpl* storage(std::size_t index) const {
     return regions_[index].storage._unsafe_get_target();
   }
@@ -216,8 +242,10 @@ class Rollback {
     at::DimVector sizes{};
     at::DimVector strides{};
     std::string label{};
-    at::Tensor before{};
-    at::Tensor seen{};  ///< Of a suspect, at the last look.
+    bool mostly_unwritten = false;
+    bool paged = false;
+    Snapshot before{};
+    Snapshot seen{};  ///< Of a suspect, at the last look.
     Whose whose = Whose::nobody;
     bool late = false;
     /// It was saved after the body had written a part of it.
@@ -246,6 +274,15 @@ class Rollback {
     bool whole = false;  ///< One of them watches all of it.
   };
 
+  [[nodiscard]] Region region_of(const at::Tensor& tensor, bool mostly_unwritten) const {
+    constexpr std::size_t fewest_paged = 32 * PagedCopy::page;
+    Region region = region_of(tensor);
+    region.mostly_unwritten = mostly_unwritten;
+    region.paged = mostly_unwritten && region.bytes() > std::max(room_, fewest_paged) &&
+                   !c10::isQIntType(region.dtype);
+    return region;
+  }
+
   static Region region_of(const at::Tensor& tensor) {
     c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
     Region region{WeakStorage{c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)},
@@ -270,6 +307,7 @@ class Rollback {
   void add(Region region, Label label) {
     region.label = label();
     region.before = copy_of(region);
+    if (region.mostly_unwritten && !region.paged) room_ -= std::min(room_, region.bytes());
     Siblings& siblings = by_storage_[region.storage._unsafe_get_target()];
     if (siblings.first.size() < few) siblings.first.push_back(regions_.size());
     siblings.by_address.emplace(region.range.begin, regions_.size());
@@ -291,28 +329,23 @@ class Rollback {
             .make_tensor());
   }
 
-  [[nodiscard]] at::Tensor copy_of(const Region& region) const {
-    at::Tensor copy;
+  [[nodiscard]] Snapshot copy_of(const Region& region) const {
+    Snapshot copy;
     with_memory(region, [&](const at::Tensor& memory) {
       const c10::InferenceMode ordinary{false};
-      copy = allocate_(region.bytes(), region.device);
-      copy.view(region.sizes).copy_(memory);
+      copy = region.paged ? Snapshot{{}, std::make_shared<PagedCopy>(memory)}
+                          : Snapshot::of(memory, allocate_(region.bytes(), region.device));
     });
     return copy;
   }
 
-  static void write(const Region& region, const at::Tensor& copy) {
-    if (!copy.defined()) return;
-    with_memory(region, [&](const at::Tensor& memory) {
-      memory.copy_(copy.view(at::kByte).view(region.sizes));
-    });
+  static void write(const Region& region, const Snapshot& copy) {
+    with_memory(region, [&](const at::Tensor& memory) { copy.write_to(memory); });
   }
 
-  static bool differs(const Region& region, const at::Tensor& copy) {
+  static bool differs(const Region& region, const Snapshot& copy) {
     bool found = false;
-    with_memory(region, [&](const at::Tensor& memory) {
-      found = copy.defined() && !at::equal(memory, copy.view(region.sizes));
-    });
+    with_memory(region, [&](const at::Tensor& memory) { found = copy.differs_from(memory); });
     return found;
   }
 
@@ -331,6 +364,7 @@ class Rollback {
   }
 
   Allocate allocate_;
+  std::size_t room_;
   std::vector<Region> regions_;
   std::unordered_map<const c10::StorageImpl*, Siblings> by_storage_;
   std::size_t watched_bytes_ = 0;

@@ -1,9 +1,5 @@
 #pragma once
 
-// Which signatures get a graph, and which graph goes when there are too many.
-
-#include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -71,48 +67,5 @@ class LruMap {
   Entries entries_;
   std::unordered_map<CacheKey, typename Entries::iterator, HashKey> index_;
 };
-
-/// A capture costs as much as dozens of eager calls, so it is a loan that replays pay back. Once
-/// too many are unpaid, a signature must come more and more often before it gets a graph.
-class Admission {
- public:
-  /// The replays that pay for one capture.
-  static constexpr std::size_t payback = 4;
-
-  /// `credit` captures may be unpaid at once.
-  explicit Admission(std::size_t credit) : credit_(credit) {}
-
-  /// How many eager calls a signature needs now before it is captured.
-  [[nodiscard]] std::size_t patience() const {
-    const std::size_t unpaid = unpaid_;
-    return unpaid < credit_ ? 0 : std::size_t{1} << std::min<std::size_t>(unpaid - credit_, 10);
-  }
-
-  void on_capture() { ++unpaid_; }
-  void forgive() { unpaid_ = 0; }
-
-  /// `replays` counts those of the graph, this one included. Any thread may call it.
-  void on_replay(std::size_t replays) {
-    // Old debts are slowly forgiven as well, or a long-running server would stop capturing.
-    const std::size_t paid = (replays == payback ? 1 : 0) + (++replays_ % 1024 == 0 ? 1 : 0);
-    std::size_t unpaid = unpaid_;
-    while (paid > 0 && !unpaid_.compare_exchange_weak(unpaid, unpaid - std::min(unpaid, paid))) {
-    }
-  }
-
-  [[nodiscard]] std::size_t replays() const { return replays_; }
-
- private:
-  std::size_t credit_;
-  std::atomic<std::size_t> unpaid_ = 0;
-  std::atomic<std::size_t> replays_ = 0;
-};
-
-/// Enough for every bucket on every instance, and some more.
-inline std::size_t credit_for(const GraphedOptions& options) {
-  std::size_t combinations = std::max<std::size_t>(options.instances, 1);
-  for (const Buckets& buckets : options.buckets) combinations *= buckets.sizes.size();
-  return 32 + combinations;
-}
 
 }  // namespace reprise::detail
