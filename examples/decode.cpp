@@ -1,5 +1,6 @@
 // Greedy decoding of a small Llama-style model. One graph serves every step: the KV cache is
-// `InPlace`, so it is never copied, and the position is a `Value`, so it is not frozen.
+// `InPlace`, so it is never copied, and the position is a `Value`, so it is not frozen. Each
+// step reads the whole cache, which suits a small one; generate.cpp narrows a large one.
 #include <torch/torch.h>
 
 #include <cmath>

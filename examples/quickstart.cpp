@@ -38,7 +38,7 @@ int main() try {
     at::Tensor tokens, mask;
   };
   const auto body = [&](const In& in) { return model(in.tokens, in.mask); };
-  auto net = reprise::graphed<In>(body);  // Captures on first use, and once for each new shape.
+  auto net = reprise::graphed<In>(body);  // Captures on first use, and for new shapes if it pays.
 
   const In in{torch::randn({32, 1, 128}, device), torch::zeros({32, 32}, device)};
   const reprise::Result<at::Tensor> out = net(in);

@@ -1,9 +1,9 @@
 # Each example exits with a failure unless what it claims is true.
 no_gpu = {'CUDA_VISIBLE_DEVICES': ''}
-foreach name : ['quickstart', 'check_on_cpu']
+foreach name : ['quickstart', 'check_on_cpu', 'generate']
   test('example ' + name + ' without a GPU', examples[name], env: no_gpu, timeout: 120)
 endforeach
-foreach name : ['quickstart', 'decode', 'server']
+foreach name : ['quickstart', 'decode', 'generate', 'server']
   test('example ' + name, examples[name], suite: 'gpu', timeout: 120)
 endforeach
 test(
@@ -12,6 +12,17 @@ test(
   args: [files('bad_arguments.py'), examples['torchscript']],
   timeout: 120,
 )
+test(
+  'example generate equals transformers',
+  python,
+  args: [files('run_generate.py'), examples['generate']],
+  env: no_gpu + {'OMP_NUM_THREADS': '1'},
+  timeout: 120,
+)
+
+serving = executable('serving_snippets', '../../docs/snippets/serving.cpp', dependencies: program_dep)
+test('serving snippets without a GPU', serving, env: no_gpu, timeout: 120)
+test('serving snippets', serving, suite: 'gpu', timeout: 120)
 
 run_models = [files('run_models.py'), meson.project_build_root() / 'examples']
 test(
