@@ -44,7 +44,11 @@ void measure(bench::Suite& suite) {
   });
   after("graphed, with 30 shapes", [] {
     auto net = reprise::graphed<Tensors>(bench::mlp(1).body);
-    for (int64_t rows = 1; rows <= 30; ++rows) or_throw(net(bench::normal({rows, 256})()));
+    for (int64_t rows = 1; rows <= 30; ++rows) {
+      const Tensors in = bench::normal({rows, 256})();
+      or_throw(net.prepare({in}));
+      or_throw(net(in));
+    }
     TORCH_CHECK(net.stats().captures == 30, "not every shape was captured");
   });
   after("train_step", train);

@@ -11,7 +11,16 @@ WITH_FAST = (*USUAL, FAST)
 WITH_INDUCTOR = (*WITH_FAST, *INDUCTORS)
 
 # Each is a program in benchmarks/ that measures its rows in one process.
-SUITES = ("disturbance", "overhead", "breaks", "cost", "kernels", "kernels_cupy")
+SUITES = (
+    "disturbance",
+    "overhead",
+    "breaks",
+    "generation",
+    "requests",
+    "cost",
+    "kernels",
+    "kernels_cupy",
+)
 PARTS = ("inference", "networks", "training", "serving", *SUITES, "compile_time")
 
 
