@@ -13,6 +13,7 @@
 #include "reprise/kernel/typed_kernel_impl.hpp"
 #include "reprise/train/optimizers.hpp"
 #include "reprise/train/trainer.hpp"
+#include "reprise/train/update_kernel.hpp"
 
 template class reprise::detail::Fused<reprise::detail::SgdRule>;
 template class reprise::detail::Fused<reprise::detail::AdamRule>;

@@ -1,4 +1,5 @@
 unit_sources += files(
+  'autograd_test.cpp',
   'budget_test.cpp',
   'padding_check_test.cpp',
   'policy_test.cpp',

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -35,21 +36,29 @@ Uses all_uses() {
   return all;
 }
 
-enum class Direction { forward, backward };
+/// Backward runs inside the graphed body, or `through` its results.
+enum class Direction { forward, backward, through };
 
 std::string title(const Use& use, Direction direction) {
-  return use.name + (direction == Direction::forward ? ", forward" : ", backward");
+  return use.name + (direction == Direction::forward    ? ", forward"
+                     : direction == Direction::backward ? ", backward"
+                                                        : ", as a block");
 }
 
-/// Two of these are twins: they have equal state, and share none.
-everyday::Instance instance_of(const Use& use, Direction direction, c10::Device device) {
+using Body = decltype(everyday::Instance::body);
+
+/// Two of these are twins: they have equal state, and share none. `wrap` is given what to graph.
+everyday::Instance instance_of(const Use& use, Direction direction, c10::Device device,
+                               const std::function<Body(Body)>& wrap = std::identity{}) {
   at::manual_seed(1);
-  const everyday::Instance made = use.make(device);
+  everyday::Instance made = use.make(device);
+  if (direction == Direction::through) made.body = wrap(made.body);
   everyday::Instance instance = made;
   instance.body = [made, direction](const Tensor& x) {
-    const at::AutoGradMode mode{direction == Direction::backward};
+    const at::AutoGradMode mode{direction != Direction::forward};
     return direction == Direction::forward ? made.body(x) : everyday::with_gradients(made, x);
   };
+  if (direction != Direction::through) instance.body = wrap(instance.body);
   return instance;
 }
 
@@ -65,7 +74,7 @@ Tensors inputs_of(const Use& use, c10::Device device) {
 std::vector<Direction> directions_of(const Use& use) {
   const Tensors results = use.make(at::kCPU).body(inputs_of(use, at::kCPU)[0].requires_grad_());
   if (std::ranges::none_of(results, &Tensor::requires_grad)) return {Direction::forward};
-  return {Direction::forward, Direction::backward};
+  return {Direction::forward, Direction::backward, Direction::through};
 }
 
 /// Empty if there is none. It allows for rounding, as some backward kernels add with atomics.
@@ -124,16 +133,18 @@ Outcome run_graphed(const Use& use, Direction direction, c10::Device device,
   Outcome outcome;
   int call = 0;
   try {
-    everyday::Instance instance = instance_of(use, direction, device);
-    const auto graphed = reprise::graphed<Tensor>(instance.body, options);
-    instance.body = [&](const Tensor& x) {
-      ++call;
-      auto result = graphed(x);
-      outcome.refused = !result;
-      return reprise::or_throw(std::move(result));
+    std::optional<reprise::Graphed<Tensor, Tensors>> graphed;
+    const auto wrap = [&](Body body) -> Body {
+      graphed.emplace(reprise::graphed<Tensor>(std::move(body), options));
+      return [&](const Tensor& x) {
+        ++call;
+        auto result = (*graphed)(x);
+        outcome.refused = !result;
+        return reprise::or_throw(std::move(result));
+      };
     };
-    outcome.fault = unlike_twin(instance, use, direction, device);
-    outcome.replays = graphed.stats().replays;
+    outcome.fault = unlike_twin(instance_of(use, direction, device, wrap), use, direction, device);
+    outcome.replays = graphed->stats().replays;
   } catch (const std::exception& error) {
     outcome.fault = c10::str(outcome.refused ? "graphed" : "eager code", " failed in call ", call,
                              ": ", error.what());

@@ -230,19 +230,6 @@ GPU_TEST("calls on CPU tensors that cannot be replayed still run once each") {
   CHECK_ERROR(reprise::capture(test::affine, at::ones({2})), no_cuda);
 }
 
-GPU_TEST("calls on CPU tensors stay eager if backward runs through their results") {
-  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
-  const TensorBody body = [&](const Tensor& x) { return x.cuda() * weight; };
-  const auto trained = graphed<Tensor>(body, quiet);
-  const auto served = graphed<Tensor>(body, quiet);
-  for (int call = 0; call < 8; ++call) {
-    or_throw(trained(at::ones({8}))).sum().backward();
-    or_throw(served(at::ones({8})));
-  }
-  CHECK(same(weight.grad(), at::full({8}, 8, gpu())));
-  CHECK_EQ(served.stats().replays, 5);
-}
-
 GPU_TEST("prepare and check take CPU examples of a body that uploads") {
   const TensorBody body = [](const Tensor& x) { return x.cuda().sin().cpu(); };
   CHECK_EQ(c10::Join("\n", reprise::check(body, at::ones({8}))), "");

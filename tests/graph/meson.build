@@ -1,5 +1,6 @@
 unit_sources += files(
   'accuracy_test.cpp',
+  'backward_test.cpp',
   'breaks_test.cpp',
   'caller_stream_test.cpp',
   'capture_test.cpp',
@@ -30,6 +31,7 @@ unit_sources += files(
   'state_test.cpp',
   'static_test.cpp',
   'windows_test.cpp',
+  'zero_grad_test.cpp',
 )
 
 subdir('libraries')

@@ -46,7 +46,10 @@ GPU_TEST("the body takes over from a long graph, and keeps what it is given") {
   CHECK(same(view, body(signs(2))));
   body(signs(1));
   CHECK(same(whole, kept));
-  CHECK_THROWS_WITH_AS(view.sum().backward(), doctest::Contains("replayed graph"), std::exception);
+  const auto gradient = [&](const Tensor& y) {
+    return torch::autograd::grad({y.sum()}, {mlp.first})[0];
+  };
+  CHECK(same(gradient(view), gradient(body(signs(2)))));
 }
 
 GPU_TEST("backward on a route that was not captured works, or gives an error") {

@@ -7,6 +7,7 @@ unit_sources += files(
   'obstacles_test.cpp',
   'paged_copy_test.cpp',
   'rollback_test.cpp',
+  'subgraph_test.cpp',
 )
 
 # Without the precompiled header, which has no line tables.

@@ -1,4 +1,10 @@
-unit_sources += files('distributed_test.cpp', 'optimizers_test.cpp', 'step_test.cpp')
+unit_sources += files(
+  'distributed_test.cpp',
+  'loops_test.cpp',
+  'optimizers_test.cpp',
+  'step_test.cpp',
+  'updates_test.cpp',
+)
 
 # Each example exits with a failure unless what it claims is true.
 foreach ranks : ['1', '2']

@@ -97,23 +97,6 @@ TEST_CASE("SGD takes bfloat16 and complex and empty parameters and sparse gradie
   for (const at::Tensor& param : params) CHECK(at::equal(param, at::full_like(param, 0.375)));
 }
 
-TEST_CASE("an update that is cut into pieces for a graph covers each element once") {
-  reprise::detail::Update update{.for_graph = true};
-  for (const at::Tensor& param : {at::zeros({700, 501}).t(), at::zeros({}), at::zeros({9})[3]}) {
-    update.params.push_back(param);
-    update.grads.push_back(at::randn_like(param));
-    update.steps.push_back(at::zeros({}));
-  }
-  int launches = 0;
-  update.in_pieces([&](const reprise::detail::Update& part) {
-    ++launches;
-    CHECK_EQ(part.steps.size(), part.params.size());
-    at::_foreach_add_(part.params, part.grads);
-  });
-  CHECK_EQ(launches, 2);
-  CHECK_EQ(distance(update.params, update.grads), 0);
-}
-
 TEST_CASE("an optimizer runs its closure and survives a move and a change of dtype") {
   auto model = make_model(at::kCPU, false);
   auto reference = make_model(at::kCPU, false);
@@ -234,9 +217,8 @@ GPU_TEST("an optimizer stepped inside a plain capture follows its learning rate"
     }
     CHECK_LT(distance(model, reference), 1e-4);
 
-    using Options = std::remove_cvref_t<decltype(options)>;
-    static_cast<Options&>(optimizer.param_groups()[0].options()).weight_decay(0.5);
-    CHECK_ERROR(exec(batch_number(0, at::kCUDA)), stale_tensor, "option");
+    optimizer.param_groups()[0].params().pop_back();
+    CHECK_ERROR(exec(batch_number(0, at::kCUDA)), stale_tensor, "parameters");
   });
 }
 

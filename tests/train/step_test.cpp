@@ -9,13 +9,6 @@ using reprise::or_throw;
 using reprise::train_step;
 namespace optim = torch::optim;
 
-// Each promise holds eagerly on the CPU and through graphs on the GPU.
-#define ON_BOTH_DEVICES(function, name)                 \
-  void function(at::Device device);                     \
-  TEST_CASE(name) { function(at::kCPU); }               \
-  GPU_TEST(name " on the GPU") { function(at::kCUDA); } \
-  void function(at::Device device)
-
 template <class Step>
 void check_captures(const Step& step, at::Device device, std::uint64_t captures) {
   CHECK_EQ(step.stats().captures, device.is_cuda() ? captures : 0);
@@ -385,8 +378,6 @@ ON_BOTH_DEVICES(refuses, "bad options and bad losses give errors and change noth
   CHECK_ERROR(with({.autocast = at::kHalf, .loss_scaling = {.backoff = 2}}), invalid_argument,
               "loss_scaling");
   CHECK_ERROR(with({.modules = {torch::nn::Linear{nullptr}}}), invalid_argument, "null");
-  CHECK_ERROR(with({.graphed = {.buckets = reprise::Buckets{.dim = 0, .sizes = {32}}}}),
-              invalid_argument, "pad");
   const auto of = [&](std::function<at::Tensor(const Batch&)> loss) {
     return train_step<Batch>(std::move(loss), pair.ours)(batch);
   };
@@ -426,7 +417,5 @@ GPU_TEST("a loss that syncs with the host is refused and nothing is trained") {
   CHECK_ERROR(step(batch_number(0, at::kCUDA)), host_sync);
   CHECK_EQ(distance(pair.model, pair.reference), 0);
 }
-
-#undef ON_BOTH_DEVICES
 
 }  // namespace step_test

@@ -11,6 +11,13 @@
 
 #include "reprise/train.hpp"
 
+/// A promise that holds eagerly on the CPU and through graphs on the GPU.
+#define ON_BOTH_DEVICES(function, name)                 \
+  void function(at::Device device);                     \
+  TEST_CASE(name) { function(at::kCPU); }               \
+  GPU_TEST(name " on the GPU") { function(at::kCUDA); } \
+  void function(at::Device device)
+
 namespace train_support {
 
 struct Batch {
@@ -114,5 +121,54 @@ std::vector<torch::optim::OptimizerParamGroup> two_groups(const torch::nn::Seque
   groups.emplace_back(std::vector(all.begin() + 1, all.end()));
   return groups;
 }
+
+/// A loop that is a template over `Plain` and `Reprise` is its own eager twin.
+struct Plain {
+  using SGD = torch::optim::SGD;
+  using Adam = torch::optim::Adam;
+
+  template <class In>
+  static auto graphed(auto body) {
+    return body;
+  }
+
+  template <class In>
+  static auto train_step(auto loss, torch::optim::Optimizer& optimizer,
+                         const reprise::TrainOptions& options = {}) {
+    return [loss, &optimizer, clip_norm = options.clip_norm](const In& in) mutable {
+      optimizer.zero_grad();
+      auto out = loss(in);
+      if constexpr (requires { out.loss; }) {
+        out.loss.backward();
+      } else {
+        out.backward();
+      }
+      const std::vector<at::Tensor>& params = optimizer.param_groups()[0].params();
+      if (clip_norm) torch::nn::utils::clip_grad_norm_(params, *clip_norm);
+      optimizer.step();
+      return out;
+    };
+  }
+
+  static auto call(auto& step, const auto& in) { return step(in); }
+};
+
+struct Reprise {
+  using SGD = reprise::SGD;
+  using Adam = reprise::Adam;
+
+  template <class In>
+  static auto graphed(auto body) {
+    return reprise::graphed<In>(body);
+  }
+
+  template <class In>
+  static auto train_step(auto loss, torch::optim::Optimizer& optimizer,
+                         const reprise::TrainOptions& options = {}) {
+    return reprise::train_step<In>(loss, optimizer, options);
+  }
+
+  static auto call(auto& step, const auto& in) { return reprise::or_throw(step(in)); }
+};
 
 }  // namespace train_support

@@ -82,8 +82,10 @@ class AutocastGraphs final : public AnyExec {
     const std::scoped_lock lock{mutex_};
     Executable& graph = graph_for_mode(&in);
     require_strides(graph, in);
-    const std::optional<Detour> detour = graph.call(in, out, nullptr);
-    return detour ? finish_eagerly(graph, *detour, *body_, in) : std::move(out);
+    const std::optional<Detour> detour = graph.call(in, out, nullptr, nullptr);
+    if (detour) return finish_eagerly(graph, *detour, *body_, in);
+    graph.guard_gradients(in, out.tensors);
+    return out;
   }
 
   void call_into(const Flat& in, const Flat& out) override {

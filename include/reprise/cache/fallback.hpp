@@ -7,17 +7,13 @@
 #include <functional>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "reprise/cache/options.hpp"
+#include "reprise/cache/counts.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
-
-/// How the notice begins that calls run eagerly although the body could be captured.
-inline constexpr std::string_view too_costly = "captures would take longer than they save, as ";
 
 /// Tells the user why a body runs eagerly, once for each reason.
 class FallbackNotices {
@@ -34,13 +30,13 @@ class FallbackNotices {
   }
 
   /// Slow, so the caller holds no lock. Without a `callback` the notice is libtorch's warning.
-  [[gnu::cold]] void tell(const Obstacle& obstacle,
+  [[gnu::cold]] void tell(const Obstacle& obstacle, Why why,
                           const std::function<void(const Error&)>& callback) {
     const Error error = obstacle.located();
     const std::scoped_lock one_at_a_time{telling_};
     if (callback) {
       call_option("GraphedOptions::on_fallback", [&] { callback(error); });
-    } else if (obstacle.subject.starts_with(too_costly)) {
+    } else if (why == Why::cost) {
       TORCH_WARN("reprise runs calls eagerly: ", error.message());
     } else {
       TORCH_WARN("reprise runs a body eagerly, as it cannot be captured: ", error);

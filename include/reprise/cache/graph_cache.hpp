@@ -135,18 +135,25 @@ class GraphCache final : public GraphMaker {
     const std::size_t index =
         instances_.choose(turn, request.device, options_.instances, request.instance);
     request.key.append({0, request.device.index(), static_cast<std::int64_t>(index)});
+    const bool tracks = replayable && at::GradMode::is_enabled();
+    if (tracks) {
+      request.seeded = differentiation_->seeded;
+      request.variant = weights_.variant();
+      request.take_variant();
+    }
     resume(turn, [&] { return replayable && is_simple_replay(request); });
     if (has_routes_ && replayable && request.is_call) choose_route(request);
     LaunchOrder& order = *turn.instance->pool.order;
     if (recursive) order.join(request.device);
 
     Outcome outcome = replayable ? Outcome::again : request.eagerly(Why::size);
+    if (tracks && differentiation_->twice) outcome = on_double_backward(request);
     for (bool fresh = false; outcome == Outcome::again; fresh = true)
       outcome = serve(request, turn, fresh);
     if (request.notice) {
       turn.launch.unlock();
       turn.table.unlock();
-      notices_.tell(*request.notice, options_.on_fallback);
+      notices_.tell(*request.notice, request.why, options_.on_fallback);
     }
     if (outcome == Outcome::served || !request.is_call) return outcome;
 
@@ -196,6 +203,7 @@ class GraphCache final : public GraphMaker {
     if (entry->kind && !request.routes) request.routes = table_.routes_of(request.key);
     if (padded && entry->kind && rule->kind != entry->kind) {  // Its guards would fail.
       const auto next = request.next_graph({}, rule->kind, budget_);
+      has_routes_ = has_routes_ || next;
       return next ? switch_graph(request, *next) : request.eagerly(Why::guard);
     }
     const auto judge_strides = [&]() -> std::optional<bool> {
@@ -213,70 +221,80 @@ class GraphCache final : public GraphMaker {
                      entry->unchecked + 1 >= options_.recheck &&
                      right.emplace(std::try_to_lock).owns();
     due ? instances_.wait_for_launches(turn.instance) : turn.table.unlock();
+    std::optional<WeightEffects::Call> effects{std::in_place, entry->effects, graph};
+    const Taping taping{differentiation_, due ? nullptr : entry->lineage, request.in, entry->graph,
+                        cuts};
     std::optional<Detour> detour;
     try {
-      due ? graph.admit(request.in) : void(detour = graph.call(request.in, request.out, cuts));
+      due ? graph.admit(request.in)
+          : void(detour = graph.call(request.in, request.out, cuts, taping.rest()));
     } catch (const Exception& thrown) {
       request.out = {};
       // Arguments that alias each other are no trouble for an eager call.
       if (thrown.code() == Errc::invalid_argument) return request.eagerly(Why::arguments);
       if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
       right.reset();
+      effects.reset();
       resume(turn);
       drop_stale(*entry, thrown.what());
       if (request.detours == 0) request.take_route(0);
       return fresh && entry->replays == 0 ? request.eagerly(Why::early) : Outcome::again;
     }
-    if (detour) {
-      if (const Outcome outcome = take_detour(request, turn, graph, *detour);
-          outcome != Outcome::served)
-        return outcome;
+    Outcome outcome = Outcome::served;
+    if (due) outcome = run_recheck(request, *entry, cuts);
+    if (detour) outcome = take_detour(request, graph, *detour, taping.is_early());
+    if (outcome == Outcome::served && !due) {
+      if (!detour) effects->replayed();
+      taping.attach(request.out, /*resumed=*/detour.has_value());
+      ++entry->unchecked;
     }
-    if (!due) ++entry->unchecked;
-    if (due && !run_recheck(request, *entry, cuts)) return request.eagerly(Why::guard);
+    effects.reset();
+    if (detour && outcome == Outcome::again) resume(turn), has_routes_ = true;
+    if (outcome != Outcome::served) return outcome;
     ++entry->replays;
     budget_.on_replay(graph.pace.value_or(std::chrono::nanoseconds{}));
     return Outcome::served;
   }
 
-  /// Has another graph serve the call, or the body.
-  Outcome take_detour(Request& request, Turn& turn, Executable& graph, const Detour& detour) {
+  /// Has another graph serve the call, or the body. Where a first backward pass may be `near`, that
+  /// starts anew, since it may use weights that the graph's lineage lacks.
+  Outcome take_detour(Request& request, Executable& graph, const Detour& detour, bool near) {
     request.out = {};
     if (detour.route) ++counts_.failed_guards;
     const std::optional<std::uint64_t> next =
         detour.route && detour.wants_graph
             ? request.next_graph(graph.trail(), *detour.route, budget_)
             : std::nullopt;
-    if (!next && detour.can_resume) {
+    if (!next && detour.can_resume && !(near && detour.can_undo)) {
       request.out = graph.resume(detour, *body_, request.in);
       ++counts_.resumed;
       return Outcome::served;
     }
     request.regions = graph.undo(detour, /*miss=*/!next);
-    if (!next) return request.eagerly(Why::guard);
-    resume(turn);
-    return switch_graph(request, *next);
+    return next ? switch_graph(request, *next) : request.eagerly(Why::guard);
   }
 
-  Outcome switch_graph(Request& request, std::uint64_t route) {
-    has_routes_ = true;
+  static Outcome switch_graph(Request& request, std::uint64_t route) {
     request.take_route(route);
     request.own_rule.reset();
     return Outcome::again;
   }
 
-  /// Tells whether that has served the call.
-  [[gnu::cold]] bool run_recheck(const Request& request, CachedGraph& entry, const Cuts* cuts) {
-    const Rechecked found = recheck(*entry.graph, entry.outline, *body_, request.in, request.out,
-                                    cuts, options_.capture.rollback, entry.unchecked);
+  [[gnu::cold]] Outcome run_recheck(Request& request, CachedGraph& entry, const Cuts* cuts) {
+    const bool half = entry.lineage && entry.lineage->seeded != 0;
+    const Rechecked found = recheck(*entry.graph, entry.outline, half, *body_, request.in,
+                                    request.out, cuts, options_.capture.rollback, entry.unchecked);
     if (found.change) {
       forget();  // The other graphs have frozen the same state.
       throw Exception{*found.change};
     }
-    if (!found.replayed && !found.undone) ++stats_.rechecks;
     entry.unchecked = 0;
+    if (found.no_memory) return Outcome::again;
+    if (found.undone) return request.eagerly(Why::guard);
+    ++stats_.rechecks;
+    differentiation_->watch(request.out);
     if (found.outdated) drop_stale(entry, "the body leaves new tensors behind at each recheck");
-    return !found.undone;
+    return Outcome::served;
   }
 
   BucketPlans plans_;

@@ -27,7 +27,9 @@ namespace reprise::detail {
 class GraphMaker : public AnyGraphed {
  public:
   GraphMaker(std::unique_ptr<Body> body, GraphedOptions options)
-      : body_(std::move(body)), options_(std::move(options)), bad_options_(resolve(options_)) {}
+      : body_(std::move(body)), options_(std::move(options)), bad_options_(resolve(options_)) {
+    differentiation_->body = body_;
+  }
 
  protected:
   /// Takes both locks, in their order. A capture that is under way has to end first, unless the
@@ -69,6 +71,7 @@ class GraphMaker : public AnyGraphed {
 
   [[gnu::cold]] Outcome on_miss(Request& request, Turn& turn,
                                 const std::shared_ptr<CachedGraph>& entry) {
+    if (request.seeded > seeded_) begin_training(request.seeded);
     const std::shared_ptr<History> history =
         entry ? entry->history : table_.history_of(request.key);
     const Miss miss{
@@ -76,7 +79,6 @@ class GraphMaker : public AnyGraphed {
         .rule = request.fit.changed() && !request.own_rule &&
                 history->rule_for(request.fit, entry ? entry->kind : std::nullopt) == nullptr};
     if (request.trial && (!entry || may_index_unseen(*entry, request.in))) return Outcome::eager;
-    if (history->host_state.differentiated()) history->failure = differentiated_results();
     switch (respond(miss, request.is_call, *history, options_, request.from_host,
                     [&] { return is_funded(miss, request, *history); })) {
       case Response::refuse:
@@ -101,7 +103,7 @@ class GraphMaker : public AnyGraphed {
     const Timer timer;
     const bool charged = request.is_call && (miss.graph ? history->funds == Funds::savings
                                                         : history->checks++ >= free_checks);
-    Made made = make(miss, request, turn, entry.get());
+    Made made = make(miss, request, turn, entry.get(), *history);
     if (made.missing) {
       alone = {};
       turn.launch.unlock();
@@ -115,7 +117,16 @@ class GraphMaker : public AnyGraphed {
     return accept(std::move(made), request, turn.instance->pool, history);
   }
 
-  std::unique_ptr<Body> body_;
+  /// No graph gives gradients that have a history.
+  [[gnu::cold]] Outcome on_double_backward(Request& request) {
+    const Obstacle obstacle{Errc::invalid_state,
+                            "backward through the body's results is asked for create_graph",
+                            "take those derivatives inside a body, as that of reprise::train_step"};
+    return fall_back(obstacle, request);
+  }
+
+  std::shared_ptr<Body> body_;
+  std::shared_ptr<Differentiation> differentiation_ = std::make_shared<Differentiation>();
   GraphedOptions options_;
   std::optional<Error> bad_options_;
   Budget budget_;
@@ -130,6 +141,7 @@ class GraphMaker : public AnyGraphed {
   GraphedStats stats_;
   FallbackNotices notices_;
   Instances instances_;
+  Weights weights_;
   GraphTable table_;
 
  private:
@@ -179,39 +191,49 @@ class GraphMaker : public AnyGraphed {
   Outcome save_time(Request& request, const History& history) {
     if (request.route() != 0) request.routes->drop(request.route());
     if (++saved_calls_ != calls_before_warning) return request.eagerly(Why::cost);
-    const auto cause = [](std::string subject, std::string remedy) {
-      return Obstacle{Errc::limit_exceeded, std::move(subject), std::move(remedy)};
-    };
-    Obstacle& notice = request.notice.emplace(
-        !history.stale.empty()          ? cause("graphs keep going stale: " + history.stale, "")
-        : history.checks >= free_checks ? cause("each new size needs its padding checked",
-                                                "pad the inputs to fewer sizes first")
+    request.notice =
+        !history.stale.empty() ? too_costly("graphs keep going stale: " + history.stale, "")
+        : history.checks >= free_checks ? too_costly("each new size needs its padding checked",
+                                                     "pad the inputs to fewer sizes first")
         : history.graphs_made > 0
-            ? cause("graphs are evicted before they come again",
-                    "raise GraphedOptions::max_graphs or max_bytes")
+            ? too_costly("graphs are evicted before they come again",
+                         "raise GraphedOptions::max_graphs or max_bytes")
             : what_varies(request.family(), families_[1].empty() ? request.family() : families_[1],
-                          request.host_words, request.in, body_->input_paths(request.in.extents)));
-    notice.subject = std::string{too_costly} + notice.subject;
+                          request.host_words, request.in, body_->input_paths(request.in.extents));
     return request.eagerly(Why::cost);
   }
 
+  /// Backward has run through further results, so the graphs made in grad mode have had their day.
+  void begin_training(ResultSet seeded) {
+    seeded_ = seeded;
+    table_.graphs.erase_if([](const auto& entry) { return entry->lineage != nullptr; });
+    budget_.renew();
+    first_family_.reset();
+  }
+
   /// Where the body has written no state so far, calls that have a graph go on until it does.
-  Made make(Miss miss, const Request& request, Turn& turn, const CachedGraph* entry) {
+  Made make(Miss miss, const Request& request, Turn& turn, const CachedGraph* entry,
+            const History& history) {
     SharedPool pool = turn.instance->pool;
-    std::function<void()> be_alone;
+    CaptureJob job{miss,
+                   *body_,
+                   options_,
+                   differentiation_,
+                   entry != nullptr ? &entry->outline.allowances : nullptr,
+                   weights_.all(),
+                   !history.tried && history.graphs_made == 0};
     if (!instances_.stateful && options_.capture.state.empty() && table_.graphs.size() > 0) {
       capturing_ = in_company_ = true;
       turn.launch.unlock();
       turn.table.unlock();
-      be_alone = [this] {
+      job.be_alone = [this] {
         const std::scoped_lock lock{mutex_};
         in_company_ = false;
         instances_.wait_for_replays(nullptr);
       };
     }
-    Made made = make_missing(miss, request, *body_, options_, pool,
-                             entry != nullptr ? &entry->outline.allowances : nullptr, be_alone);
-    if (be_alone) {
+    Made made = make_missing(job, request, pool);
+    if (job.be_alone) {
       turn.table.lock();
       turn.launch.lock();
       capturing_ = in_company_ = false;
@@ -232,6 +254,14 @@ class GraphMaker : public AnyGraphed {
     if (made.verdict) {
       history->learn(*made.verdict);
       request.own_rule = made.verdict->rule;
+    }
+    weights_.add(made.weights, made.uses);
+    // A recurrent network drops out only in training.
+    if (made.graph && made.lineage && made.lineage->unrepeatable && request.seeded == 0) {
+      request.seeded = differentiation_->seeded = ~ResultSet{0};
+      request.take_variant();
+      request.own_rule.reset();
+      return Outcome::again;
     }
     if (made.graph) return add(std::move(made), request, pool, history);
     if (made.failure && is_lasting(made.failure->code)) {
@@ -256,7 +286,10 @@ class GraphMaker : public AnyGraphed {
         new CachedGraph{std::move(made.graph), history, std::move(made.outline),
                         graph.shares_pool ? &pool : nullptr,
                         report.pool_bytes + report.staging_bytes + report.saved_bytes}};
-    if (!graph.trail().empty()) entry->kind = kind_of_run(entry->outline.steps, graph.output);
+    entry->kind = made.kind;
+    entry->lineage = std::move(made.lineage);
+    if (!made.runs_backward) made.weights.clear();
+    entry->effects = {made.weights, std::move(made.uses)};
     table_.graphs[request.key] = entry;
     newest_ = entry;
     ++stats_.captures;
@@ -302,7 +335,7 @@ class GraphMaker : public AnyGraphed {
     }
 
     const std::optional<Obstacle> obstacle = call->obstacle();
-    check.watch(call->outputs.tensors);
+    differentiation_->watch(call->outputs);
     history.failure = check.add({at::DimVector{c10::IntArrayRef{request.fit.sizes}},
                                  call->outline(), obstacle, call->kept});
     if (const auto& reason = history.failure ? history.failure : obstacle) {
@@ -324,6 +357,10 @@ class GraphMaker : public AnyGraphed {
   Outcome give_up(const Obstacle& obstacle, Request& request) {
     if (request.trial) return Outcome::eager;
     if (!may_fall_back(request)) throw Refusal{obstacle};
+    return fall_back(obstacle, request);
+  }
+
+  Outcome fall_back(const Obstacle& obstacle, Request& request) {
     if (request.is_call) ++stats_.fallbacks;
     if (notices_.is_new(obstacle)) request.notice = obstacle;
     return request.eagerly(Why::fallback);
@@ -335,6 +372,7 @@ class GraphMaker : public AnyGraphed {
   std::array<CacheKey, 2> families_;
   std::weak_ptr<const CachedGraph> newest_;
   std::size_t saved_calls_ = 0;
+  ResultSet seeded_ = 0;
 };
 
 }  // namespace reprise::detail

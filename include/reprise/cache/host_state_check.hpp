@@ -4,9 +4,7 @@
 // may stand in for a replay, real calls first have to show that the body keeps no state there.
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
-#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -40,16 +38,6 @@ class HostStateCheck {
 
   [[nodiscard]] bool passed() const { return passed_; }
   [[nodiscard]] std::size_t calls() const { return calls_; }
-
-  /// Notices backward through the `results` of a call, which a replay's would not allow.
-  void watch(c10::ArrayRef<at::Tensor> results) {
-    for (const at::Tensor& result : results) {
-      if (result.defined() && result.grad_fn())
-        result.register_hook(
-            [seen = differentiated_](const at::Tensor& /*gradient*/) { *seen = true; });
-    }
-  }
-  [[nodiscard]] bool differentiated() const { return *differentiated_; }
 
   /// Gives the reason once it is clear that the body cannot be captured.
   [[gnu::cold]] std::optional<Obstacle> add(Call call) {
@@ -102,7 +90,6 @@ class HostStateCheck {
   std::size_t calls_ = 0;
   std::size_t disagreements_ = 0;
   bool passed_ = false;
-  std::shared_ptr<std::atomic<bool>> differentiated_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace reprise::detail

@@ -66,31 +66,54 @@ inline HostWords append_host_state(CacheKey& key, const GraphedOptions& options)
   return {of_key, key.size()};
 }
 
+/// What the words of a key stand for, from `begin` to the next part.
+struct KeyPart {
+  enum Kind : std::uint8_t { modes, extents, type, sizes, place, buckets } kind;
+  std::size_t begin;
+  std::size_t leaf;
+};
+
 /// Adds this thread's modes, the signature of `in` without the sizes that buckets decide, and then
-/// those buckets.
-inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit) {
+/// those buckets. It lists the `parts`, if those are wanted.
+inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit,
+                        std::vector<KeyPart>* parts = nullptr) {
+  const auto begin = [&](KeyPart::Kind kind, std::size_t leaf = 0) {
+    if (parts != nullptr) parts->push_back({kind, key.size(), leaf});
+  };
   const auto autocast = autocast_mode();
   key.push_back(std::ssize(key));
+  begin(KeyPart::modes);
   key.push_back((at::GradMode::is_enabled() ? 1 : 0) + (c10::InferenceMode::is_enabled() ? 2 : 0) +
                 (autocast ? 4 * (1 + static_cast<int>(*autocast)) : 0));
+  key.push_back(0);  // For `set_variant`.
+  begin(KeyPart::extents);
   key.append(in.extents.begin(), in.extents.end());
   for (std::size_t i = 0; i < in.leaves.size(); ++i) {
     if (in.leaves[i].kind == LeafKind::value) continue;
     const at::Tensor& tensor = *in.leaves[i].tensor;
     const bool plain = is_plain(tensor);
+    begin(KeyPart::type, i);
     key.push_back(static_cast<std::int64_t>(tensor.scalar_type()) + (tensor.dim() << 8U) +
                   ((tensor.get_device() + 1) << 16U) + (tensor.requires_grad() ? 1 << 30U : 0) +
                   (plain ? 0 : 1 << 29U));
     if (!plain) continue;
+    begin(KeyPart::sizes, i);
     for (const std::int64_t size : tensor.sizes()) key.push_back(size);
     if (plan != nullptr) plan->blank(i, fit, key.end() - tensor.dim(), tensor.dim());
     if (in.leaves[i].kind == LeafKind::in_place) {
+      begin(KeyPart::place, i);
       key.append(tensor.strides().begin(), tensor.strides().end());
       key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
     }
   }
+  begin(KeyPart::buckets);
   key.append(fit.buckets);
   key.append(fit.lengths);
+}
+
+/// Makes a `digest` of autograd's state one of the modes.
+inline void set_variant(CacheKey& key, HostWords host, std::uint64_t digest) {
+  key[host.all + 2] = static_cast<std::int64_t>(digest);
 }
 
 /// Streams take the instances of a graph in turn, and keep theirs.

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "reprise/cache/key.hpp"
 #include "reprise/trace/record.hpp"
@@ -26,57 +27,62 @@ inline bool is_scattered(c10::IntArrayRef key, c10::IntArrayRef before) {
   return changes.size() > few;
 }
 
+/// Why calls run eagerly although the body could be captured.
+inline Obstacle too_costly(const std::string& cause, std::string remedy) {
+  return {Errc::limit_exceeded, "captures would take longer than they save, as " + cause,
+          std::move(remedy)};
+}
+
 /// The first thing in which the `key` of `in` differs from that `before` it, and how to keep that
 /// from needing a graph of its own. Both are without buckets.
 [[gnu::cold]] inline Obstacle what_varies(c10::IntArrayRef key, c10::IntArrayRef before,
                                           HostWords host, const Flat& in, const Paths& paths) {
-  const auto found = [](std::string subject, std::string remedy) {
-    return Obstacle{Errc::limit_exceeded, std::move(subject), std::move(remedy)};
-  };
   const auto at = static_cast<std::size_t>(std::ranges::mismatch(key, before).in1 - key.begin());
+  const char* const prepare = "capture for each with Graphed::prepare";
   if (at < host.of_key) {
-    return found("GraphedOptions::key keeps changing",
-                 "pass what changes often as a reprise::Value or a tensor");
+    return too_costly("GraphedOptions::key keeps changing",
+                      "pass what changes often as a reprise::Value or a tensor");
   }
-  if (at <= host.all + 1) {
-    return found(at <= host.all ? "the flags of the modules vary" : "grad mode or autocast varies",
-                 "capture for each with Graphed::prepare");
-  }
-  std::size_t next = host.all + 2;
-  if (const std::size_t word = at - next; word < in.extents.size()) {
-    ExtentReader item{in.extents.data() + paths.items[word].first_word};
-    return found(
-        c10::str(field_name("input", paths.extents[word]), " varies, and now has ",
-                 paths.items[word].describe(item)),
-        "make a number that changes often a reprise::Value, and a list a tensor; for a few "
-        "kinds, capture each with Graphed::prepare");
-  }
-  next += in.extents.size();
-  for (std::size_t i = 0; i < in.leaves.size(); ++i) {
-    const Leaf& leaf = in.leaves[i];
-    if (leaf.kind == LeafKind::value) continue;
-    const std::string name = field_name("input", paths.leaves[i]);
-    if (at == next++)
-      return found("the dtype, rank or device of " + name + " varies", "convert it first");
-    if (!is_plain(*leaf.tensor)) continue;
-    const auto rank = static_cast<std::size_t>(leaf.tensor->dim());
-    const bool in_place = leaf.kind == LeafKind::in_place;
-    if (at < next + rank) {
-      return found(c10::str("dimension ", at - next, " of ", name, " varies"),
-                   in_place
-                       ? "pass all of it, and have Buckets::by narrow it"
-                       : "pad it with GraphedOptions::buckets; or if it is a cache that "
-                         "grows, pass a whole one as an InPlace, and have Buckets::by narrow it");
+  if (at <= host.all) return too_costly("the flags of the modules vary", prepare);
+
+  CacheKey words(host.all);
+  std::vector<KeyPart> parts;
+  append_call(words, in, nullptr, {}, &parts);
+  const KeyPart part =
+      *std::prev(std::ranges::upper_bound(parts, at, {}, [](KeyPart each) { return each.begin; }));
+  const std::size_t word = at - part.begin;
+  const auto name = [&] { return field_name("input", paths.leaves[part.leaf]); };
+  switch (part.kind) {
+    case KeyPart::modes:
+      return too_costly(word == 0 ? "grad mode or autocast varies"
+                                  : "it varies which weights require grad, or have a gradient",
+                        prepare);
+    case KeyPart::extents: {
+      ExtentReader item{in.extents.data() + paths.items[word].first_word};
+      return too_costly(
+          c10::str(field_name("input", paths.extents[word]), " varies, and now has ",
+                   paths.items[word].describe(item)),
+          "make a number that changes often a reprise::Value, and a list a tensor; for a few "
+          "kinds, capture each with Graphed::prepare");
     }
-    next += in_place ? (2 * rank) + 1 : rank;
-    if (at < next) {
-      return found(
-          name + " is InPlace, and its address or strides vary",
+    case KeyPart::type:
+      return too_costly("the dtype, rank or device of " + name() + " varies", "convert it first");
+    case KeyPart::sizes:
+      return too_costly(
+          c10::str("dimension ", word, " of ", name(), " varies"),
+          in.leaves[part.leaf].kind == LeafKind::in_place
+              ? "pass all of it, and have Buckets::by narrow it"
+              : "pad it with GraphedOptions::buckets; or if it is a cache that "
+                "grows, pass a whole one as an InPlace, and have Buckets::by narrow it");
+    case KeyPart::place:
+      return too_costly(
+          name() + " is InPlace, and its address or strides vary",
           "keep all of them in one tensor, and pass which part to use as a Value or a table "
           "of pages");
-    }
+    case KeyPart::buckets:
+      break;
   }
-  return found("there are many kinds of call", "capture each with Graphed::prepare");
+  return too_costly("there are many kinds of call", "capture each with Graphed::prepare");
 }
 
 }  // namespace reprise::detail

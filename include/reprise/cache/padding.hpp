@@ -67,7 +67,11 @@ class PaddingCheck {
   [[gnu::cold]] std::optional<PaddingVerdict> run(bool allow_random) {
     allow_random_ = allow_random;
     probe_->notes = true;
-    const auto end = finally([&] { probe_->notes = false, probe_->follow(nullptr); });
+    warm_up_->body().gradients.emplace();
+    const auto end = finally([&] {
+      probe_->notes = false, probe_->follow(nullptr);
+      warm_up_->body().gradients.reset();
+    });
     const Pair call = pair_for(whole_);
     const c10::Device device = warm_up_->context().device();
     const PathsOf paths = warm_up_->body().input_paths;
@@ -235,6 +239,9 @@ class PaddingCheck {
         output = corner(output, cuts[i]);
       }
     }
+    const std::size_t own = warm_up_->body().output_paths(run.outputs.extents).leaves.size();
+    for (std::size_t i = own; i < cuts.size(); ++i)
+      run.gradients.push_back(std::exchange(run.outputs.tensors[i], {}));
     for (std::size_t i = 0; i < run.inputs.size(); ++i) {
       if (is_unchecked(exact_.paths.leaves[i])) run.inputs[i].reset();
       if (!run.inputs[i].defined()) continue;
@@ -255,7 +262,22 @@ class PaddingCheck {
         if (is_unchecked(exact_.paths.leaves[i])) state.value.reset();
       }
     }
+    const bool unordered =
+        std::ranges::any_of(run.record.steps, [](auto& step) { return step.unordered; });
+    results.insert(results.begin() + static_cast<std::ptrdiff_t>(own),
+                   {"the gradient",
+                    is_unchecked("gradients") ? at::Tensor{} : joined(run.gradients), unordered});
     return results;
+  }
+
+  /// One that is 0 but for rounding has no scale of its own to be compared by.
+  static at::Tensor joined(const Tensors& gradients) {
+    std::vector<at::Tensor> parts;
+    for (const at::Tensor& gradient : gradients) {
+      if (gradient.defined() && gradient.is_cuda())
+        parts.push_back(numbers_of(gradient.to_dense()));
+    }
+    return parts.empty() ? at::Tensor{} : at::cat(parts);
   }
 
   [[nodiscard]] bool is_unchecked(const std::string& path) const {
@@ -270,7 +292,7 @@ class PaddingCheck {
                  return path_covers(field, path);
                });
       };
-      if (has(exact_.paths) || has(outputs)) continue;
+      if (has(exact_.paths) || has(outputs) || field == "gradients") continue;
       raise(Errc::invalid_argument, "`unchecked` names `", field,
             "`, but the input's fields are: ", c10::Join(", ", exact_.paths.leaves),
             "; and the output's: ", c10::Join(", ", outputs.leaves));

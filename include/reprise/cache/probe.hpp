@@ -171,7 +171,10 @@ class PaddingProbe final : public Inspector {
   static bool has_threshold(const OperatorFacts& facts) {
     return is_any_of(facts.base_name, {"gt", "ge", "lt", "le", "eq", "ne", "greater",
                                        "greater_equal", "less", "less_equal", "round", "floor",
-                                       "ceil", "trunc", "sign", "to", "multinomial"});
+                                       "ceil", "trunc", "sign", "to", "multinomial"}) ||
+           is_any_of(facts.base_name,
+                     {"sgn", "threshold_backward", "leaky_relu_backward", "hardtanh_backward",
+                      "hardswish_backward", "hardsigmoid_backward"});
   }
 
   static bool is_dense(const c10::IValue& value) {

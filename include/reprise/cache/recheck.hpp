@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/cache/eager.hpp"
 #include "reprise/cache/recorded_call.hpp"
 #include "reprise/capture/backend.hpp"
 
@@ -15,17 +14,17 @@ struct Rechecked {
   std::optional<Error> change{};
   /// The call stands, but the graph cannot serve the next one.
   bool outdated = false;
-  /// There was no memory for an eager run, so the graph served the call.
-  bool replayed = false;
+  /// There was none for an eager run, so the graph is to serve the call.
+  bool no_memory = false;
   /// The padded call took another route, for which its outputs cannot be cut. It was undone.
   bool undone = false;
 };
 
 /// Serves a call of `graph` by running the body on the inputs that a replay would get, and compares
 /// what it does with what was captured. The graph has admitted `in`. `unchecked` counts the replays
-/// since the last comparison.
-[[gnu::cold]] inline Rechecked recheck(Executable& graph, const Outline& captured, Body& body,
-                                       const Flat& in, Bundled& out, const Cuts* cuts,
+/// since the last comparison. Of a graph with a pause, `captured` is the first `half`.
+[[gnu::cold]] inline Rechecked recheck(Executable& graph, const Outline& captured, bool half,
+                                       Body& body, const Flat& in, Bundled& out, const Cuts* cuts,
                                        bool rollback, std::size_t unchecked) {
   const Signature& signature = graph.input;
   graph.order->join(signature.device);
@@ -35,19 +34,17 @@ struct Rechecked {
   Tensors inputs;
   try {
     inputs = or_throw(attempt(Errc::cuda_error, "could not copy the inputs",
-                              [&] { return Example{signature, in}.copy(); }));
+                              [&] { return Example{signature, in}.copy_with_history(); }));
     call.run(body, in, inputs);
   } catch (const Exception& thrown) {
     const bool untouched = thrown.code() == Errc::out_of_memory &&
                            graph.report.unattributed_nodes == 0 && (call.undo() || !graph.stateful);
     if (!untouched) throw;
-    inputs.clear();
-    const std::optional<Detour> detour = graph.call(in, out, cuts);
-    if (detour) out = finish_eagerly(graph, *detour, body, in);
-    return {.replayed = true};
+    return {.no_memory = true};
   }
 
-  const Outline now = call.outline();
+  Outline now = call.outline();
+  if (half) now.steps.pop_back();  // The return statement.
   const bool comparable =
       captured.allowances.exposed.empty() || now.host_integers == captured.host_integers;
   const std::vector<Error> changes = comparable ? differences(captured, now) : std::vector<Error>{};
@@ -72,27 +69,21 @@ struct Rechecked {
   }
   if (!call.record.hosts.empty()) synchronize_streams(call.record);
   out = call.outputs;
+  for (std::size_t i = 0; i < out.tensors.size(); ++i) {
+    if (out.kinds[i] == LeafKind::in_place) continue;
+    const at::Tensor result = out.tensors[i].resolve_conj().resolve_neg();
+    out.tensors[i] = (cuts != nullptr ? corner(result, (*cuts)[i]) : result).clone();
+  }
   {
-    const at::NoGradGuard no_grad;
-    for (std::size_t i = 0; i < out.tensors.size(); ++i) {
-      if (out.kinds[i] == LeafKind::in_place) continue;
-      const at::Tensor result = out.tensors[i].detach().resolve_conj().resolve_neg();
-      out.tensors[i] = (cuts != nullptr ? corner(result, (*cuts)[i]) : result).clone();
-    }
     const c10::InferenceMode any_tensor;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor* given = in.leaves[i].tensor;
       const bool copied = in.leaves[i].kind == LeafKind::tensor;
       if (graph.written[i] || (copied && was_written(call.record, inputs[i])))
-        given->copy_(corner(inputs[i], given->sizes()));
+        given->copy_(corner(inputs[i].detach(), given->sizes()));
     }
   }
   graph.order->join(signature.device);
-  if (same_route) graph.guard_gradients(in, out.tensors);
-  for (std::size_t i = 0; !same_route && i < out.tensors.size(); ++i) {
-    if (out.kinds[i] != LeafKind::in_place && call.outputs.tensors[i].requires_grad())
-      forbid_backward({&out.tensors[i]});
-  }
   return {.outdated = fused_anew || !call.kept.empty()};
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "reprise/capture/context.hpp"
+#include "reprise/trace/leaf_gradients.hpp"
 #include "reprise/trace/rollback.hpp"
 
 namespace reprise::detail {
@@ -126,9 +127,11 @@ class RecordedCall final : private Hooks {
       returned[storage_of(output)].push_back(&output);
       tracked = tracked || (output.defined() && output.requires_grad());
     }
+    const auto gradients =
+        record.backward ? gradients_in(record) : decltype(gradients_in(record)){};
     for (const Buffer& buffer : record.buffers) {
-      if (buffer.origin != Origin::local || buffer.rnn_dropout || buffer.of_region ||
-          buffer.storage.expired())
+      if (buffer.origin != Origin::local || gradients.contains(buffer.id()) || buffer.rnn_dropout ||
+          buffer.of_region || buffer.storage.expired())
         continue;
       const auto found = returned.find(buffer.id());
       const bool held = found == returned.end()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,6 +9,7 @@
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/key.hpp"
 #include "reprise/cache/table.hpp"
+#include "reprise/cache/tape.hpp"
 #include "reprise/capture/backend.hpp"
 
 namespace reprise::detail {
@@ -36,6 +38,10 @@ struct Request {
   /// Its inputs are all on the CPU. Such calls can always run eagerly, whatever the options say.
   bool from_host = false;
 
+  /// In grad mode: the results that backward has run through so far, and `Weights::variant`.
+  ResultSet seeded = 0;
+  std::uint64_t variant = 0;
+
   /// For `prepare`: the instance, if not the stream's.
   std::optional<std::size_t> instance{};
   /// It is a part of an example, and only has its padding `checked`.
@@ -63,6 +69,10 @@ struct Request {
   [[nodiscard]] std::uint64_t route() const { return static_cast<std::uint64_t>(key.end()[-3]); }
   void take_route(std::uint64_t route) { key.end()[-3] = static_cast<std::int64_t>(route); }
 
+  void take_variant() {
+    set_variant(key, host_words, seeded == 0 ? variant : mix(mix(1, variant), seeded));
+  }
+
   /// As `Routes::next`, but a call does not go from graph to graph for ever.
   std::optional<std::uint64_t> next_graph(c10::ArrayRef<std::uint64_t> trail, std::uint64_t met,
                                           Budget& budget) {
@@ -78,6 +88,12 @@ struct Made {
   std::optional<PaddingVerdict> verdict{};
   std::shared_ptr<Executable> graph{};
   Outline outline{};
+  std::optional<std::uint64_t> kind{};
+  /// In grad mode: what the body has to do with autograd.
+  std::shared_ptr<Lineage> lineage{};
+  std::vector<WeakTensor> weights{};
+  std::vector<GradientUse> uses{};
+  bool runs_backward = false;
   /// The body's first run made state, so it counts as the call, and `out` has its results.
   bool has_run = false;
   std::optional<Obstacle> failure{};
@@ -91,7 +107,8 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
                                                    const Request& request, SharedPool& pool) {
   const Fit::Sizes largest = request.plan->largest();
   std::shared_ptr<Executable> graph;
-  if (!pool.pool.expired() || !warm_up.can_undo() || largest == request.fit.buckets) {
+  if (!pool.pool.expired() || !warm_up.can_undo() || largest == request.fit.buckets ||
+      warm_up.last().needs_own_pool) {
     return graph;
   }
   try {
@@ -102,12 +119,30 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
   return graph;
 }
 
-/// Makes what `request` misses. `known` is what its graph was made with, if it has one. No other
-/// call may be under way, but replays that `be_alone` ends.
-[[gnu::cold]] inline Made make_missing(Miss miss, const Request& request, Body& body,
-                                       const GraphedOptions& options, SharedPool& pool,
-                                       const Allowances* known, std::function<void()> be_alone) {
+/// What a capture takes besides the request.
+struct CaptureJob {
+  Miss miss;
+  Body& body;
+  const GraphedOptions& options;
+  std::shared_ptr<Differentiation> differentiation;
+  /// What the request's graph was made with, if it has one.
+  const Allowances* known;
+  /// Those that earlier captures have seen.
+  std::vector<WeakTensor> weights;
+  /// No capture has been tried for this kind of call.
+  bool is_first;
+  /// Ends the replays that are under way. No other call may be.
+  std::function<void()> be_alone{};
+};
+
+/// Makes what `request` misses.
+[[gnu::cold]] inline Made make_missing(const CaptureJob& job, const Request& request,
+                                       SharedPool& pool) {
   const Flat& in = request.in;
+  std::optional<TracedBody> traced;
+  Body& body = at::GradMode::is_enabled() ? traced.emplace(job.body, request.seeded) : job.body;
+  CaptureOptions options = job.options.capture;
+  options.freeze = options.freeze && request.seeded == 0;
   Made made;
   try {
     const Signature exact = signature_of("input", in, body.input_paths, request.device);
@@ -115,11 +150,21 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
         request.plan ? request.plan->padded(exact, in, request.fit.buckets) : exact;
     PaddingProbe probe;
     if (request.fit.at_edge) probe.remedy = by_remedy;
-    WarmUp warm_up{open_context(request.device), body, options.capture};
-    warm_up.state().company = std::move(be_alone);
-    if (request.plan) warm_up.state().inspector = &probe;
+    WarmUp warm_up{open_context(request.device), body, options};
+    SavedState& state = warm_up.state();
+    state.company = job.be_alone;
+    if (request.plan) state.inspector = &probe;
     warm_up.can_restart = !request.compiled;
-    if (known != nullptr) warm_up.allowances = *known;
+    warm_up.skips_first_sum = request.is_call && job.is_first && options.rollback;
+    if (job.known != nullptr) warm_up.allowances = *job.known;
+    if (traced && request.seeded == 0) state.gradients.emplace(job.weights);
+    const auto note_autograd = [&] {
+      if (!traced) return;
+      made.lineage = traced->lineage(warm_up.last(), request.device);
+      made.weights = weights_of(warm_up.last().record);
+      if (state.gradients) made.uses = state.gradients->uses();
+    };
+
     try {
       if (request.plan) {
         warm_up.require_settled({exact, in});
@@ -128,26 +173,38 @@ inline std::shared_ptr<Executable> reserve_largest(WarmUp& warm_up, const Signat
       }
     } catch (const Exception&) {
       if (!request.is_call || !warm_up.first_run_stands()) throw;
+      note_autograd();
+      const Taping taping{job.differentiation, made.lineage, in, nullptr, nullptr};
       request.out = warm_up.commit_first_run(in);
+      if (traced)
+        request.out.tensors.resize(
+            std::min(request.out.tensors.size(), made.lineage->tracked.size()));
+      taping.attach(request.out);
       pool.order->join(request.device);
-      return {.has_run = true};
+      made.has_run = true;
+      return made;
     }
-    if (miss.rule) {
+    if (job.miss.rule) {
       made.padding_failed = true;
       made.verdict =
           PaddingCheck{warm_up, probe, *request.plan, request.views.widened(in), request.fit}.run(
-              options.pad_random);
+              job.options.pad_random);
       made.padding_failed = false;
       if (!made.verdict) return made;
     }
-    if (miss.graph && request.plan) {
+    if (job.miss.graph && request.plan) {
       const auto reservation =
-          options.max_bytes == 0 ? reserve_largest(warm_up, exact, request, pool) : nullptr;
+          job.options.max_bytes == 0 ? reserve_largest(warm_up, exact, request, pool) : nullptr;
       made.graph = capture_graph(warm_up, {padded, in}, &pool);
     }
-    if (made.graph)
-      made.outline =
-          outline_of(warm_up.last().record, warm_up.context().stream_handle(), warm_up.allowances);
+    if (!made.graph) return made;
+    const Record& record = warm_up.last().record;
+    made.outline = outline_of(record, warm_up.context().stream_handle(), warm_up.allowances);
+    if (!made.graph->trail().empty()) made.kind = kind_of_run(record.steps, made.graph->output);
+    if (record.pause) made.outline.steps.resize(record.pause->step);
+    note_autograd();
+    if (traced && job.options.pad_random) made.lineage->padded = padded;
+    made.runs_backward = record.backward && !record.pause;
   } catch (KernelsMissing& missing) {
     made.missing = std::move(missing);
   } catch (...) {

@@ -14,9 +14,11 @@
 
 #include "reprise/cache/budget.hpp"
 #include "reprise/cache/host_state_check.hpp"
+#include "reprise/cache/lineage.hpp"
 #include "reprise/cache/lru_map.hpp"
 #include "reprise/cache/padding.hpp"
 #include "reprise/cache/routes.hpp"
+#include "reprise/cache/weights.hpp"
 #include "reprise/capture/shared_pool.hpp"
 
 namespace reprise::detail {
@@ -113,6 +115,10 @@ struct CachedGraph {
   std::size_t unchecked = 0;
   /// The `kind_of_run` that it repeats, if it has guards.
   std::optional<std::uint64_t> kind{};
+  /// Null unless it was made in grad mode.
+  std::shared_ptr<Lineage> lineage{};
+  /// Last, as its tensors may lie in the graph's pool.
+  WeightEffects effects{};
 };
 
 /// The graphs of a `Graphed`. The last word of a key is the instance.

@@ -42,7 +42,10 @@ struct HiddenWait : Refusal {
                                            CapturedRunOptions options) {
   options.script = &warm_up.last().record;
   for (;;) {
-    const auto undo = finally([&] { warm_up.state().restore(); });
+    const auto undo = finally([&] {
+      if (auto& gradients = warm_up.state().gradients) gradients->end_run(nullptr);
+      warm_up.state().restore();
+    });
     options.allowances = warm_up.allowances;
     CapturedRun run{pool, example, options};
     run.recorder().renew_accumulators(warm_up.last().record, capture_stream());

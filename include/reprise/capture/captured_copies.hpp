@@ -12,16 +12,14 @@
 
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/trace/autograd.hpp"
+#include "reprise/trace/operands.hpp"
 
 namespace reprise::detail {
 
 /// As `Hooks::copy_pinned`. libtorch would note the capture stream in the buffer's books. Whoever
 /// frees the buffer then records an event there, which fails if any capture is under way.
 inline bool capture_pinned_copy(const at::Tensor& to, const at::Tensor& from) {
-  if (to.dtype() != from.dtype() || to.sizes() != from.sizes() ||
-      !(to.strides() == from.strides() || (to.is_contiguous() && from.is_contiguous())) ||
-      !to.is_non_overlapping_and_dense() || to.is_conj() != from.is_conj() ||
-      to.is_neg() != from.is_neg() ||
+  if (!is_bytewise(to, from) ||
       (at::GradMode::is_enabled() && (to.requires_grad() || from.requires_grad()))) {
     return false;
   }

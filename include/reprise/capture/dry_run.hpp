@@ -150,7 +150,7 @@ class DryRun {
     const auto loan = breaks_draw_ ? warm_up_->state().generators.lend() : nullptr;
     strayed_.reset();
     try {
-      const std::optional<Detour> detour = graph_->call(flat_, outputs, nullptr);
+      const std::optional<Detour> detour = graph_->call(flat_, outputs, nullptr, nullptr);
       if (!detour) return;
       const auto& breaks = warm_up_->last().record.breaks;
       strayed_ = (detour->at ? breaks[*detour->at].subject : "an input") + " failed its guard";

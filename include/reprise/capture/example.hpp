@@ -48,6 +48,17 @@ struct Example {
     load(buffers);
     return buffers;
   }
+
+  /// As `copy`, and in grad mode their gradients go to the `values`.
+  [[nodiscard, gnu::cold]] Tensors copy_with_history() const {
+    Tensors buffers = copy();
+    for (std::size_t i = 0; i < buffers.size() && at::GradMode::is_enabled(); ++i) {
+      if (signature.slots[i].kind == LeafKind::in_place || !buffers[i].requires_grad()) continue;
+      const at::Tensor& given = *values.leaves[i].tensor;
+      corner(buffers[i].set_requires_grad(false), given.sizes()).copy_(given);
+    }
+    return buffers;
+  }
 };
 
 /// Checks what a body returned, and resolves lazy conjugation, which a copy of bytes would lose.

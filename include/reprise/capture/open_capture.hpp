@@ -3,7 +3,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -36,6 +35,7 @@ class OpenCapture {
       written.push_back(signature_.slots[i].kind == LeafKind::tensor &&
                         was_written(captured.record, captured.inputs[i]));
     }
+    // Of all that the scope made and is still alive, only gradients are known to be meant to last.
     const auto gradients = gradients_in(captured.record);
     Draft draft = assemble(std::move(captured), signature_, plan_, std::move(written),
                            [&](const Buffer& buffer) { return gradients.contains(buffer.id()); });
@@ -43,22 +43,6 @@ class OpenCapture {
   }
 
  private:
-  /// Of all that the scope made and is still alive, only gradients are known to be meant to last.
-  static std::unordered_set<const c10::StorageImpl*> gradients_in(const Record& record) {
-    std::unordered_set<const c10::StorageImpl*> storages;
-    for (const Buffer& buffer : record.buffers) {
-      for (const WeakTensor& owner : buffer.owners) {
-        const auto tensor = buffer.origin == Origin::outside ? owner.lock() : nullptr;
-        if (!tensor || !tensor->requires_grad() || !at::Tensor{tensor}.is_leaf()) continue;
-        const at::Tensor& gradient = tensor->grad();
-        if (gradient.defined() && gradient.has_storage()) {
-          storages.insert(gradient.storage().unsafeGetStorageImpl());
-        }
-      }
-    }
-    return storages;
-  }
-
   Signature signature_;
   Plan plan_;
   CudaContext context_;

@@ -57,9 +57,7 @@ inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
   RECORD_USER_SCOPE("reprise::capture");
   warm_up.require_settled(example);
   const Record& eager = warm_up.last().record;
-  // What outlives the call would be overwritten by the other graphs of a shared pool.
-  const bool shared =
-      cache != nullptr && std::none_of(eager.buffers.begin(), eager.buffers.end(), is_leftover);
+  const bool shared = cache != nullptr && !warm_up.last().needs_own_pool;
   const auto reads = [](const Step& step) { return !step.reads.empty(); };
   Plan plan =
       first_plan(warm_up.options(), std::count_if(eager.steps.begin(), eager.steps.end(), reads),

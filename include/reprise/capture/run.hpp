@@ -26,6 +26,10 @@ struct Run {
   std::vector<std::pair<at::Generator, std::uint64_t>> draws;
   /// For each output, input and part of the state in turn, `Observed::unordered`.
   std::vector<bool> unordered;
+  /// While padding is checked, the gradients that it has made. Some may be undefined.
+  Tensors gradients;
+  /// What outlives a call, or its first half, would be overwritten by the other graphs of a pool.
+  bool needs_own_pool = false;
 
   [[nodiscard]] std::vector<bool> written() const {
     std::vector<bool> flags;

@@ -9,6 +9,7 @@
 #include "reprise/capture/context.hpp"
 #include "reprise/capture/options.hpp"
 #include "reprise/core/event.hpp"
+#include "reprise/trace/leaf_gradients.hpp"
 #include "reprise/trace/rollback.hpp"
 
 namespace reprise::detail {
@@ -90,6 +91,8 @@ class SavedState final : public Hooks {
 
   Rollback memory;
   WarmUpGenerators generators;
+  /// Without it, each run finds the gradients that the one before has left.
+  std::optional<LeafGradients> gradients;
   /// A run has made cuDNN's dropout state anew.
   bool reseeds_rnn = false;
   /// As `Hooks::on_device`. It may throw, to end the run.
@@ -123,8 +126,12 @@ class SavedState final : public Hooks {
   void begin_draw(const at::Generator& source) override { generators.begin_draw(source); }
   void end_draw(const at::Generator& source) override { generators.end_draw(source); }
 
+  void on_owner(const at::Tensor& tensor) override {
+    if (gradients) gradients->add(tensor);
+  }
+
   void on_access(const at::Tensor& tensor, const Buffer& buffer, Access how) override {
-    if (buffer.origin < Origin::in_place) return;
+    if (buffer.origin < Origin::in_place || (gradients && gradients->is_trial(buffer))) return;
     if (how >= Access::maybe_write) be_alone();
     if (!options_.rollback) return;
     const auto label = [&] {

@@ -14,6 +14,7 @@
 #include "reprise/capture/dry_run.hpp"
 #include "reprise/capture/optimizer.hpp"
 #include "reprise/capture/plan.hpp"
+#include "reprise/capture/publish.hpp"
 #include "reprise/program/hoisting.hpp"
 
 namespace reprise::detail {

@@ -33,6 +33,10 @@ class WarmUp {
   /// Runs the body until two runs in a row agree, and gives all that stands against capturing it.
   [[gnu::cold]] std::vector<Obstacle> settle(Example example) {
     run(example, false);
+    if (state_.gradients && last_->record.accumulates && !std::exchange(tried_gradients_, true) &&
+        state_.gradients->begin_trial()) {
+      (void)attempt(Errc::body_threw, "", [&] { run_under(new_recorder(), example, false); });
+    }
     std::vector<Error> changes;
     for (std::size_t disagreements = 1;; ++disagreements) {
       const std::shared_ptr<const Run> previous = last_;
@@ -82,7 +86,8 @@ class WarmUp {
   /// Outputs, written inputs and written state, labelled.
   [[nodiscard]] std::vector<Observed> results_of(const Run& run, const Signature& signature) const {
     std::vector<Observed> results;
-    const Paths paths = body_->output_paths(run.outputs.extents);
+    const Paths paths =
+        paths_for(body_->output_paths, run.outputs.extents, run.outputs.tensors.size());
     for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
       // An `InPlace` is part of the state, which has been restored since.
       const bool own = run.outputs.kinds[i] != LeafKind::in_place;
@@ -116,6 +121,7 @@ class WarmUp {
     const at::NoGradGuard no_grad;
     state_.reseeds_rnn = false;
     state_.memory.apply(first_->state);
+    if (state_.gradients) state_.gradients->commit_first_run();
     for (std::size_t i = 0; i < first_->inputs.size(); ++i) {
       if (first_->inputs[i].defined()) in.leaves[i].tensor->copy_(first_->inputs[i]);
     }
@@ -125,6 +131,8 @@ class WarmUp {
 
   /// Its owner answers `KernelsMissing` by compiling them, and then starting again.
   bool can_restart = false;
+  /// A run that begins a sum of gradients is to count as the call, as its like may not come again.
+  bool skips_first_sum = false;
   Allowances allowances;
 
  private:
@@ -223,6 +231,7 @@ class WarmUp {
       failure = current_error(Errc::body_threw, "the body threw");
     }
     result->record = recorder->finish();
+    if (state_.gradients) state_.gradients->end_run(&result->record, failure.has_value());
     state_.reseeds_rnn |= result->record.rnn_dropout_rebuilt;
     const bool reseeded = state_.generators.finish_run();
     synchronize_streams(result->record);
@@ -231,6 +240,8 @@ class WarmUp {
     require_inputs_intact(signature, inputs);
     observe(*result, example, inputs);
     review(result->record, reseeded);
+    result->needs_own_pool =
+        result->record.pause || std::ranges::any_of(result->record.buffers, is_leftover);
     return result;
   }
 
@@ -277,6 +288,11 @@ class WarmUp {
     run.state = state_.contents();
     for (std::size_t i = 0; i < run.state.size(); ++i) note(state_.memory.storage(i));
     run.draws = state_.generators.draws();
+    if (!body_->gradients) return;
+    run.gradients = std::exchange(*body_->gradients, {});
+    for (const GradientUse& use :
+         state_.gradients ? state_.gradients->uses() : std::vector<GradientUse>{})
+      run.gradients.push_back(use.replaces ? use.end : at::Tensor{});
   }
 
   /// Adds the obstacles that show once a run is over, and notes what outlived it.
@@ -308,6 +324,8 @@ class WarmUp {
                         " before it could be saved, so it keeps the effect of one call; name it in "
                         "CaptureOptions::state");
     }
+    if (skips_first_sum && state_.gradients && state_.gradients->begins_a_sum())
+      return make_error(Errc::invalid_state, "the body's first run makes gradients to add to");
     return first_run_effect(first_->record, last_->record, made_);
   }
 
@@ -326,6 +344,7 @@ class WarmUp {
   std::optional<bool> has_unseen_work_;
   std::size_t runs_ = 0;
   bool first_run_stands_ = false;
+  bool tried_gradients_ = false;
 };
 
 }  // namespace reprise::detail

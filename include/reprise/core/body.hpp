@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -50,6 +51,14 @@ inline std::string field_name(std::string_view role, const std::string& path) {
   return path.empty() ? c10::str("the ", role) : c10::str(role, " `", path, "`");
 }
 
+/// For `count` leaves. Those beyond the bundle's are gradients that reprise has appended.
+inline Paths paths_for(PathsOf paths_of, c10::IntArrayRef extents, std::size_t count) {
+  Paths paths = paths_of(extents);
+  for (std::size_t i = 0; paths.leaves.size() < count; ++i)
+    paths.leaves.push_back(child_path("gradients", i));
+  return paths;
+}
+
 class Body {
  public:
   Body(PathsOf inputs, PathsOf outputs) : input_paths(inputs), output_paths(outputs) {}
@@ -69,6 +78,9 @@ class Body {
   PathsOf output_paths;
   /// The user has been told that it rounds a `Value`.
   bool warned = false;
+  /// Set while padding is checked. A training step then puts its gradients here, and does not
+  /// update.
+  std::optional<Tensors> gradients;
 
  private:
   virtual Bundled invoke(Tensors& inputs, c10::IntArrayRef extents) = 0;

@@ -10,6 +10,7 @@
 #include "reprise/replay/aliasing.hpp"
 #include "reprise/replay/form.hpp"
 #include "reprise/replay/staging.hpp"
+#include "reprise/trace/operands.hpp"
 
 namespace reprise::detail {
 
@@ -102,15 +103,18 @@ class CallCopies {
     }
   }
 
+  /// Either may be null, to leave that side alone.
   void update(cudaGraphExec_t first, cudaGraphExec_t last) {
-    inputs.update(first, nodes_);
-    outputs.update(last, c10::ArrayRef<cudaGraphNode_t>{nodes_}.slice(inputs.nodes()));
+    if (first != nullptr) inputs.update(first, nodes_);
+    if (last != nullptr)
+      outputs.update(last, c10::ArrayRef<cudaGraphNode_t>{nodes_}.slice(inputs.nodes()));
   }
 
   /// The copies that are no nodes come before the first launch of a call, and after its last.
   void before() const { inputs.run_plainly(owner_->input.device.index()); }
-  void after() {
-    outputs.run_plainly(owner_->input.device.index());
+  void after(bool by_nodes = true) {
+    const c10::DeviceIndex device = owner_->input.device.index();
+    by_nodes ? outputs.run_plainly(device) : outputs.launch(device);
     temporaries_.clear();
   }
 
@@ -130,15 +134,24 @@ class CallCopies {
     const std::int64_t size = from.size(pad.dim);
     if (size == to.size(pad.dim)) return add_padded(to, from, later);
 
-    const at::Tensor& slab = temporaries_.emplace_back(to.slice(pad.dim, size));
+    const std::int64_t rest = to.size(pad.dim) - size;
+    const at::Tensor& slab = part_of(to, pad.dim, size, rest);
     if (pad.last && size > 0) {
-      at::DimVector sizes{from.sizes()};
-      sizes[pad.dim] = slab.size(pad.dim);
-      add_padded(slab, temporaries_.emplace_back(from.slice(pad.dim, -1).expand(sizes)), later);
+      add_padded(slab, part_of(from, pad.dim, size - 1, rest, /*repeats=*/true), later);
     } else {
-      inputs.add({&slab, &temporaries_.emplace_back(from.slice(pad.dim, 0, 0)), &pad.value});
+      inputs.add({&slab, &part_of(from, pad.dim, 0, 0), &pad.value});
     }
-    add_padded(temporaries_.emplace_back(to.slice(pad.dim, 0, size)), from, later);
+    add_padded(part_of(to, pad.dim, 0, size), from, later);
+  }
+
+  /// As `narrow`, or with the element at `start` throughout, but without the dispatcher.
+  const at::Tensor& part_of(const at::Tensor& whole, std::int64_t dim, std::int64_t start,
+                            std::int64_t length, bool repeats = false) {
+    const at::Tensor& part = temporaries_.emplace_back(
+        alias_on(whole.storage(), whole, start * whole.stride(dim) * whole.element_size()));
+    part.unsafeGetTensorImpl()->set_size(dim, length);
+    if (repeats) part.unsafeGetTensorImpl()->set_stride(dim, 0);
+    return part;
   }
 
   const GraphBuffers* owner_;

@@ -4,42 +4,24 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "reprise/program/program.hpp"
 #include "reprise/replay/call_copies.hpp"
+#include "reprise/replay/captured.hpp"
 #include "reprise/replay/direct_form.hpp"
 #include "reprise/replay/draws.hpp"
-#include "reprise/replay/frozen.hpp"
+#include "reprise/replay/halves.hpp"
 #include "reprise/replay/memory_nodes.hpp"
 #include "reprise/replay/outputs.hpp"
 #include "reprise/replay/segments.hpp"
-#include "reprise/trace/attribution.hpp"
 #include "reprise/trace/dot.hpp"
 #include "reprise/trace/liveness.hpp"
 
 namespace reprise::detail {
-
-/// All that a capture gives.
-struct Captured {
-  std::shared_ptr<Pool> pool;      // First: the tensors below are in it.
-  std::shared_ptr<Frozen> frozen;  ///< Null without `freeze`.
-  Tensors inputs;
-  Tensors outputs;
-  Signature output_signature;
-  std::vector<Draw> draws;
-  Record record;
-  Graph graph;
-  Attribution attribution;
-  Program program{};  ///< Empty unless the run was to be fused.
-  /// As `Draws` and `Segments` take them.
-  std::vector<std::vector<std::uint64_t>> cuts{};
-  Tensors host_outputs{};
-  Exits exits{};
-};
 
 /// Launches a captured graph, with a copy kernel before it for the inputs and random seeds and one
 /// after it for the outputs. It is destroyed under the `CaptureLock`.
@@ -66,7 +48,7 @@ class CudaExecutable final : public Executable {
     }
     captured.inputs.clear();  // Their gradients go with them.
     liveness.watch(captured.record);
-    report.breaks = breaks_of(captured.record.breaks);
+    report.breaks = breaks_of(captured.record);
     const auto on_host = [](const Slot& slot) { return slot.host; };
     if (!captured.cuts.empty() || std::ranges::any_of(input.slots, on_host) ||
         std::ranges::any_of(output.slots, on_host)) {
@@ -78,11 +60,13 @@ class CudaExecutable final : public Executable {
     aliases_.emplace(*this, captured.record);
     report.unattributed_nodes = captured.attribution.unattributed;
     report.pool_bytes = pool_->bytes();
-    report.staging_bytes = input.copied_bytes();
+    report.staging_bytes = input.copied_bytes() + (segments ? segments->upload_bytes() : 0);
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
     simple = !segments && draws.numbers() == 0 && !draws.enqueues();
     find_stride_followers(*this, captured.record);
-    add_copy_nodes(captured.graph, captured.attribution.labels);
+    const CopyKernels* kernels = add_copy_nodes(captured.graph, captured.attribution.labels);
+    if (const auto& pause = captured.record.pause)
+      halves_.emplace(*pause, segments->breaks(), input.device, kernels);
   }
 
   ~CudaExecutable() override {
@@ -117,21 +101,7 @@ class CudaExecutable final : public Executable {
   [[nodiscard]] std::optional<std::vector<Range>> foldable(bool outputs) const {
     if (segments || std::ranges::count(written, true) > 0 || (!outputs && draws.numbers() > 0))
       return std::nullopt;
-    const Signature& side = outputs ? output : input;
-    std::vector<Range> ranges;
-    for (std::size_t i = 0; i < side.slots.size(); ++i) {
-      const at::Tensor& buffer = (outputs ? output_buffers : input_buffers)[i];
-      const Range range = ranges.emplace_back(
-          side.slots[i].kind == LeafKind::in_place ? Range{} : range_of(buffer));
-      const auto shows = [&](const at::Tensor& other) { return range_of(other).overlaps(range); };
-      if (range.empty()) continue;
-      if (side.slots[i].kind != LeafKind::tensor || !buffer.is_non_overlapping_and_dense() ||
-          range.begin % 16 != 0 || aliases_->lasts(range) ||
-          (!outputs && std::ranges::any_of(output_buffers, shows))) {
-        return std::nullopt;
-      }
-    }
-    return ranges;
+    return foldable_buffers(*this, *aliases_, outputs);
   }
 
   /// From now on calls leave out those copies where they can, and so no longer fill the buffers.
@@ -145,15 +115,9 @@ class CudaExecutable final : public Executable {
   /// Lets other graphs of the pool use the memory of the input and output buffers, and stops
   /// holding `InPlace` inputs, whose address each call brings along.
   void release_buffers() {
-    const auto release = [&](at::Tensor& tensor) {
-      if (tensor.is_cpu()) return;
-      tensor = at::for_blob(tensor.data_ptr(), tensor.sizes())
-                   .strides(tensor.strides())
-                   .options(tensor.options())
-                   .target_device(input.device)
-                   .make_tensor();
+    const auto release = [](at::Tensor& tensor) {
+      if (!tensor.is_cpu()) tensor = unowned(tensor);
     };
-    const c10::InferenceMode ordinary{false};
     shares_pool = true;
     std::for_each(input_buffers.begin(), input_buffers.end(), release);
     for (std::size_t i = 0; i < output_buffers.size(); ++i) {
@@ -163,37 +127,58 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  std::optional<Detour> call(const Flat& in, Bundled& results, const Cuts* cuts) override {
+  std::optional<Detour> call(const Flat& in, Bundled& results, const Cuts* cuts,
+                             Suspended* rest) override {
     const c10::cuda::CUDAGuard on_device{input.device};
+    const auto alone = keep_backward_out();
     stage_inputs(in);
     results.extents = output.extents;
     Tensors& out = results.tensors;
-    out.resize(output.slots.size());
+    out.resize(rest != nullptr ? halves_->results : output.slots.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
-      const Slot& slot = output.slots[i];
-      if (slot.kind == LeafKind::in_place) {
-        const auto source = aliases_->passed_through(i);
+      const auto source = aliases_->passed_through(i);
+      if (output.slots[i].kind != LeafKind::in_place) {
+        stage_output(i, out[i], cuts);
+      } else {
         out[i] = source ? *in.leaves[*source].tensor : output_buffers[i];
-        continue;
       }
-      if (slot.host) continue;
-      const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
-      out[i] = whole ? new_output(slot.sizes, slot.strides, slot.dtype)
-                     : new_output_like(output_buffers[i], (*cuts)[i]);
-      copies_->outputs.add({&out[i], &output_buffers[i]});
     }
     const bool direct = direct_ && !set_aside_ && direct_->serves(*this, in, out);
     if (direct) direct_->point(in, out);
-    const auto detour = launch(&in, direct, [&](std::size_t i, at::Tensor result) {
-      const bool whole = cuts == nullptr || (*cuts)[i] == output.slots[i].sizes;
-      out[i] = whole ? std::move(result) : corner(arrived(result), (*cuts)[i]).clone();
+    const auto take = [&](std::size_t i, at::Tensor result) {
+      out[i] = cut_on_host(std::move(result), cuts, i);
+    };
+    return launch(&in, direct, take, rest);
+  }
+
+  bool finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts, bool again,
+              Tensors& gradients) override {
+    RECORD_USER_SCOPE("reprise::replay");
+    const c10::cuda::CUDAGuard on_device{input.device};
+    const std::scoped_lock alone{halves_->mutex};
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
+    const std::size_t first = halves_->results;
+    copies_->clear();
+    gradients.resize(output.slots.size() - first);
+    for (std::size_t i = 0; i < gradients.size(); ++i) stage_output(first + i, gradients[i], cuts);
+    copies_->update(nullptr, form_->execs.back().get());
+
+    order->join(input.device);
+    halves_->take_up(rest, seeds, again);
+    segments->host().bindings = rest.bindings;
+    draws.return_to(rest.starts, stream);
+    draws.take_again(cut_ = halves_->cut, stream);
+    enqueue(form_->execs[++cut_].get(), stream);
+    if (run_breaks(halves_->at + 1, segments->breaks().size(), stream)) return false;
+    segments->take_outputs(first, output.slots.size(), [&](std::size_t i, at::Tensor result) {
+      gradients[i - first] = cut_on_host(std::move(result), cuts, i);
     });
-    if (!detour) guard_gradients(in, out);
-    return detour;
+    return true;
   }
 
   void admit(const Flat& in) override {
     const c10::cuda::CUDAGuard on_device{input.device};
+    const auto alone = keep_backward_out();
     stage_inputs(in);
     copies_->clear();
     check(&in);
@@ -239,6 +224,7 @@ class CudaExecutable final : public Executable {
 
   std::vector<Bundled> undo(const Detour& detour, bool miss) override {
     const c10::cuda::CUDAGuard on_device{input.device};
+    const auto alone = keep_backward_out();
     const auto publish = finally([&] { order->join(input.device); });
     if (detour.at) draws.undo();
     return segments->undo(detour, miss);
@@ -270,7 +256,8 @@ class CudaExecutable final : public Executable {
   std::optional<Segments> segments;
 
  private:
-  [[gnu::cold]] void add_copy_nodes(Graph& graph, std::vector<std::string_view>& labels) {
+  [[gnu::cold]] const CopyKernels* add_copy_nodes(Graph& graph,
+                                                  std::vector<std::string_view>& labels) {
     const CopyKernels* kernels = nullptr;
     try {
       kernels = &CopyKernels::on(input.device.index());
@@ -283,6 +270,21 @@ class CudaExecutable final : public Executable {
     copies_.emplace(graph, *this, draws.numbers(), segments ? segments->saved.size() : 0, kernels);
     labels.insert(labels.end(), copies_->inputs.nodes(), "copy inputs");
     labels.insert(labels.end(), copies_->outputs.nodes(), "copy outputs");
+    return kernels;
+  }
+
+  /// Makes `result` for an output that is copied on the device.
+  void stage_output(std::size_t i, at::Tensor& result, const Cuts* cuts) {
+    const Slot& slot = output.slots[i];
+    if (slot.host) return;
+    const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
+    result = whole ? new_output(slot.sizes, slot.strides, slot.dtype)
+                   : new_output_like(output_buffers[i], (*cuts)[i]);
+    copies_->outputs.add({&result, &output_buffers[i]});
+  }
+
+  std::unique_lock<std::mutex> keep_backward_out() {
+    return halves_ ? std::unique_lock{halves_->mutex} : std::unique_lock<std::mutex>{};
   }
 
   void stage_inputs(const Flat& in) {
@@ -299,13 +301,15 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  /// `take` is given each output that is on the CPU.
+  /// `take` is given each output that is on the CPU. With `rest` it stops at the pause.
   std::optional<Detour> launch(const Flat* in, bool direct,
-                               c10::function_ref<void(std::size_t, at::Tensor)> take) {
+                               c10::function_ref<void(std::size_t, at::Tensor)> take,
+                               Suspended* rest = nullptr) {
     RECORD_USER_SCOPE("reprise::replay");
     check(in);
     if (segments) {
       order->join(input.device);
+      if (halves_) halves_->vacate();
       if (auto detour = segments->begin(in)) return detour;
       for (const auto& [state, copy] : segments->saved) copies_->inputs.add({&copy, &state});
     }
@@ -319,7 +323,8 @@ class CudaExecutable final : public Executable {
     if (std::exchange(was_direct_, direct) != direct) {
       direct ? copies_->follow(direct_->copy_nodes()) : copies_->follow(*form_);
     }
-    if (!bare) copies_->update(exec, segments ? form_->execs.back().get() : exec);
+    cudaGraphExec_t last = segments ? form_->execs.back().get() : exec;
+    if (!bare) copies_->update(exec, rest == nullptr ? last : nullptr);
     order->submit(stream, [&] {
       if (frozen) frozen->refresh(stream);
       copies_->before();
@@ -327,8 +332,16 @@ class CudaExecutable final : public Executable {
       if (!segments) copies_->after();
     });
     if (segments) {
-      if (auto detour = launch_rest(stream)) return detour;
-      segments->finish(in, take);
+      cut_ = 0;
+      const std::size_t end = rest != nullptr ? halves_->at : segments->breaks().size();
+      if (auto detour = run_breaks(0, end, stream)) return detour;
+      if (rest != nullptr) {
+        draws.give_back(cut_);
+        halves_->suspend(*rest);
+        rest->starts = draws.starts();
+        rest->bindings = segments->host().bindings;
+      }
+      segments->finish(in, rest != nullptr ? halves_->results : output.slots.size(), take);
     }
     for (const std::size_t i : aliases_->changed_inputs()) {
       bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
@@ -340,11 +353,11 @@ class CudaExecutable final : public Executable {
     if (exec != nullptr) check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
   }
 
-  /// Each break, and the segment after it.
-  std::optional<Detour> launch_rest(c10::cuda::CUDAStream stream) {
+  /// Each of those breaks, and the segment after it. Then the outputs are copied.
+  std::optional<Detour> run_breaks(std::size_t begin, std::size_t end,
+                                   c10::cuda::CUDAStream stream) {
     const auto publish = finally([&] { order->join(input.device); });
-    cut_ = 0;
-    for (std::size_t i = 0; i < segments->breaks().size(); ++i) {
+    for (std::size_t i = begin; i < end; ++i) {
       const BreakCall& call = segments->breaks()[i];
       if (!call.cuts()) continue;
       if (call.draws) draws.give_back(cut_);
@@ -353,7 +366,7 @@ class CudaExecutable final : public Executable {
       if (detour) return detour;
       enqueue(form_->execs[++cut_].get(), stream);
     }
-    copies_->after();
+    copies_->after(/*by_nodes=*/end == segments->breaks().size());
     return std::nullopt;
   }
 
@@ -366,6 +379,7 @@ class CudaExecutable final : public Executable {
   /// gradients.
   bool hid_gradients_ = false;
   std::optional<CallCopies> copies_;
+  std::optional<Halves> halves_;
   std::shared_ptr<const Form> form_;
   std::shared_ptr<const Form> set_aside_;
   UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
@@ -373,26 +387,5 @@ class CudaExecutable final : public Executable {
   bool was_direct_ = false;
   std::size_t cut_ = 0;  ///< That the latest call has come to.
 };
-
-/// Gives `graph` to an owner who may drop it at any time, on any thread.
-inline std::shared_ptr<Executable> publish(std::unique_ptr<CudaExecutable> graph) {
-  graph->order->drain();
-  return {graph.release(), [](CudaExecutable* dropped) {
-            // Another thread may be capturing in CUDA's global mode, unknown to reprise.
-            bool possible = true;
-            quietly([&] {
-              // Even if freeing has to wait: the caller may now free memory that the graph uses.
-              const RelaxedCaptureMode relaxed;
-              if (dropped->order->can_drain()) dropped->order->drain();
-              possible = !inside_capture(dropped->input.device) && dropped->order->can_drain();
-            });
-            CaptureLock::when_idle(
-                [dropped] {
-                  const RelaxedCaptureMode relaxed;
-                  delete dropped;
-                },
-                possible);
-          }};
-}
 
 }  // namespace reprise::detail

@@ -13,7 +13,7 @@
 #include "reprise/cuda/graph.hpp"
 #include "reprise/kernel/backend.hpp"
 #include "reprise/program/folding.hpp"
-#include "reprise/replay/executable.hpp"
+#include "reprise/replay/aliasing.hpp"
 
 namespace reprise::detail {
 
@@ -31,6 +31,27 @@ struct Folding {
   bool outputs = false;
   std::vector<FoldedKernel> kernels{};
 };
+
+/// As `CudaExecutable::foldable`, as far as the buffers of that side decide it.
+[[gnu::cold]] inline std::optional<std::vector<Range>> foldable_buffers(const GraphBuffers& graph,
+                                                                        const AliasRules& aliases,
+                                                                        bool outputs) {
+  const Signature& side = outputs ? graph.output : graph.input;
+  std::vector<Range> ranges;
+  for (std::size_t i = 0; i < side.slots.size(); ++i) {
+    const at::Tensor& buffer = (outputs ? graph.output_buffers : graph.input_buffers)[i];
+    const Range range =
+        ranges.emplace_back(side.slots[i].kind == LeafKind::in_place ? Range{} : range_of(buffer));
+    const auto shows = [&](const at::Tensor& other) { return range_of(other).overlaps(range); };
+    if (range.empty()) continue;
+    if (side.slots[i].kind != LeafKind::tensor || !buffer.is_non_overlapping_and_dense() ||
+        range.begin % 16 != 0 || aliases.lasts(range) ||
+        (!outputs && std::ranges::any_of(graph.output_buffers, shows))) {
+      return std::nullopt;
+    }
+  }
+  return ranges;
+}
 
 /// A graph without the copy nodes of one side or both, for calls whose tensors are laid out as its
 /// buffers are.

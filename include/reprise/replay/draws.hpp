@@ -94,16 +94,21 @@ class Draws {
       const std::uint64_t reached = part.reached[cut];
       if (reached == part.draw.distance) continue;
       at::Generator source{part.source.lock()};
-      Philox start = reserve(source, part.draw.distance - reached);
-      start.offset -= reached;
-      const auto send = [&](std::int64_t* to, std::uint64_t& known, std::uint64_t now) {
-        if (std::exchange(known, now) == now) return;
-        check_cuda(cudaMemcpyAsync(to, &now, sizeof now, cudaMemcpyHostToDevice, stream),
-                   "send a random offset");
-      };
-      send(part.draw.seed, part.start.seed, start.seed);
-      send(part.draw.offset, part.start.offset, start.offset);
+      const Philox start = reserve(source, part.draw.distance - reached);
+      part.send({start.seed, start.offset - reached}, stream);
     }
+  }
+
+  /// Where the numbers of the latest launch start.
+  [[nodiscard]] std::vector<Philox> starts() const {
+    std::vector<Philox> found;
+    for (const Part& part : parts_) found.push_back(part.start);
+    return found;
+  }
+
+  /// Makes an earlier launch the latest one again.
+  void return_to(const std::vector<Philox>& starts, cudaStream_t stream) {
+    for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].send(starts[i], stream);
   }
 
   /// Undoes a launch, and what breaks have drawn from the generators that `follow` has named.
@@ -135,6 +140,16 @@ class Draws {
     Draw draw;
     std::vector<std::uint64_t> reached{};  ///< At each cut.
     Philox start{0, 0};                    ///< Of the latest launch.
+
+    void send(Philox wanted, cudaStream_t stream) {
+      const auto one = [&](std::int64_t* to, std::uint64_t& known, std::uint64_t now) {
+        if (std::exchange(known, now) == now) return;
+        check_cuda(cudaMemcpyAsync(to, &now, sizeof now, cudaMemcpyHostToDevice, stream),
+                   "send a random offset");
+      };
+      one(draw.seed, start.seed, wanted.seed);
+      one(draw.offset, start.offset, wanted.offset);
+    }
   };
 
   std::vector<Part> parts_;

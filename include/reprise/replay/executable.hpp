@@ -10,7 +10,7 @@
 #include "reprise/cuda/backend.hpp"
 #include "reprise/replay/report.hpp"
 #include "reprise/replay/signature.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/generators.hpp"
 
 namespace reprise::detail {
 
@@ -49,6 +49,20 @@ struct Detour {
   bool wants_graph = true;
 };
 
+/// Where a host slot lies in one call.
+struct HostBinding {
+  c10::Storage storage;
+  std::int64_t shift = 0;
+};
+
+/// A call that has come to its graph's `Pause`, and whose backward pass may follow at any time.
+struct Suspended : std::enable_shared_from_this<Suspended> {
+  /// What the forward pass has left in the graph's memory, once another call needs that.
+  at::Tensor memory;
+  std::vector<HostBinding> bindings;
+  std::vector<Philox> starts;
+};
+
 /// A finished graph, as code without CUDA's headers sees it. Its owner serializes the calls.
 class Executable : public GraphBuffers {
  public:
@@ -56,9 +70,13 @@ class Executable : public GraphBuffers {
   Executable(Executable&&) = delete;
   virtual ~Executable() = default;
 
-  /// `in` fits the input signature, up to padding.
-  [[nodiscard]] virtual std::optional<Detour> call(const Flat& in, Bundled& out,
-                                                   const Cuts* cuts) = 0;
+  /// `in` fits the input signature, up to padding. With `rest` it ends at the graph's pause.
+  [[nodiscard]] virtual std::optional<Detour> call(const Flat& in, Bundled& out, const Cuts* cuts,
+                                                   Suspended* rest) = 0;
+  /// Goes on from there, on any thread, and keeps that possible if it is to come `again`. An
+  /// undefined seed stands for zeros. False if a guard fails.
+  virtual bool finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts,
+                      bool again, Tensors& gradients) = 0;
   /// Both fit their signatures.
   [[nodiscard]] virtual std::optional<Detour> call_into(const Flat& in, const Flat& out) = 0;
   [[nodiscard]] virtual std::optional<Detour> replay() = 0;

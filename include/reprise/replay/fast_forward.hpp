@@ -13,6 +13,7 @@
 
 #include "reprise/trace/autograd.hpp"
 #include "reprise/trace/breaks.hpp"
+#include "reprise/trace/operators.hpp"
 
 namespace reprise::detail {
 
@@ -43,8 +44,7 @@ class FastForward final : public Interceptor {
 
   void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) override {
     const c10::FunctionSchema& schema = op.schema();
-    if (is_over() || schema.name().starts_with("profiler::"))
-      return op.redispatchBoxed(keys, &stack);
+    if (is_over() || is_transparent(schema.name())) return op.redispatchBoxed(keys, &stack);
     const Shortcut& step = next(&schema, schema.name());
     if (step.skipped) return answer(step, stack, schema.arguments().size());
     const Unrecorded unrecorded;

@@ -103,10 +103,14 @@ inline bool prefers_resuming(std::size_t before, std::size_t after) {
 }
 
 /// For the `Report`.
-[[gnu::cold]] inline std::vector<Break> breaks_of(const std::vector<BreakCall>& calls) {
+[[gnu::cold]] inline std::vector<Break> breaks_of(const Record& record) {
   std::vector<Break> breaks;
-  for (const BreakCall& call : calls) {
+  for (const BreakCall& call : record.breaks) {
     if (!call.cuts()) continue;
+    if (record.pause && &call == &record.breaks[record.pause->at]) {
+      breaks.push_back({"backward", "comes later, from outside the body"});
+      continue;
+    }
     const char* cause = call.kind == BreakKind::wait       ? "makes the host wait"
                         : call.kind == BreakKind::download ? "copies to the host"
                         : call.kind == BreakKind::region   ? "is to run on the host"

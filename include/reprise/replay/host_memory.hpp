@@ -19,10 +19,8 @@ class HostMemory {
  public:
   /// Puts tensors that a user may see in the place of the CPU buffers of `graph`.
   [[gnu::cold]] HostMemory(GraphBuffers& graph, std::vector<HostSlot> slots, Tensors outputs)
-      : graph_(&graph),
-        slots_(std::move(slots)),
-        outputs_(std::move(outputs)),
-        bound_(slots_.size()) {
+      : graph_(&graph), slots_(std::move(slots)), outputs_(std::move(outputs)) {
+    bindings.resize(slots_.size());
     for (std::size_t i = 0; i < slots_.size(); ++i)
       index_[slots_[i].storage.unsafeGetStorageImpl()] = i;
     const c10::InferenceMode ordinary{false};
@@ -61,20 +59,20 @@ class HostMemory {
                           leaf.tensor->sizes() == buffer.sizes() &&
                           leaf.tensor->strides() == buffer.strides();
       const at::Tensor tensor = usable ? *leaf.tensor : filled(at::empty_like(buffer), slot, leaf);
-      bound_[s] = {tensor.storage(), tensor.storage_offset() * tensor.element_size()};
+      bindings[s] = {tensor.storage(), tensor.storage_offset() * tensor.element_size()};
       if (slots_[s].exposed) route = mix(route, digest_values(tensor));
     }
     return route;
   }
 
   /// Lets go of the call's tensors.
-  void end() { std::ranges::fill(bound_, Binding{}); }
+  void end() { std::ranges::fill(bindings, HostBinding{}); }
 
   /// What a CPU `operand` stands for in this call.
   at::Tensor bind(const at::Tensor& operand) {
     const std::optional<std::size_t> s = slot_of(operand);
     if (!s) return operand;
-    Binding& binding = bound_[*s];
+    HostBinding& binding = bindings[*s];
     if (!binding.storage) {
       const HostSlot& slot = slots_[*s];
       binding.storage = {c10::Storage::use_byte_size_t{}, slot.storage.sym_nbytes(),
@@ -97,7 +95,7 @@ class HostMemory {
       bind(operand).copy_(result);
     } else {
       const std::int64_t offset = result.storage_offset() - operand.storage_offset();
-      bound_[*s] = {result.storage(), offset * result.element_size()};
+      bindings[*s] = {result.storage(), offset * result.element_size()};
     }
   }
 
@@ -106,7 +104,7 @@ class HostMemory {
     const auto s =
         std::ranges::find_if(slots_, [&](const HostSlot& slot) { return slot.input == position; }) -
         slots_.begin();
-    return alias_on(bound_[s].storage, graph_->input_buffers[position], bound_[s].shift);
+    return alias_on(bindings[s].storage, graph_->input_buffers[position], bindings[s].shift);
   }
 
   /// For the caller to keep.
@@ -116,12 +114,10 @@ class HostMemory {
     return s && !slots_[*s].input ? result : result.clone();
   }
 
- private:
-  struct Binding {
-    c10::Storage storage;
-    std::int64_t shift = 0;
-  };
+  /// One for each slot.
+  std::vector<HostBinding> bindings;
 
+ private:
   [[nodiscard]] std::optional<std::size_t> slot_of(const at::Tensor& operand) const {
     const auto found = index_.find(operand.storage().unsafeGetStorageImpl());
     return found == index_.end() ? std::nullopt : std::optional{found->second};
@@ -132,7 +128,6 @@ class HostMemory {
   /// An operand for each output that is on the CPU.
   Tensors outputs_;
   std::unordered_map<const c10::StorageImpl*, std::size_t> index_;
-  std::vector<Binding> bound_;
 };
 
 }  // namespace reprise::detail

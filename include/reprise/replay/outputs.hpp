@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "reprise/cuda/allocator.hpp"
-#include "reprise/replay/signature.hpp"
+#include "reprise/replay/executable.hpp"
 #include "reprise/trace/autograd.hpp"
 
 namespace reprise::detail {
@@ -32,6 +32,12 @@ inline at::Tensor new_output_like(const at::Tensor& like, c10::IntArrayRef sizes
 inline const at::Tensor& arrived(const at::Tensor& result) {
   c10::cuda::getCurrentCUDAStream().synchronize();
   return result;
+}
+
+/// Output `i` of a call with those `cuts`, where it is on the CPU.
+inline at::Tensor cut_on_host(at::Tensor result, const Cuts* cuts, std::size_t i) {
+  if (cuts == nullptr || result.sizes() == c10::IntArrayRef{(*cuts)[i]}) return result;
+  return corner(arrived(result), (*cuts)[i]).clone();
 }
 
 /// Makes backward throw through each `result` that an eager call with `in` would give a gradient

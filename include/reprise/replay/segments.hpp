@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -13,6 +14,7 @@
 #include "reprise/replay/guards.hpp"
 #include "reprise/replay/host_memory.hpp"
 #include "reprise/replay/loans.hpp"
+#include "reprise/replay/upload.hpp"
 #include "reprise/trace/obstacles.hpp"
 
 namespace reprise::detail {
@@ -38,6 +40,11 @@ class Segments {
                              .make_tensor(),
                          at::empty(size, bytes));
     }
+    // A training step is long, and has its batch before the step before it has ended.
+    for (std::size_t i = 0; record.backward && i < breaks_.size(); ++i) {
+      if (breaks_[i].cuts() && breaks_[i].kind != BreakKind::host_data) break;
+      if (Upload::serves(breaks_[i])) uploads_.try_emplace(i, breaks_[i].arguments[0].toTensor());
+    }
     const bool tracked = std::ranges::any_of(shortcuts_, [](auto& step) { return step.tracked; });
     for (const Buffer& buffer : record.buffers) {
       if (tracked && buffer.origin == Origin::outside)
@@ -51,6 +58,12 @@ class Segments {
   }
 
   [[nodiscard]] const std::vector<BreakCall>& breaks() const { return breaks_; }
+  [[nodiscard]] std::size_t upload_bytes() const {
+    std::size_t bytes = 0;
+    for (const auto& [index, upload] : uploads_) bytes += upload.bytes();
+    return bytes;
+  }
+  [[nodiscard]] HostMemory& host() { return host_; }
   /// The routes that this graph serves: a call's after its inputs, and after each break.
   [[nodiscard]] const std::vector<std::uint64_t>& trail() const { return trail_; }
 
@@ -94,7 +107,8 @@ class Segments {
             return call.kind == BreakKind::region ? loans.lend(operand) : operand;
           }));
         }
-        call.run(stack);
+        const auto upload = uploads_.find(index);
+        upload != uploads_.end() ? upload->second.run(stack) : call.run(stack);
       });
       outcome = outcome_of(stack);
     } catch (...) {
@@ -120,15 +134,22 @@ class Segments {
     return detour_at(index, route_);
   }
 
-  /// After the last segment. `take` is given each output that is on the CPU.
-  void finish(const Flat* in, c10::function_ref<void(std::size_t, at::Tensor)> take) {
+  using Take = c10::function_ref<void(std::size_t, at::Tensor)>;
+
+  /// After the last segment, or the pause. Takes the first `outputs`.
+  void finish(const Flat* in, std::size_t outputs, Take take) {
     if (rehearsal == nullptr) doubt_.on_hit();
     regions_.clear();
     for (std::size_t i = 0; i < graph_->written.size(); ++i) {
       if (graph_->written[i] && graph_->input.slots[i].host)
         copy_back(in != nullptr ? *in->leaves[i].tensor : graph_->input_buffers[i], host_.input(i));
     }
-    for (std::size_t i = 0; i < graph_->output.slots.size(); ++i) {
+    take_outputs(0, outputs, take);
+  }
+
+  /// Ends a call. `take` is given each of those outputs that is on the CPU.
+  void take_outputs(std::size_t begin, std::size_t end, Take take) {
+    for (std::size_t i = begin; i < end; ++i) {
       if (graph_->output.slots[i].host) take(i, host_.output(i));
     }
     host_.end();
@@ -270,6 +291,7 @@ class Segments {
   HostMemory host_;
   const GraphBuffers* graph_;
   std::vector<BreakCall> breaks_;
+  std::map<std::size_t, Upload> uploads_;
   std::vector<Shortcut> shortcuts_;
   Exits exits_;
   /// The outside tensors, if some step that may be passed over has a gradient function.

@@ -157,7 +157,8 @@ struct Signature {
 /// Throws unless every tensor of `flat` is a defined, strided one on `device` or the CPU.
 [[gnu::cold]] inline Signature signature_of(std::string_view role, const Flat& flat,
                                             PathsOf paths_of, c10::Device device) {
-  Signature signature{role, device, flat.extents, {}, paths_of(flat.extents)};
+  Signature signature{
+      role, device, flat.extents, {}, paths_for(paths_of, flat.extents, flat.leaves.size())};
   const bool values_on_host = !device.is_cpu() && device_for(flat).is_cpu();
   for (const Leaf& leaf : flat.leaves) {
     const std::string name = signature.name(signature.slots.size());

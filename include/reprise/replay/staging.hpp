@@ -16,6 +16,7 @@
 #include <future>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "reprise/cuda/status.hpp"
@@ -122,6 +123,7 @@ class CopyStage {
     for (Part& part : parts_) part.table.clear();
     filling_ = 0;
     copies_.clear();
+    spans_.clear();
     numbers_.clear();
   }
 
@@ -131,6 +133,15 @@ class CopyStage {
       copies_.push_back(copy);
     } else {
       table_for(copy.to->dim()).add(*copy.to, *copy.from, copy.pad);
+    }
+  }
+
+  /// Counts as an item of rank 1.
+  void add_bytes(void* to, const void* from, std::size_t bytes) {
+    if (kernels_ == nullptr) {
+      spans_.emplace_back(to, from, bytes);
+    } else {
+      table_for(1).add_bytes(to, from, bytes);
     }
   }
 
@@ -181,7 +192,23 @@ class CopyStage {
   /// Without kernels, enqueues the items on the current stream; what they point to must still live.
   void run_plainly(c10::DeviceIndex device) const {
     for (const Copy& copy : copies_) copy_plainly(copy);
+    for (const auto& [to, from, bytes] : spans_) {
+      check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                                 c10::cuda::getCurrentCUDAStream(device)),
+                 "copy memory");
+    }
     for (const Number& number : numbers_) number.write({c10::kCUDA, device});
+  }
+
+  /// Enqueues the items on the current stream, as no part of a graph.
+  void launch(c10::DeviceIndex device) {
+    run_plainly(device);
+    for (std::size_t i = 0; i < parts_.size() && !parts_[i].table.empty(); ++i) {
+      const cudaKernelNodeParams node = params(i);
+      check_cuda(cudaLaunchKernel(node.func, node.gridDim, node.blockDim, node.kernelParams, 0,
+                                  c10::cuda::getCurrentCUDAStream(device)),
+                 "launch the copy kernel");
+    }
   }
 
  private:
@@ -227,6 +254,7 @@ class CopyStage {
   std::size_t filling_ = 0;
   void* argument_ = nullptr;
   std::vector<Copy> copies_;
+  std::vector<std::tuple<void*, const void*, std::size_t>> spans_;
   std::vector<Number> numbers_;
 };
 

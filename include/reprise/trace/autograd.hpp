@@ -21,7 +21,8 @@ using NodePointer = decltype(torch::autograd::Edge::function);
 template <class Node, class Pointer = NodePointer, class... Args>
 Pointer make_node(Args&&... args) {
   if constexpr (requires { typename Pointer::weak_type; }) {
-    return std::make_shared<Node>(std::forward<Args>(args)...);
+    // With that deleter a long chain of nodes does not overflow the stack.
+    return Pointer{new Node(std::forward<Args>(args)...), [](Node* node) { deleteNode(node); }};
   } else {
     return c10::make_intrusive<Node>(std::forward<Args>(args)...);
   }
@@ -95,12 +96,21 @@ inline void set_gradient_function(const at::Tensor& tensor, const NodePointer& n
   torch::autograd::impl::set_gradient_edge(tensor, {node, node->add_input_metadata(tensor)});
 }
 
+/// An alias of `tensor` whose gradient goes to `edge`, by way of a node of its own.
+inline at::Tensor linked(const at::Tensor& tensor, torch::autograd::Edge edge) {
+  const NodePointer node = make_node<torch::autograd::Identity>();
+  node->add_next_edge(std::move(edge));
+  at::Tensor alias = tensor.tensor_data();
+  set_gradient_function(alias, node);
+  return alias;
+}
+
 /// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
 inline void forbid_backward(c10::ArrayRef<const at::Tensor*> outputs) {
   if (outputs.empty()) return;
   const NodePointer node = refusing_node(
-      "reprise: cannot run backward through the output of a replayed graph; call backward inside "
-      "the captured body (see reprise::train_step), or detach() the output");
+      "reprise: cannot run backward through the output of a replayed graph that capture has made; "
+      "use reprise::graphed, call backward inside the body, or detach() the output");
   for (const at::Tensor* output : outputs) set_gradient_function(*output, node);
 }
 

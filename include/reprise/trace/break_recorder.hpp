@@ -48,8 +48,6 @@ class BreakRecorder : public RecordBuilder {
   Allowances allowances;
   /// An earlier run on the same inputs. A captured run without one can have no breaks.
   const Record* script = nullptr;
-  /// The run counts as a call, so nothing may be changed for a graph's sake.
-  bool real = false;
 
  protected:
   /// Makes an operator the step's `leaf` while it lives, if it can be.

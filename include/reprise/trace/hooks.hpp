@@ -42,6 +42,8 @@ class Hooks {
 
   /// Enqueues a copy between pinned and device memory in libtorch's place, if it tells so.
   virtual bool copy_pinned(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }
+  /// The run has come to a tensor from outside for the first time.
+  virtual void on_owner(const at::Tensor& /*tensor*/) {}
   /// Outside memory is about to be used.
   virtual void on_access(const at::Tensor& /*tensor*/, const Buffer& /*buffer*/, Access /*how*/) {}
   virtual void begin_step(c10::Stream /*stream*/) {}

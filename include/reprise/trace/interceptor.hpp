@@ -47,6 +47,8 @@ struct Launch {
   bool opaque = false;
   /// For a launch that the optimizer may replace.
   std::shared_ptr<Call> call{};
+  /// As opposed to a few elements of its `writes`.
+  bool writes_all = false;
 };
 
 /// Runs on the caller's stream before each launch of a graph, which an error prevents.

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "reprise/trace/autograd.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/record.hpp"
 
@@ -64,7 +65,7 @@ class Liveness {
     for (const Owner& owner : owners_) {
       // The weak reference keeps the object itself readable.
       c10::TensorImpl* tensor = owner.tensor._unsafe_get_target();
-      if (owner.tensor.expired()) stale(owner.index, "was dropped");
+      if (is_dropped(owner)) stale(owner.index, "was dropped");
       if (tensor->unsafe_storage().unsafeGetStorageImpl() != owner.storage ||
           owner.storage->data_ptr().get() != owner.data) {
         stale(owner.index, "was moved to other memory (by torch::load, to() or set_data, say)");
@@ -112,6 +113,14 @@ class Liveness {
     std::string description;
     bool frozen;
   };
+
+  /// A leaf's gradient accumulator holds it for as long as any result computed from it lives.
+  static bool is_dropped(const Owner& owner) {
+    const auto holders = owner.tensor.use_count();
+    if (holders != 1 || !owner.requires_grad) return holders == 0;
+    const at::Tensor tensor{owner.tensor.lock()};
+    return !tensor.defined() || torch::autograd::impl::try_get_grad_accumulator(tensor);
+  }
 
   [[noreturn, gnu::cold]] void stale(std::size_t index, const char* what) const {
     const Held& held = held_[index];

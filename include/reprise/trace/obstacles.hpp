@@ -82,12 +82,6 @@ inline constexpr std::size_t host_constant_limit = 4096;
           "a replay would not renew it, so return it, or make and keep it in reprise::eagerly"};
 }
 
-[[gnu::cold]] inline Obstacle differentiated_results() {
-  return {Errc::invalid_state,
-          "backward runs through the body's results, which those of a replay do not allow",
-          "call backward inside the body, as reprise::train_step does"};
-}
-
 [[gnu::cold]] inline Obstacle unplanned_host_data(std::string_view subject) {
   return {Errc::host_tensor,
           c10::str(subject, " uses a CPU tensor that may change, and that no warm-up has seen"),

@@ -54,6 +54,14 @@ inline bool are_ordinary(c10::ArrayRef<c10::IValue> values) {
   return ordinary;
 }
 
+/// Whether `to.copy_(from)` is a copy of adjacent bytes.
+inline bool is_bytewise(const at::Tensor& to, const at::Tensor& from) {
+  return to.dtype() == from.dtype() && to.sizes() == from.sizes() &&
+         (to.strides() == from.strides() || (to.is_contiguous() && from.is_contiguous())) &&
+         to.is_non_overlapping_and_dense() && to.is_conj() == from.is_conj() &&
+         to.is_neg() == from.is_neg();
+}
+
 /// A new tensor that lies in `storage` as `like` does in its own, but `shift` bytes further.
 inline at::Tensor alias_on(c10::Storage storage, const at::Tensor& like, std::int64_t shift = 0) {
   const c10::DispatchKeySet keys{like.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA};

@@ -42,6 +42,12 @@ enum class Access : std::uint8_t {
   overwrite,
 };
 
+/// Whether an operator is no step of a run, and those that it calls count as top-level. `zero_grad`
+/// calls `detach_` only for the gradients that there happen to be.
+inline bool is_transparent(std::string_view name) {
+  return name == "aten::_backward" || name == "aten::detach_" || name.starts_with("profiler::");
+}
+
 struct OperatorFacts {
   struct Parameter {
     std::string_view name;
@@ -55,7 +61,7 @@ struct OperatorFacts {
   std::vector<Parameter> parameters;
   /// Touches no data by itself. If it has to copy, it calls another operator.
   bool view = false;
-  /// Only leads to other operators, which count as top-level.
+  /// As `is_transparent`.
   bool transparent = false;
   bool seeded = false;
   /// Waits for the device whenever its arguments are there.
@@ -153,13 +159,13 @@ struct OperatorFacts {
   const auto aliases_input = [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   };
-  facts.view = builtin &&
-               (op.hasTag(at::Tag::inplace_view) ||
-                (!schema.returns().empty() && aliases_input(schema.returns().front())) ||
-                is_any_of(name, {"record_stream", "requires_grad_", "retain_grad", "set_data",
-                                 "detach_", "is_pinned", "is_set_to", "_unsafe_view", "result_type",
-                                 "size", "stride", "_has_compatible_shallow_copy_type"}));
-  facts.transparent = name == "_backward" || facts.name.starts_with("profiler::");
+  facts.view =
+      builtin && (op.hasTag(at::Tag::inplace_view) ||
+                  (!schema.returns().empty() && aliases_input(schema.returns().front())) ||
+                  is_any_of(name, {"record_stream", "requires_grad_", "retain_grad", "set_data",
+                                   "is_pinned", "is_set_to", "_unsafe_view", "result_type", "size",
+                                   "stride", "_has_compatible_shallow_copy_type"}));
+  facts.transparent = is_transparent(facts.name);
   facts.seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   facts.syncs = is_any_of(
       name, {"_local_scalar_dense", "nonzero", "masked_select", "_unique", "_unique2", "unique_dim",

@@ -151,6 +151,17 @@ struct RnnDropoutUse {
   double rate;
 };
 
+/// The break between the forward and the backward pass of a body, at which a call returns.
+struct Pause {
+  /// Indices into `Record::breaks` and `steps`.
+  std::size_t at;
+  std::size_t step;
+  /// How many of the outputs are the forward pass's. The others are gradients.
+  std::size_t results;
+  /// The device memory that the run has filled and still holds.
+  std::vector<Range> alive{};
+};
+
 struct Record {
   std::vector<Step> steps;
   std::vector<Buffer> buffers;
@@ -159,6 +170,8 @@ struct Record {
   std::vector<Precondition> preconditions;
   std::vector<std::shared_ptr<const void>> keep_alive;
   bool backward = false;
+  /// That has given some leaf its `grad()`.
+  bool accumulates = false;
   std::optional<RnnDropoutUse> rnn_dropout;
   /// The generator had been reseeded, so libtorch made that state anew.
   bool rnn_dropout_rebuilt = false;
@@ -166,6 +179,7 @@ struct Record {
   std::optional<std::pair<std::string_view, at::ScalarType>> rounded_value;
 
   std::vector<BreakCall> breaks;
+  std::optional<Pause> pause;
   std::vector<HostSlot> hosts;
   /// Of the values of the integers among those.
   std::uint64_t host_integers = 0;
@@ -214,6 +228,17 @@ inline bool was_written(const Record& record, const at::Tensor& tensor) {
   return std::any_of(record.buffers.begin(), record.buffers.end(), [&](const Buffer& buffer) {
     return buffer.id() == tensor.storage().unsafeGetStorageImpl() && buffer.written();
   });
+}
+
+/// Calls `visit` with each tensor that owns outside memory of the run, and is still there.
+inline void for_each_owner(const Record& record,
+                           c10::function_ref<void(const at::Tensor&, const Buffer&)> visit) {
+  for (const Buffer& buffer : record.buffers) {
+    for (const WeakTensor& owner : buffer.owners) {
+      auto tensor = buffer.origin == Origin::outside ? owner.lock() : nullptr;
+      if (tensor) visit(at::Tensor{std::move(tensor)}, buffer);
+    }
+  }
 }
 
 inline bool is_read(const Record& record, Range range) {

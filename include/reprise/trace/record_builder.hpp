@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
 #include <atomic>
@@ -50,8 +51,12 @@ class RecordBuilder : public Interceptor {
   /// Tells whether the block had been allocated by this run.
   bool on_free(std::uintptr_t address) { return blocks_.remove(address); }
 
+  [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] const Record& record() const { return record_; }
   [[nodiscard]] const HostSlots& hosts() const { return hosts_; }
+
+  /// The run counts as a call, so nothing may be changed for a graph's sake.
+  bool real = false;
 
  protected:
   /// The outermost operator of a step that has a kernel of its own. It is what a break leaves out.
@@ -77,7 +82,10 @@ class RecordBuilder : public Interceptor {
         if (std::find(streams.begin(), streams.end(), stream) == streams.end()) {
           streams.push_back(stream);
         }
-        owner.record_.backward |= static_cast<bool>(torch::autograd::get_current_node());
+        const auto node = torch::autograd::get_current_node();
+        owner.record_.backward |= static_cast<bool>(node);
+        owner.record_.accumulates |=
+            dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()) != nullptr;
         owner.hooks_->begin_step(stream);
       });
       current_frame() = this;
@@ -100,7 +108,7 @@ class RecordBuilder : public Interceptor {
             ranges.push_back(range);
           }
         }
-        // A mere view may be of any memory: `zero_grad` detaches a new gradient in each run.
+        // A mere view may be of any memory.
         if (step.reads.empty() && !writes_arguments) {
           for (Argument& argument : step.arguments) argument.address = 0;
         }
@@ -190,7 +198,8 @@ class RecordBuilder : public Interceptor {
       Buffer& buffer = record_.buffers[index];
       if ((top_level || fresh) && buffer.origin != Origin::local && buffer_index_.meet(tensor)) {
         buffer.owners.emplace_back(tensor.getIntrusivePtr());
-        if (tensor.is_cuda()) accumulators_.renew(tensor, frame.stream);
+        if (tensor.is_cuda() && !real) accumulators_.renew(tensor, frame.stream);
+        if (buffer.origin != Origin::input) hooks_->on_owner(tensor);
       }
       if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
       if (access == Access::none) return;

@@ -89,7 +89,8 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     if (launch.call && hooks_->logs_calls()) call.begin([&] { return launch.call; }, false);
     for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
     for (const at::Tensor& tensor : launch.writes)
-      note(frame, "output", tensor, launch.call ? Access::write : Access::write_part);
+      note(frame, "output", tensor,
+           launch.call || launch.writes_all ? Access::write : Access::write_part);
     frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
     if (launch.opaque) frame.step.barrier = frame.step.name;
     if (launch.keep_alive) {

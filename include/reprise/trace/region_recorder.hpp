@@ -47,6 +47,17 @@ class RegionRecorder : public BreakRecorder {
     return out;
   }
 
+  /// Ends the forward pass, which has so many `results`. `seeds` gives gradients for them.
+  Bundled pause(std::size_t results, const HostRegion& seeds) {
+    Pause& pause =
+        record_.pause.emplace(Pause{record_.breaks.size(), record_.steps.size(), results});
+    for (const Buffer& buffer : record_.buffers) {
+      if (is_leftover(buffer) || (buffer.origin == Origin::input && buffer.device.is_cuda()))
+        pause.alive.push_back(buffer.range);
+    }
+    return on_region(seeds, {});
+  }
+
   /// The body's own variables lie below this in the stack.
   const void* stack_top = nullptr;
 

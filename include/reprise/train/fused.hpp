@@ -4,14 +4,15 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
 #include <torch/optim/optimizer.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -86,23 +87,23 @@ inline void apply_conformed(Update update, c10::function_ref<void(const Update&)
   for (const auto& [tensor, copy] : write_back) tensor.copy_(copy);
 }
 
-/// Appends what a graph assumes of an optimizer's parameters: which they are, and which are frozen.
+/// Appends which parameters an optimizer has, and if it is to tell `flags` which are frozen.
 inline void describe_parameters(const torch::optim::Optimizer& optimizer,
-                                std::vector<std::int64_t>& key) {
+                                std::vector<std::int64_t>& key, bool flags = true) {
   for (const auto& group : optimizer.param_groups()) {
     key.push_back(static_cast<std::int64_t>(group.params().size()));
     for (const at::Tensor& param : group.params()) {
       key.push_back(reinterpret_cast<std::intptr_t>(param.unsafeGetTensorImpl()) +
-                    (param.requires_grad() ? 1 : 0));
+                    (flags && param.requires_grad() ? 1 : 0));
     }
   }
 }
 
 class FusedOptimizer {
  public:
-  /// Makes the state of every trainable parameter, and sends changed learning rates to the device
-  /// on the current stream. Only a graph captured by hand needs this: call it before the capture
-  /// and before each replay.
+  /// Makes the state of every trainable parameter, and sends changed options to the device on the
+  /// current stream. Only a graph captured by hand needs this: call it before the capture and
+  /// before each replay.
   virtual Result<void> prepare() {
     return attempt(Errc::invalid_state, "could not prepare the optimizer", [&] { make_state(); });
   }
@@ -112,29 +113,42 @@ class FusedOptimizer {
  protected:
   FusedOptimizer() = default;
   // `self_` stays with its object, so a graph notices that its optimizer was moved from.
-  FusedOptimizer(FusedOptimizer&& other) : rates_(std::exchange(other.rates_, {})) {}  // NOLINT
+  FusedOptimizer(FusedOptimizer&& other) { *this = std::move(other); }  // NOLINT
   FusedOptimizer& operator=(FusedOptimizer&& other) noexcept {
-    rates_ = std::exchange(other.rates_, {});
+    copies_ = std::exchange(other.copies_, {});
+    lacks_kernel_ = other.lacks_kernel_;
     return *this;
   }
 
-  /// The device's copy of a group's learning rate. A rate on the host would be frozen.
-  const at::Tensor& device_rate(std::size_t group, c10::Device device) {
-    const double wanted = stock().param_groups()[group].options().get_lr();
-    auto rate = std::find_if(rates_.begin(), rates_.end(), [&](const Rate& known) {
+  /// The device's copy of a group's `Numbers`, for parameters like `param`.
+  const at::Tensor& device_numbers(std::size_t group, const at::Tensor& param) {
+    const c10::Device device = param.device();
+    const Numbers wanted = numbers_of(group);
+    auto copy = std::find_if(copies_.begin(), copies_.end(), [&](const DeviceNumbers& known) {
       return known.group == group && known.tensor.device() == device;
     });
-    const bool exists = rate != rates_.end();
-    if (exists && rate->sent == wanted) return rate->tensor;
-    if (exists && recording() && is_capturing(device)) return rate->tensor;  // Sent later.
-    refuse_during_capture(device, "learning rate");
-    const OutsideTheBody outside;
-    if (exists) {
-      rate->send(wanted);
-      return rate->tensor;
+    const bool exists = copy != copies_.end();
+    if (exists && copy->sent == wanted) {
+      copy->changed_in_run = false;
+      return copy->tensor;
     }
-    rates_.push_back({group, at::full({}, wanted, at::device(device).dtype(at::kFloat)), wanted});
-    return rates_.back().tensor;
+    if (exists && recording() && is_capturing(device)) {
+      if (!std::exchange(copy->changed_in_run, false))
+        return copy->tensor;  // Sent before each launch.
+      raise(Errc::host_value_changes,
+            "the optimizer's options change in each run of the body, which a replay would not do; "
+            "step the scheduler outside the body");
+    }
+    refuse_during_capture(device, "learning rate");
+    const bool in_run = exists && recording() && recorded_call() == nullptr;
+    const OutsideTheBody outside;
+    if (!exists) {
+      lacks_kernel_ = !load_update_kernel(formula_of(group), param);
+      const at::Tensor zeros = at::zeros({std::ssize(wanted)}, param.options().dtype(at::kDouble));
+      copy = copies_.insert(copy, {group, zeros, zeros.unbind()});
+    }
+    copy->send(wanted, in_run);
+    return copy->tensor;
   }
 
   static void refuse_during_capture(c10::Device device, const char* what) {
@@ -144,53 +158,77 @@ class FusedOptimizer {
           "optimizer's prepare() before the capture begins");
   }
 
-  /// Has the graph being recorded follow the learning rates, and notice any other change.
+  /// Has the graph being recorded follow the numeric options, and notice any other change.
   void watch_options() {
     if (!recording()) return;
-    std::vector<std::int64_t> captured;
-    describe(captured);
-    watch([weak = std::weak_ptr{self_}, captured]() -> std::optional<Error> {
+    watch([weak = std::weak_ptr{self_}, captured = assumptions()]() -> std::optional<Error> {
       const auto self = weak.lock();
-      std::vector<std::int64_t> now;
-      now.reserve(captured.size());
-      if (self) (*self)->describe(now);
-      if (now != captured) {
+      if (!self || (*self)->assumptions() != captured) {
         return make_error(Errc::stale_tensor,
-                          "the optimizer is gone, or its parameters or an option other than the "
-                          "learning rate have changed since the capture; capture again");
+                          "the optimizer is gone, or its parameters or an option that selects its "
+                          "formula have changed since the capture; capture again");
       }
-      const auto& groups = (*self)->stock().param_groups();
-      for (Rate& rate : (*self)->rates_) {
-        if (rate.group < groups.size()) rate.send(groups[rate.group].options().get_lr());
+      for (DeviceNumbers& copy : (*self)->copies_) {
+        if (copy.group < (*self)->stock().param_groups().size())
+          copy.send((*self)->numbers_of(copy.group));
       }
       return std::nullopt;
     });
   }
 
+  /// There is no NVRTC, so graphs use libtorch's kernels, and follow only the learning rate.
+  bool lacks_kernel_ = false;
+
  private:
   friend class Trainer;
 
-  struct Rate {
+  struct DeviceNumbers {
     std::size_t group;
     at::Tensor tensor;
-    double sent;
+    std::vector<at::Tensor> elements;
+    Numbers sent{};
+    /// The latest warm-up run found other numbers than the one before it.
+    bool changed_in_run = false;
 
-    void send(double value) {
-      if (value == sent) return;
-      tensor.fill_(value);
-      sent = value;
+    void send(const Numbers& numbers, bool in_run = false) {
+      changed_in_run = in_run;
+      for (std::size_t i = 0; i < numbers.size(); ++i) {
+        if (numbers.at(i) != sent.at(i)) elements[i].fill_(numbers.at(i));
+      }
+      sent = numbers;
     }
   };
 
-  [[nodiscard]] virtual const torch::optim::Optimizer& stock() const = 0;
-  virtual void make_state() = 0;
-  /// Appends all that a graph of `update` freezes.
-  virtual void describe(std::vector<std::int64_t>& key) const = 0;
-  /// One step with the given gradients. With a `divisor` it may overwrite them.
-  virtual void update(c10::function_ref<Gradient(const at::Tensor&)> gradient_of,
-                      const std::optional<at::Tensor>& divisor) = 0;
+  /// Appends what a graph of `update` freezes of the options.
+  void describe_options(std::vector<std::int64_t>& key) const {
+    for (std::size_t group = 0; group < stock().param_groups().size(); ++group) {
+      key.push_back((2 * static_cast<std::int64_t>(moments_of(group))) +
+                    (formula_of(group).variant ? 1 : 0));
+      for (std::size_t i = 1; lacks_kernel_ && i < Numbers{}.size(); ++i)
+        key.push_back(std::bit_cast<std::int64_t>(numbers_of(group).at(i)));
+    }
+  }
 
-  std::vector<Rate> rates_;
+  /// A graph watches the flags of its parameters by itself.
+  [[nodiscard]] std::vector<std::int64_t> assumptions() const {
+    std::vector<std::int64_t> words;
+    describe_parameters(stock(), words, /*flags=*/false);
+    describe_options(words);
+    return words;
+  }
+
+  [[nodiscard]] virtual const torch::optim::Optimizer& stock() const = 0;
+  [[nodiscard]] virtual Formula formula_of(std::size_t group) const = 0;
+  [[nodiscard]] virtual Numbers numbers_of(std::size_t group) const = 0;
+  /// How many of them a graph keeps for each parameter.
+  [[nodiscard]] virtual std::size_t moments_of(std::size_t group) const = 0;
+  virtual void make_state() = 0;
+  /// One step with the given gradients. With a `divisor` it may overwrite them. Without one it can
+  /// add tensors to `norms` whose joint 2-norm is theirs.
+  virtual void update(c10::function_ref<Gradient(const at::Tensor&)> gradient_of,
+                      const std::optional<at::Tensor>& divisor, std::vector<at::Tensor>* norms) = 0;
+
+  std::vector<DeviceNumbers> copies_;
   std::shared_ptr<FusedOptimizer*> self_ = std::make_shared<FusedOptimizer*>(this);
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Gradients on their way out of the graph, to an optimizer that is stepped eagerly.
+// Gradients on their way out of the graph, for `keep_grads` or an optimizer that is stepped
+// eagerly.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/stack.h>

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -40,7 +41,7 @@ class Fused : public Rule::Stock, public FusedOptimizer {
       const c10::AutoGradMode with_grad{true};
       loss = closure();
     }
-    update([](const at::Tensor& param) { return Gradient{param.grad()}; }, std::nullopt);
+    update([](const at::Tensor& param) { return Gradient{param.grad()}; }, std::nullopt, nullptr);
     return loss;
   }
 
@@ -112,21 +113,35 @@ class Fused : public Rule::Stock, public FusedOptimizer {
 
   [[nodiscard]] const torch::optim::Optimizer& stock() const override { return *this; }
 
-  void make_state() override {
-    for (std::size_t group = 0; group < this->param_groups_.size(); ++group) {
-      for (const at::Tensor& param : this->param_groups_[group].params()) {
-        if (!param.requires_grad()) continue;
-        state_of(param, Rule::moments_needed(options_of(group)));
-        if (param.is_cuda()) device_rate(group, param.device());
-      }
-    }
+  [[nodiscard]] Formula formula_of(std::size_t group) const override {
+    return Rule::formula(options_of(group));
+  }
+  [[nodiscard]] Numbers numbers_of(std::size_t group) const override {
+    return Rule::numbers(options_of(group));
   }
 
-  void describe(std::vector<std::int64_t>& key) const override {
-    describe_parameters(*this, key);
+  /// While SGD's momentum is 0 a graph keeps a buffer for it, if that is small or has been used.
+  [[nodiscard]] std::size_t moments_of(std::size_t group) const override {
+    const std::size_t needed = Rule::moments_needed(options_of(group));
+    if (needed > 0 || lacks_kernel_) return needed;
+    constexpr std::size_t small = std::size_t{64} << 20U;
+    std::size_t bytes = 0;
+    for (const at::Tensor& param : this->param_groups_[group].params()) {
+      if (!param.is_cuda()) return 0;
+      if (this->state_.count(param.unsafeGetTensorImpl()) != 0) return 1;
+      bytes += param.nbytes();
+    }
+    return bytes <= small ? 1 : 0;
+  }
+
+  void make_state() override {
     for (std::size_t group = 0; group < this->param_groups_.size(); ++group) {
-      for (const double option : Rule::frozen(options_of(group))) {
-        key.push_back(std::bit_cast<std::int64_t>(option));
+      std::optional<std::size_t> moments;
+      for (const at::Tensor& param : this->param_groups_[group].params()) {
+        if (!param.requires_grad()) continue;
+        if (param.is_cuda()) device_numbers(group, param);
+        if (!moments) moments = moments_of(group);
+        state_of(param, *moments);
       }
     }
   }
@@ -172,16 +187,24 @@ class Fused : public Rule::Stock, public FusedOptimizer {
     return state;
   }
 
-  void update(c10::function_ref<Gradient(const at::Tensor&)> gradient_of,
-              const std::optional<at::Tensor>& divisor) override {
-    const c10::NoGradGuard no_grad;
-    watch_options();
-    std::vector<std::pair<std::size_t, Update>> updates;
+  struct Batch {
+    std::size_t group;
+    /// Undefined unless it goes into a graph.
+    at::Tensor numbers;
+    std::size_t moments;
+    /// Its parameters have been listed before.
+    bool again;
+    Update update{};
+  };
+
+  /// The parameters that have a gradient, sorted into those that one call can update.
+  std::vector<Batch> batches_of(c10::function_ref<Gradient(const at::Tensor&)> gradient_of,
+                                const std::optional<at::Tensor>& divisor) {
+    std::vector<Batch> batches;
     std::map<std::tuple<std::size_t, int, at::ScalarType, std::size_t, const void*>, std::size_t>
         positions;
     std::unordered_map<const void*, int> listings;
     for (std::size_t group = 0; group < this->param_groups_.size(); ++group) {
-      const std::size_t needed = Rule::moments_needed(options_of(group));
       for (const at::Tensor& param : this->param_groups_[group].params()) {
         auto [grad, skip] = gradient_of(param);
         if (!grad.defined() || param.numel() == 0) continue;
@@ -192,34 +215,49 @@ class Fused : public Rule::Stock, public FusedOptimizer {
         const auto [position, fresh] = positions.try_emplace(
             {group, listing, param.scalar_type(), std::hash<c10::Device>{}(param.device()),
              skip.unsafeGetTensorImpl()},
-            updates.size());
-        if (fresh) updates.emplace_back(group, Update{});
-        Update& batch = updates[position->second].second;
-        batch.divisor = divisor;
-        if (skip.defined()) batch.skip = skip;
-        batch.params.push_back(param);
-        batch.grads.push_back(grad);
-        if (State* state = state_of(param, needed)) {
-          batch.steps.push_back(state->steps);
-          for (std::size_t i = 0; i < needed; ++i) {
-            batch.moments.at(i).push_back(*Rule::moments(*state).at(i));
-          }
+            batches.size());
+        if (fresh) {
+          const bool graph = param.is_cuda() && (recording() || is_capturing(param.device()));
+          batches.push_back({group,
+                             graph ? device_numbers(group, param) : at::Tensor{},
+                             graph ? moments_of(group) : Rule::moments_needed(options_of(group)),
+                             listing > 0,
+                             {.divisor = divisor}});
         }
+        Batch& batch = batches[position->second];
+        if (skip.defined()) batch.update.skip = skip;
+        batch.update.params.push_back(param);
+        batch.update.grads.push_back(grad);
+        State* state = state_of(param, batch.moments);
+        if (state != nullptr) batch.update.steps.push_back(state->steps);
+        for (std::size_t i = 0; i < batch.moments; ++i)
+          batch.update.moments.at(i).push_back(*Rule::moments(*state).at(i));
       }
     }
-    for (auto& [group, batch] : updates) {
-      const Options& options = options_of(group);
-      const c10::Device device = batch.params.front().device();
-      const at::Tensor rate = device.is_cuda() ? device_rate(group, device) : at::Tensor{};
-      batch.for_graph = rate.defined() && (recording() || is_capturing(device));
-      apply_conformed(std::move(batch), [&](const Update& conformed) {
-        if (conformed.for_graph) {
-          Rule::apply(options, conformed, rate);
-        } else {
-          Rule::apply(options, conformed, options.lr());
+    return batches;
+  }
+
+  void update(c10::function_ref<Gradient(const at::Tensor&)> gradient_of,
+              const std::optional<at::Tensor>& divisor, std::vector<at::Tensor>* norms) override {
+    const c10::NoGradGuard no_grad;
+    std::vector<at::Tensor> of_blocks;
+    for (Batch& batch : batches_of(gradient_of, divisor)) {
+      const Options& options = options_of(batch.group);
+      const bool measures = norms != nullptr && !batch.again;
+      apply_conformed(std::move(batch.update), [&](const Update& update) {
+        if (batch.numbers.defined() && !lacks_kernel_) {
+          at::Tensor norm = launch_update(Rule::formula(options), update, batch.numbers, measures);
+          if (measures) of_blocks.push_back(std::move(norm));
+          return;
         }
+        if (measures) norms->insert(norms->end(), update.grads.begin(), update.grads.end());
+        batch.numbers.defined() ? Rule::apply(options, update, batch.numbers[0].to(at::kFloat))
+                                : Rule::apply(options, update, options.lr());
       });
     }
+    if (!of_blocks.empty())
+      norms->push_back(of_blocks.size() > 1 ? at::cat(of_blocks) : of_blocks[0]);
+    watch_options();
   }
 
   /// The archive, as a stock optimizer over placeholders that are grouped like our parameters.

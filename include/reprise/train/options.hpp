@@ -26,13 +26,15 @@ struct TrainOptions {
   std::optional<at::ScalarType> autocast{};
   /// Their `train()` and `eval()` flags, and those of their submodules, select the graph.
   std::vector<ModuleRef> modules{};
-  /// `buckets` must stay empty: a padded batch would have other gradients.
+  /// With `buckets`, padding must change neither the loss nor the gradients.
   GraphedOptions graphed{};
   LossScaling loss_scaling{};
   /// A `ProcessGroup` from <reprise/distributed.hpp> makes the step data parallel.
   std::shared_ptr<detail::Collectives> group{};
   /// Gradients are averaged in buckets of about this size, each as soon as backward has filled it.
   std::size_t bucket_bytes = std::size_t{25} << 20U;
+  /// `grad()` of each parameter holds the last update's gradient, as it was applied.
+  bool keep_grads = false;
 };
 
 }  // namespace reprise

@@ -1,86 +1,27 @@
 #pragma once
 
-// What differs between the optimizers: their state, their options and their fused kernel.
+// What differs between the optimizers: their state, their options and libtorch's kernel.
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/rsub.h>
 #include <ATen/ops/stack.h>
-#include <c10/util/FunctionRef.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 #include <type_traits>
-#include <utility>
-#include <vector>
+
+#include "reprise/train/update.hpp"
 
 namespace reprise::detail {
-
-/// Parameters that one fused call can update: one dtype, one device, and dense tensors that agree
-/// in their strides.
-struct Update {
-  std::vector<at::Tensor> params{}, grads{};
-  std::array<std::vector<at::Tensor>, 3> moments{};
-  /// Updates made so far, one float32 device scalar for each parameter that has moments.
-  std::vector<at::Tensor> steps{};
-  /// Float32 device scalars: what the gradients are divided by, and 1 to leave everything as it is.
-  std::optional<at::Tensor> divisor{}, skip{};
-  /// A graph is being made, where further launches cost the host nothing.
-  bool for_graph = false;
-
-  /// Calls `launch` on updates that together cover this one.
-  ///
-  /// The fused kernels give 65,536 elements to each block, so a small model would keep a few
-  /// multiprocessors busy for long. For a graph it is cut into finer pieces, and into several
-  /// launches, which can run beside each other and beside the backward pass of earlier layers.
-  void in_pieces(c10::function_ref<void(const Update&)> launch) const {
-    constexpr std::int64_t per_launch = 36;  // As many tensors as one launch of Adam holds.
-    constexpr std::int64_t launches = 4;
-    constexpr std::int64_t finest = 8192;
-    constexpr std::int64_t coarsest = 32768;
-    std::int64_t total = 0;
-    for (const at::Tensor& param : params) total += param.numel();
-    const std::int64_t piece = (total / (per_launch * launches * finest) + 1) * finest;
-    if (!for_graph || piece > coarsest) return launch(*this);
-
-    const Update none{.divisor = divisor, .skip = skip};
-    Update part = none;
-    for (std::size_t i = 0; i < params.size(); ++i) {
-      for (std::int64_t begin = 0; begin < params[i].numel(); begin += piece) {
-        const auto cut = [&](const std::vector<at::Tensor>& from, std::vector<at::Tensor>& to) {
-          if (from.empty()) return;
-          to.push_back(from[i].as_strided({std::min(piece, from[i].numel() - begin)}, {1},
-                                          from[i].storage_offset() + begin));
-        };
-        if (std::ssize(part.params) == per_launch) launch(std::exchange(part, none));
-        cut(params, part.params);
-        cut(grads, part.grads);
-        for (std::size_t m = 0; m < moments.size(); ++m) cut(moments.at(m), part.moments.at(m));
-        if (!steps.empty()) part.steps.push_back(steps[i]);
-      }
-    }
-    launch(part);
-  }
-
-  void count() const {
-    if (steps.empty()) return;
-    if (skip) {
-      at::_foreach_add_(steps, at::rsub(*skip, 1));
-    } else {
-      at::_foreach_add_(steps, 1);
-    }
-  }
-};
 
 struct SgdRule {
   using Stock = torch::optim::SGD;
@@ -97,10 +38,9 @@ struct SgdRule {
   }
   static void set_steps(State& /*state*/, std::int64_t /*steps*/) {}
 
-  /// The options that a graph freezes.
-  static std::array<double, 4> frozen(const Options& options) {
-    return {options.momentum(), options.dampening(), options.weight_decay(),
-            options.nesterov() ? 1.0 : 0.0};
+  static Formula formula(const Options& options) { return {Formula::sgd, options.nesterov()}; }
+  static Numbers numbers(const Options& options) {
+    return {options.lr(), options.weight_decay(), options.momentum(), options.dampening()};
   }
 
   template <class Rate>
@@ -112,9 +52,7 @@ struct SgdRule {
                       update.divisor, skip);
     };
     if (options.momentum() == 0 || options.dampening() == 0) {
-      update.in_pieces([&](const Update& part) {
-        launch(part.params, part.grads, part.moments[0], /*first=*/false, part.skip);
-      });
+      launch(update.params, update.grads, update.moments[0], /*first=*/false, update.skip);
     } else {
       // A parameter's first step is not dampened, and the kernel takes that as a host flag. So
       // both forms are launched, and the step count on the device switches one of them off.
@@ -149,9 +87,12 @@ struct AdamFamilyRule {
   static std::int64_t steps(const State& state) { return state.step(); }
   static void set_steps(State& state, std::int64_t steps) { state.step(steps); }
 
-  static std::array<double, 5> frozen(const Options& options) {
-    return {std::get<0>(options.betas()), std::get<1>(options.betas()), options.eps(),
-            options.weight_decay(), options.amsgrad() ? 1.0 : 0.0};
+  static Formula formula(const Options& options) {
+    return {decoupled ? Formula::adamw : Formula::adam, options.amsgrad()};
+  }
+  static Numbers numbers(const Options& options) {
+    const auto [beta1, beta2] = options.betas();
+    return {options.lr(), options.weight_decay(), beta1, beta2, options.eps()};
   }
 
   template <class Rate>
@@ -164,12 +105,10 @@ struct AdamFamilyRule {
       }
     };
     update.count();
-    update.in_pieces([&](const Update& part) {
-      launch(part.params, part.grads, part.moments[0], part.moments[1], part.moments[2], part.steps,
-             rate, std::get<0>(options.betas()), std::get<1>(options.betas()),
-             options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false,
-             part.divisor, part.skip);
-    });
+    launch(update.params, update.grads, update.moments[0], update.moments[1], update.moments[2],
+           update.steps, rate, std::get<0>(options.betas()), std::get<1>(options.betas()),
+           options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false,
+           update.divisor, update.skip);
   }
 };
 

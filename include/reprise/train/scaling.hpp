@@ -61,16 +61,20 @@ class AutocastScope {
   bool enabled_, cache_;
 };
 
-/// The 2-norm of all `tensors` together, as a float32 scalar.
-inline at::Tensor joint_norm(const std::vector<at::Tensor>& tensors) {
+/// Writes the 2-norm of all `tensors` together to the float32 scalar `out`.
+inline void joint_norm(const std::vector<at::Tensor>& tensors, at::Tensor out) {
   std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype;
   for (const at::Tensor& tensor : tensors) by_dtype[tensor.scalar_type()].push_back(tensor);
+  const bool single = tensors.size() == 1 && by_dtype.contains(at::kFloat);
   std::vector<at::Tensor> norms;
   for (const auto& [dtype, alike] : by_dtype) {
+    if (single) break;
     const auto wide = c10::isReducedFloatingType(dtype) ? std::optional{at::kFloat} : std::nullopt;
     for (const at::Tensor& norm : at::_foreach_norm(alike, 2, wide)) norms.push_back(norm);
   }
-  return at::linalg_vector_norm(at::stack(norms)).to(at::kFloat);
+  const at::Tensor all = single ? tensors.front() : at::stack(norms);
+  all.scalar_type() == at::kFloat ? at::linalg_vector_norm_out(out, all)
+                                  : out.copy_(at::linalg_vector_norm(all));
 }
 
 class GradientScaler {
@@ -98,15 +102,18 @@ class GradientScaler {
   }
 
   void place_on(c10::Device device) {
-    if (!scaling_) return;
     const auto place = [&](at::Tensor& tensor, double first, at::ScalarType dtype) {
       tensor = tensor.defined() ? tensor.to(device)
                                 : at::full({}, first, at::device(device).dtype(dtype));
     };
+    place(norm_, 0, at::kFloat);
+    if (!scaling_) return;
     place(scale_, scaling_->initial, at::kFloat);
     place(good_steps_, 0, at::kInt);
   }
 
+  /// Of the latest update's gradients, unscaled and before clipping.
+  [[nodiscard]] const at::Tensor& norm() const { return norm_; }
   /// Undefined without loss scaling.
   [[nodiscard]] const at::Tensor& scale() const { return scale_; }
   [[nodiscard]] const at::Tensor& good_steps() const { return good_steps_; }
@@ -117,15 +124,16 @@ class GradientScaler {
     return scale_.mul(weight).to(loss.scalar_type()).reshape(loss.sizes());
   }
 
-  /// Also moves the loss scale on.
+  /// Where it gives a divisor it has set `norm()`, and moved the loss scale on.
   Verdict judge(const std::vector<at::Tensor>& grads) {
-    if (grads.empty() || (!clip_norm_ && !scaling_)) return {};
+    if (!clip_norm_ && !scaling_) return {};
     constexpr double epsilon = 1e-6;  // As in torch::nn::utils::clip_grad_norm_.
-    const at::Tensor norm = joint_norm(grads);
-    if (!scaling_) return {norm.add(epsilon).div_(*clip_norm_).clamp_min_(1), std::nullopt};
+    joint_norm(grads, norm_);
+    if (!scaling_) return {norm_.add(epsilon).div_(*clip_norm_).clamp_min_(1), std::nullopt};
     Verdict verdict{
-        clip_norm_ ? norm.add(scale_, epsilon).div_(*clip_norm_).maximum(scale_) : scale_.clone(),
-        norm.lt(std::numeric_limits<double>::infinity()).logical_not_().to(at::kFloat)};
+        clip_norm_ ? norm_.add(scale_, epsilon).div_(*clip_norm_).maximum(scale_) : scale_.clone(),
+        norm_.lt(std::numeric_limits<double>::infinity()).logical_not_().to(at::kFloat)};
+    norm_.div_(scale_);
     at::_amp_update_scale_(scale_, good_steps_, *verdict.overflow, scaling_->growth,
                            scaling_->backoff, scaling_->growth_interval);
     return verdict;
@@ -134,7 +142,7 @@ class GradientScaler {
  private:
   std::optional<double> clip_norm_;
   std::optional<LossScaling> scaling_;
-  at::Tensor scale_, good_steps_;
+  at::Tensor norm_, scale_, good_steps_;
 };
 
 }  // namespace detail

@@ -25,9 +25,6 @@ inline void require_valid(const TrainOptions& options, const torch::optim::Optim
   const at::ScalarType dtype = options.autocast.value_or(at::kHalf);
   require(dtype == at::kHalf || dtype == at::kBFloat16, "autocast is ", dtype,
           "; choose at::kBFloat16 or at::kHalf, or leave it unset");
-  require(options.graphed.buckets.empty(),
-          "buckets would pad the batch and so change its gradients; leave graphed.buckets empty, "
-          "and each batch size gets a graph of its own");
   for (const ModuleRef& module : options.modules) {
     require(!module.is_null(), "one of the modules is null; make it before the step");
   }

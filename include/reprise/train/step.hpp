@@ -30,12 +30,12 @@ class AnyStep {
   [[nodiscard]] virtual const AnyGraphed* graphs() const = 0;
   [[nodiscard]] virtual std::int64_t accumulated() const = 0;
   [[nodiscard]] virtual at::Tensor loss_scale() const = 0;
+  virtual at::Tensor grad_norm() = 0;
   virtual void save(torch::serialize::OutputArchive& archive) = 0;
   virtual void load(torch::serialize::InputArchive& archive) = 0;
 };
 
-/// `result_paths` are those of a pair: the outputs of `loss`, and a `Handover`.
-REPRISE_DECL std::unique_ptr<AnyStep> make_step(std::unique_ptr<Body> loss, PathsOf result_paths,
+REPRISE_DECL std::unique_ptr<AnyStep> make_step(std::unique_ptr<Body> loss,
                                                 torch::optim::Optimizer& optimizer,
                                                 TrainOptions options);
 
@@ -49,8 +49,8 @@ class TrainStep {
   TrainStep(std::function<Out(const Batch&)> loss, torch::optim::Optimizer& optimizer,
             TrainOptions options = {}) {
     if constexpr (detail::require_body<decltype(loss), Batch>()) {
-      step_ = detail::make_step(detail::make_body<Batch>(std::move(loss)),
-                                &detail::paths_of<Results>, optimizer, std::move(options));
+      step_ = detail::make_step(detail::make_body<Batch>(std::move(loss)), optimizer,
+                                std::move(options));
     }
   }
 
@@ -81,6 +81,10 @@ class TrainStep {
   [[nodiscard]] std::int64_t accumulated() const { return step_ ? step_->accumulated() : 0; }
   /// The live device scalar. Undefined without float16 autocast, and before the first call.
   [[nodiscard]] at::Tensor loss_scale() const { return step_ ? step_->loss_scale() : at::Tensor{}; }
+
+  /// The live device scalar: the 2-norm of the last update's gradients, before clipping. It is 0
+  /// before the first update, and undefined while the options are bad.
+  [[nodiscard]] at::Tensor grad_norm() const { return step_ ? step_->grad_norm() : at::Tensor{}; }
 
   /// For `torch::save` and `torch::load`: the loss scale, and gradients accumulated so far.
   friend torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

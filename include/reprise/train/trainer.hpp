@@ -24,10 +24,8 @@ namespace reprise::detail {
 
 class Trainer final : public AnyStep {
  public:
-  Trainer(std::unique_ptr<Body> loss, PathsOf result_paths, torch::optim::Optimizer& optimizer,
-          TrainOptions options)
+  Trainer(std::unique_ptr<Body> loss, torch::optim::Optimizer& optimizer, TrainOptions options)
       : loss_(std::move(loss)),
-        result_paths_(result_paths),
         optimizer_(&optimizer),
         fused_(dynamic_cast<FusedOptimizer*>(&optimizer)),
         options_(std::move(options)) {}
@@ -60,8 +58,8 @@ class Trainer final : public AnyStep {
     std::optional result = run();
     const bool updates = completes();
     state_.accumulated = updates ? 0 : state_.accumulated + 1;
-    if (fused_ != nullptr || !updates || !hand_over(result->second, *optimizer_, state_.params))
-      return;
+    if (!updates || (fused_ != nullptr && !options_.keep_grads)) return;
+    if (!hand_over(result->second, *optimizer_, state_.params) || fused_ != nullptr) return;
     optimizer_->step([&] {  // L-BFGS asks again and again; other optimizers once, or never.
       const c10::NoGradGuard inside_closure;
       if (!result) hand_over(result.emplace(run()).second, *optimizer_, state_.params);
@@ -72,6 +70,10 @@ class Trainer final : public AnyStep {
   [[nodiscard]] const AnyGraphed* graphs() const override { return graphs_.get(); }
   [[nodiscard]] std::int64_t accumulated() const override { return state_.accumulated; }
   [[nodiscard]] at::Tensor loss_scale() const override { return state_.scaler.scale(); }
+  at::Tensor grad_norm() override {
+    if (state_.params.empty()) quietly([&] { state_.lay_out(); });
+    return state_.scaler.norm();
+  }
   void save(torch::serialize::OutputArchive& archive) override { state_.save(archive); }
   void load(torch::serialize::InputArchive& archive) override { state_.load(archive); }
 
@@ -79,7 +81,7 @@ class Trainer final : public AnyStep {
   /// The user's body and then `backward`. It gives that body's outputs, and then a `Handover`.
   struct Pass final : Body {
     explicit Pass(Trainer& owner)
-        : Body(owner.loss_->input_paths, owner.result_paths_), trainer(&owner) {}
+        : Body(owner.loss_->input_paths, owner.loss_->output_paths), trainer(&owner) {}
 
     Bundled invoke(Tensors& inputs, c10::IntArrayRef extents) override {
       Bundled out = [&] {
@@ -91,7 +93,7 @@ class Trainer final : public AnyStep {
       for (std::size_t i = 1; i < out.tensors.size(); ++i) {
         if (out.tensors[i].defined()) out.tensors[i] = out.tensors[i].detach();
       }
-      const Bundled rest = own(flat_of(trainer->backward(out.tensors.front())));
+      const Bundled rest = own(flat_of(trainer->backward(out.tensors.front(), gradients)));
       out.tensors.append(rest.tensors);
       out.extents.append(rest.extents);
       out.kinds.append(rest.kinds);
@@ -116,11 +118,8 @@ class Trainer final : public AnyStep {
 
   [[nodiscard]] std::vector<std::int64_t> key() const {
     std::vector<std::int64_t> key{updates_in_body() ? 1 : 0};
-    if (fused_ != nullptr) {
-      fused_->describe(key);
-    } else {
-      describe_parameters(*optimizer_, key);
-    }
+    describe_parameters(*optimizer_, key);
+    if (fused_ != nullptr) fused_->describe_options(key);
     CacheKey users;
     options_.graphed.key.append_to(users);
     key.insert(key.end(), users.begin(), users.end());
@@ -134,7 +133,6 @@ class Trainer final : public AnyStep {
   /// The user's options, with all the host state that `backward` reads added to the key.
   [[nodiscard]] GraphedOptions graphed_options() {
     GraphedOptions options = options_.graphed;
-    options.buckets = {};
     // A guard may fail on one rank alone, and its collectives could not be taken back.
     if (captures_collectives()) options.capture.breaks = Breaks::refuse;
     options.key = [this] { return key(); };
@@ -169,27 +167,28 @@ class Trainer final : public AnyStep {
     return options_.group->on_any_rank(!*overlaps, device()) ? Overlap::off : Overlap::on;
   }
 
-  /// The part of the body after the user's. Replaces `loss` by the one to report.
-  Handover backward(at::Tensor& loss) {
+  /// The part of the body after the user's. Replaces `loss` by the one to report. `shown` is as
+  /// `Body::gradients`.
+  Handover backward(at::Tensor& loss, std::optional<Tensors>& shown) {
     require_loss(loss);
     const c10::NoGradGuard no_grad;
     const at::Tensor root = std::exchange(loss, loss.detach());
     const at::Tensor seed =
         state_.scaler.seed(root, 1.0 / static_cast<double>(options_.accumulate));
     if (options_.group) loss = loss.clone();
-    if (state_.sums) {
-      const std::vector<at::Tensor> grads = add_to_sums(root, seed, loss);
-      if (!updates_in_body()) return {};
+    std::vector<at::Tensor> grads =
+        state_.sums ? add_to_sums(root, seed, loss) : gradients_of(root, seed, state_.params, {});
+    if (shown) shown->assign(grads.begin(), grads.end());
+    if (!updates_in_body()) return {};
+    if (!state_.sums && (options_.clip_norm || state_.scaler.scale().defined())) unshare(grads);
+    // An optimizer may amplify rounding, or hide a factor, so the check of padding does without it.
+    return update(!shown, [&](std::size_t i) {
+      if (!state_.sums) return Gradient{grads[i]};
       // Another call or rank may have used what this one did not; only the device knows.
-      return update([&](std::size_t i) {
-        return Gradient{state_.sums->sum(i), grads[i].defined()
-                                                 ? at::Tensor{}
-                                                 : state_.sums->use_of(i).eq(0).to(at::kFloat)};
-      });
-    }
-    std::vector<at::Tensor> grads = gradients_of(root, seed, state_.params, {});
-    if (options_.clip_norm || state_.scaler.scale().defined()) unshare(grads);
-    return update([&](std::size_t i) { return Gradient{grads[i]}; });
+      return Gradient{state_.sums->sum(i), grads[i].defined()
+                                               ? at::Tensor{}
+                                               : state_.sums->use_of(i).eq(0).to(at::kFloat)};
+    });
   }
 
   /// Gives all ranks the first one's parameters and buffers, once for each layout.
@@ -273,13 +272,14 @@ class Trainer final : public AnyStep {
     used_.assign(used.data_ptr<std::int64_t>(), used.data_ptr<std::int64_t>() + used.numel());
     if (!update_graphs_) {
       GraphedOptions options = graphed_options();
+      options.buckets = {};
       options.key = [this] {
         std::vector<std::int64_t> parts = key();
         parts.insert(parts.end(), used_.begin(), used_.end());
         return parts;
       };
       const auto body = [this](const at::Tensor& /*tells_the_device*/) {
-        return update([&](std::size_t i) {
+        return update(true, [&](std::size_t i) {
           return used_[i] != 0 ? Gradient{state_.sums->sum(i)} : Gradient{};
         });
       };
@@ -288,7 +288,8 @@ class Trainer final : public AnyStep {
     handover = or_throw((*update_graphs_)(loss));
   }
 
-  Handover update(c10::function_ref<Gradient(std::size_t)> gradient_of) {
+  /// Clips the gradients, and if it `applies` them steps a fused optimizer.
+  Handover update(bool applies, c10::function_ref<Gradient(std::size_t)> gradient_of) {
     std::vector<Gradient> gradients;
     std::vector<at::Tensor> values;
     for (std::size_t i = 0; i < state_.params.size(); ++i) {
@@ -304,27 +305,39 @@ class Trainer final : public AnyStep {
     for (auto& [value, skip] : gradients) {
       if (overflow) skip = skip.defined() ? skip.maximum(*overflow) : *overflow;
     }
-    if (fused_ != nullptr) {
+    Handover handover;
+    if (fused_ == nullptr || options_.keep_grads) {
+      // A fused optimizer skips on the device, and the host is not to wait.
+      handover = handover_of(gradients, divisor ? at::_foreach_div(values, *divisor) : values,
+                             /*copies=*/state_.sums && !divisor, /*skips=*/fused_ == nullptr);
+    }
+    if (fused_ != nullptr && applies) {
+      values.clear();
       fused_->update(
           [&](const at::Tensor& param) {
             const auto found = state_.positions.find(param.unsafeGetTensorImpl());
             return found != state_.positions.end() ? gradients[found->second] : Gradient{};
           },
-          divisor);
-      return {};
+          divisor, divisor ? nullptr : &values);
     }
-    if (divisor) at::_foreach_div_(values, *divisor);
+    if (!divisor && !values.empty()) joint_norm(values, state_.scaler.norm());
+    return handover;
+  }
+
+  /// `values` stand for those of the `gradients` that are defined.
+  static Handover handover_of(const std::vector<Gradient>& gradients,
+                              const std::vector<at::Tensor>& values, bool copies, bool skips) {
     Handover handover;
+    auto next = values.begin();
     for (const auto& [value, skip] : gradients) {
       auto& grad = handover.grads.emplace_back();
-      if (value.defined()) grad = state_.sums ? value.clone() : value;
-      handover.skips.push_back(skip.defined() ? std::optional{skip} : std::nullopt);
+      if (value.defined()) grad = copies ? next++->clone() : *next++;
+      handover.skips.push_back(skips && skip.defined() ? std::optional{skip} : std::nullopt);
     }
     return handover;
   }
 
   std::unique_ptr<Body> loss_;
-  PathsOf result_paths_;
   torch::optim::Optimizer* optimizer_;
   FusedOptimizer* fused_;
   TrainOptions options_;
@@ -337,10 +350,10 @@ class Trainer final : public AnyStep {
   std::unique_ptr<AnyGraphed> graphs_;
 };
 
-REPRISE_DECL std::unique_ptr<AnyStep> make_step(std::unique_ptr<Body> loss, PathsOf result_paths,
+REPRISE_DECL std::unique_ptr<AnyStep> make_step(std::unique_ptr<Body> loss,
                                                 torch::optim::Optimizer& optimizer,
                                                 TrainOptions options) {
-  return std::make_unique<Trainer>(std::move(loss), result_paths, optimizer, std::move(options));
+  return std::make_unique<Trainer>(std::move(loss), optimizer, std::move(options));
 }
 
 }  // namespace reprise::detail
