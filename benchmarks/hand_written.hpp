@@ -32,6 +32,15 @@ class HandWritten {
 
   Tensors operator()(const Tensors& inputs) {
     copy_in(inputs, together_);
+    return replay();
+  }
+
+  /// Copies inputs from pinned memory on the current stream; the host does not wait.
+  void upload(const Tensors& inputs) const {
+    for (size_t i = 0; i < inputs.size(); ++i) inputs_[i].copy_(inputs[i], /*non_blocking=*/true);
+  }
+
+  Tensors replay() {
     graph_.replay();
     Tensors results;
     results.reserve(outputs_.size());

@@ -51,12 +51,18 @@ enum class Timing : std::uint8_t {
   latency,       ///< One call and a stream sync.
   host,          ///< Calls in a burst too short to fill the launch queue; the sync is not counted.
   back_to_back,  ///< Many calls and one sync.
+  loop,          ///< The same with fewer calls, for steps that may take milliseconds.
 };
+
+inline int calls_in_sample(Timing timing) {
+  if (timing == Timing::latency) return 1;
+  return timing == Timing::host ? 20 : timing == Timing::loop ? 32 : 200;
+}
 
 /// Samples in microseconds per call, at least three and for about `budget` seconds. An earlier one
 /// is dropped: it pays for the caches that the previous contender left cold. The GPU is left idle.
 inline std::vector<double> turn(const Call& call, Timing timing, double budget) {
-  const int calls = timing == Timing::latency ? 1 : timing == Timing::host ? 20 : 200;
+  const int calls = calls_in_sample(timing);
   std::vector<double> samples;
   while (samples.size() <= 3 || budget > 0) {
     synchronize();

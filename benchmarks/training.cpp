@@ -6,8 +6,9 @@
 #include <functional>
 #include <string>
 
+#include "fused_adamw.hpp"
 #include "reprise/train.hpp"
-#include "with_reprise.hpp"
+#include "training_loop.hpp"
 
 namespace {
 
@@ -73,13 +74,7 @@ nn::Sequential model_named(const std::string& name) {
   TORCH_CHECK(name == "mlp" || name == "transformer" || name == "resnet18", "no model ", name);
   nn::Sequential model = name == "mlp" ? mlp() : name == "transformer" ? transformer() : resnet18();
   model->to(at::kCUDA);
-  // libtorch's own initial values differ between C++ and Python.
-  at::manual_seed(0);
-  for (const auto& named : model->named_parameters()) {
-    const at::Tensor data = named.value().detach();
-    if (data.dim() > 1) data.normal_(0, 1 / std::sqrt(data[0].numel()));
-    if (named.key().ends_with("bias")) data.zero_();
-  }
+  bench::draw_weights(*model);
   return model;
 }
 
@@ -108,8 +103,8 @@ at::Tensor forward_and_backward(nn::Sequential model, const Tensors& batch) {
 
 const torch::optim::AdamWOptions adamw{1e-4};
 
-bench::Body eager(const nn::Sequential& model) {
-  const auto optimizer = std::make_shared<torch::optim::AdamW>(model->parameters(), adamw);
+template <class Optimizer>
+bench::Body step_with(std::shared_ptr<Optimizer> optimizer, const nn::Sequential& model) {
   return [=](const Tensors& batch) {
     const at::Tensor loss = forward_and_backward(model, batch);
     optimizer->step();
@@ -117,33 +112,16 @@ bench::Body eager(const nn::Sequential& model) {
   };
 }
 
-/// The whole step in one graph, with the fused kernel of Python's capturable AdamW.
-bench::Body hand_written(const nn::Sequential& model, const Tensors& example) {
-  const Tensors params = model->parameters();
-  Tensors initial, means, variances, steps;
-  for (const at::Tensor& param : params) {
-    initial.push_back(param.detach().clone());
-    means.push_back(at::zeros_like(param));
-    variances.push_back(at::zeros_like(param));
-    steps.push_back(at::zeros({}, at::kCUDA));
-  }
-  const bench::Body step = [=](const Tensors& batch) {
-    const at::Tensor loss = forward_and_backward(model, batch);
-    const at::NoGradGuard no_grad;
-    Tensors grads;
-    for (const at::Tensor& param : params) grads.push_back(param.grad());
-    const auto [beta1, beta2] = adamw.betas();
-    at::_foreach_add_(steps, 1);
-    at::_fused_adamw_(params, grads, means, variances, {}, steps, adamw.lr(), beta1, beta2,
-                      adamw.weight_decay(), adamw.eps(), /*amsgrad=*/false, /*maximize=*/false);
-    return Tensors{loss};
-  };
-  const auto graph = std::make_shared<bench::HandWritten>(step, example);
+bench::Body eager(const nn::Sequential& model) {
+  return step_with(std::make_shared<torch::optim::AdamW>(model->parameters(), adamw), model);
+}
 
-  const at::NoGradGuard no_grad;
-  at::_foreach_copy_(params, initial);  // Undoes the warm-up.
-  for (const Tensors& state : {means, variances, steps}) at::_foreach_zero_(state);
-  return [graph, owns_the_state = step](const Tensors& batch) { return (*graph)(batch); };
+/// The whole step in one graph.
+bench::Body hand_written(const nn::Sequential& model, const Tensors& example) {
+  const auto optimizer = std::make_shared<bench::FusedAdamW>(model->parameters(), adamw);
+  const auto graph = std::make_shared<bench::HandWritten>(step_with(optimizer, model), example);
+  optimizer->rewind();
+  return [graph, owns_the_state = optimizer](const Tensors& batch) { return (*graph)(batch); };
 }
 
 /// Beside the losses, how far they fall: that shows an update which is missing or wrong.

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmark import catalog, contest, suites
-from benchmark.catalog import EAGER, INDUCTORS, Workload
+from benchmark.catalog import CALLABLES, EAGER, INDUCTORS, Workload
 from benchmark.results import Results
 from probe import gpu_architectures
 from run_tests import CORES
@@ -73,6 +73,20 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def start_python(module: str, *arguments: str, **defaults: str) -> contest.Process:
+    """A contender in tools/benchmark/. `defaults` are for its environment."""
+    search_path = [str(TOOLS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+    return contest.Process([sys.executable, "-m", f"benchmark.{module}", *arguments], env)
+
+
+def start_contender(build: Path, workload: Workload, contender: str) -> contest.Process:
+    if contender == CALLABLES:
+        return start_python("graphed_callables", workload.name)
+    program = build / "benchmarks" / workload.program
+    return contest.Process([program, workload.name, contender, build / "models"])
+
+
 def start_inductors(
     args: argparse.Namespace, stack: contextlib.ExitStack
 ) -> dict[tuple[Workload, str], contest.Process]:
@@ -84,17 +98,11 @@ def start_inductors(
         if name in INDUCTORS and name in args.contenders
     ]
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    search_path = [str(TOOLS), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {
-        # Each would otherwise start a compiler for every core.
-        "TORCHINDUCTOR_COMPILE_THREADS": str(math.ceil(CORES * 4 / max(len(entries), 4))),
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(search_path),
-    }
-    program = [sys.executable, "-m", "benchmark.inductor"]
+    # Each would otherwise start a compiler for every core.
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": str(math.ceil(CORES * 4 / max(len(entries), 4)))}
     return {
         (workload, name): stack.enter_context(
-            contest.Process([*program, workload.part, workload.name, name, folder], env)
+            start_python("inductor", workload.part, workload.name, name, folder, **env)
         )
         for workload, name in entries
     }
@@ -132,13 +140,10 @@ def run_contests(args: argparse.Namespace, results: Results) -> None:
         for workload in workloads:
             print(f"Timing {workload.key}", flush=True)
             timed = [name for name in workload.contenders if name in args.contenders]
-            program = build / "benchmarks" / workload.program
             with contextlib.ExitStack() as own:
                 processes = {
                     name: inductors.get((workload, name))
-                    or own.enter_context(
-                        contest.Process([program, workload.name, name, build / "models"])
-                    )
+                    or own.enter_context(start_contender(build, workload, name))
                     for name in dict.fromkeys([EAGER, *timed])
                 }
                 afterwards = functools.partial(last_commands, workload, args.profile)

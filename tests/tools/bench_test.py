@@ -7,11 +7,22 @@ import sys
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import bench
 import bench_chart
 from benchmark import catalog, contest, profiles, report, suites
-from benchmark.catalog import AUTOTUNED, EAGER, FAST, HAND, INDUCTOR, REPRISE
+from benchmark.catalog import (
+    AUTOTUNED,
+    CALLABLES,
+    EAGER,
+    FAST,
+    HAND,
+    INDUCTOR,
+    ON_DEVICE,
+    PREFETCH,
+    REPRISE,
+)
 from benchmark.results import Results
 
 CONTENDER = """
@@ -133,6 +144,23 @@ class Selection(unittest.TestCase):
             selection = catalog.select([name])
             self.assertEqual((len(selection.workloads), selection.suites), (count, []))
 
+    def test_each_training_loop_has_a_program_and_names_of_its_own(self) -> None:
+        for part, count in {"gan": 2, "upload": 1, "block": 2}.items():
+            selection = catalog.select([part])
+            self.assertEqual((len(selection.workloads), selection.programs), (count, [part]))
+            for each in selection.workloads:
+                self.assertEqual(catalog.select([each.name]).workloads, [each])
+
+    def test_only_pythons_contender_is_started_as_a_module_of_the_tools(self) -> None:
+        workload = catalog.select(["mlp_block"]).workloads[0]
+        with mock.patch.object(contest, "Process") as process:
+            bench.start_contender(Path("build"), workload, CALLABLES)
+            bench.start_contender(Path("build"), workload, HAND)
+        (python, env), (program,) = (call.args for call in process.call_args_list)
+        self.assertEqual(python[1:], ["-m", "benchmark.graphed_callables", "mlp_block"])
+        self.assertTrue(env["PYTHONPATH"].startswith(str(bench.TOOLS)))
+        self.assertEqual(program[:3], [Path("build/benchmarks/block"), "mlp_block", HAND])
+
     def test_a_wrong_name_is_answered_with_the_right_ones(self):
         for name, offered in (("inference:birt", "inference:bert"), ("nothing", "training")):
             with contextlib.redirect_stderr(io.StringIO()) as text, self.assertRaises(SystemExit):
@@ -141,7 +169,7 @@ class Selection(unittest.TestCase):
 
 
 class Tables(InFolder):
-    def run_with(self, figures, card="A", failures=None):
+    def run_with(self, figures, card="A", failures=None, workload="decode"):
         results = Results(self.folder / "bench.json")
         sizes = {"bytes": 0, "staging_bytes": 0, "overlapped": 1, "nodes": 9, "longest_path": 9}
         sizes |= {"frozen_bytes": 0, "error": 2.5}
@@ -149,7 +177,7 @@ class Tables(InFolder):
             name: {"card": card, "libtorch": "2", "figure": figure, "seconds": 1.0, **sizes}
             for name, figure in figures.items()
         }
-        results.add_contest(DECODE, facts, failures or {})
+        results.add_contest(catalog.select([workload]).workloads[0], facts, failures or {})
         return results
 
     def test_ratios_use_the_faster_inductor_and_each_target_has_a_verdict(self):
@@ -163,6 +191,23 @@ class Tables(InFolder):
         results = self.run_with({HAND: 300, INDUCTOR: 150, FAST: 100})
         self.assertEqual(results.tables[1].rows[0].figures, [300, 150, 100, 3, 1.5, 2.5])
         self.assertIn("over Inductor >= 1.2: met; error over eager's <= 2: MISSED", str(results))
+
+    def test_a_graphed_block_is_judged_against_python_alone(self) -> None:
+        figures = {EAGER: 800, HAND: 100, CALLABLES: 300, REPRISE: 200}
+        (table,) = self.run_with(figures, workload="mlp_block").tables
+        self.assertEqual(table.rows[0].figures, [800, 100, 300, 200, 4, 0.5, 1.5])
+        self.assertEqual(list(table.verdicts(table.rows[0])), [(True, "over Python >= 1")])
+
+    def test_an_upload_is_judged_against_the_graph_on_one_stream(self) -> None:
+        figures = {HAND: 150, PREFETCH: 100, ON_DEVICE: 50, REPRISE: 200}
+        (table,) = self.run_with(figures, workload="upload").tables
+        self.assertEqual(table.rows[0].figures, [150, 100, 50, 200, 0.75, 0.5, 0.25])
+        self.assertEqual(list(table.verdicts(table.rows[0])), [(False, "over hand-written >= 1")])
+
+    def test_pageable_batches_have_no_hand_written_graph_and_so_no_verdict(self) -> None:
+        (table,) = self.run_with({EAGER: 800, REPRISE: 200}, workload="pageable").tables
+        self.assertEqual(table.rows[0].figures, [800, None, 200, 4, None])
+        self.assertEqual(list(table.verdicts(table.rows[0])), [])
 
     def test_a_column_that_was_not_run_is_kept_and_marked_on_the_same_card_only(self):
         self.run_with({INDUCTOR: 150})

@@ -7,6 +7,8 @@ EAGER, HAND, REPRISE = USUAL = ("eager", "hand-written", "reprise")
 BMM, BARE = "hand-written bmm", "bare launch"
 INDUCTOR, AUTOTUNED = INDUCTORS = ("inductor", "inductor max-autotune")
 FAST = "reprise fast"
+PREFETCH, ON_DEVICE = "hand-written prefetch", "reprise on device"
+CALLABLES = "make_graphed_callables"
 WITH_FAST = (*USUAL, FAST)
 WITH_INDUCTOR = (*WITH_FAST, *INDUCTORS)
 
@@ -21,7 +23,9 @@ SUITES = (
     "kernels",
     "kernels_cupy",
 )
-PARTS = ("inference", "networks", "training", "serving", *SUITES, "compile_time")
+# Each times the steps of a training loop as they follow each other.
+LOOPS = ("gan", "upload", "block")
+PARTS = ("inference", "networks", "training", *LOOPS, "serving", *SUITES, "compile_time")
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,11 @@ WORKLOADS = (
     Workload("training", "mlp", "MLP", 1.35, fast_target=1.4),
     Workload("training", "transformer", "Transformer encoder", 1.25, fast_target=1.1),
     Workload("training", "resnet18", "ResNet-18", 1.12, fast_target=1.05),
+    Workload("gan", "pinned", "Pinned batches", 1, USUAL),
+    Workload("gan", "pageable", "Pageable batches", 1, (EAGER, REPRISE)),
+    Workload("upload", "large_batch", "24 MiB, pinned", 1, (HAND, PREFETCH, REPRISE, ON_DEVICE)),
+    Workload("block", "mlp_block", "MLP", 1, (*USUAL, CALLABLES)),
+    Workload("block", "encoder_block", "Transformer encoder", 1, (*USUAL, CALLABLES)),
     *(
         Workload("serving", name + suffix, title + more, 1, WITH_FAST, group="serving:server")
         for name, title in (("one_bucket", "Bucket 32"), ("three_buckets", "Buckets 8, 16, 32"))

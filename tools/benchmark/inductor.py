@@ -1,20 +1,17 @@
 """Inductor as a contender: torch.compile with frozen weights and cudnn.benchmark.
 
 The compiled function is captured by hand, so Python costs no more than the copies and the launch.
-contest.py describes the dialogue that this process holds.
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
-import json
 import os
-import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,11 +26,10 @@ from torch._inductor.select_algorithm import extern_kernels
 
 from workflow.shell import exclusive
 
-from . import twins
+from . import contender, twins
 from .catalog import AUTOTUNED, INDUCTOR
+from .contender import HandCaptured
 from .twins import Tensors
-
-Body = Callable[..., Tensors]
 
 AUTOTUNING = {
     "max_autotune": True,
@@ -103,76 +99,6 @@ def taking_turns(folder: Path) -> Iterator[None]:
         yield
 
 
-def turn(call: Callable[[], object], budget: float = 0.03) -> list[float]:
-    """Latencies in microseconds, as `bench::turn` takes them."""
-    wait = torch.cuda.current_stream().synchronize
-    samples: list[float] = []
-    while len(samples) <= 3 or sum(samples) < budget * 1e6:
-        start = time.perf_counter()
-        call()
-        wait()
-        samples.append(1e6 * (time.perf_counter() - start))
-    return samples[1:]
-
-
-class HandCaptured:
-    """As `bench::HandWritten`, for a body that has been warmed up."""
-
-    stream = functools.cache(torch.cuda.Stream)
-
-    def __init__(self, body: Body, example: Tensors) -> None:
-        self.inputs = [each.clone() for each in example]
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=HandCaptured.stream()):
-            self.outputs = body(*self.inputs)
-        torch.cuda.synchronize()
-        ways: list[Callable[[Tensors], object]] = [self.copy_each]
-        if len(example) > 1:
-            ways.append(functools.partial(torch._foreach_copy_, self.inputs))
-        self.copy_in = min(
-            ways, key=lambda way: statistics.median(turn(lambda: way(example), 0.01))
-        )
-
-    def copy_each(self, inputs: Tensors) -> None:
-        for buffer, given in zip(self.inputs, inputs, strict=True):
-            buffer.copy_(given)
-
-    def __call__(self, inputs: Tensors) -> list[Tensor]:
-        self.copy_in(inputs)
-        self.graph.replay()
-        return [each.clone() for each in self.outputs]
-
-
-def node_time() -> float:
-    """As `bench::node_time`."""
-
-    def chain(x: Tensor, nodes: int = 500) -> Tensors:
-        for _ in range(nodes):
-            x.add_(1)
-        return ()
-
-    x = torch.zeros(1, device="cuda")
-    chain(x, 1)
-    return statistics.median(turn(HandCaptured(chain, (x,)).graph.replay)) / 500
-
-
-def kernels_of(call: Callable[[], object], calls: int = 10) -> list[dict[str, Any]]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
-            call()
-            torch.cuda.synchronize()
-    return [
-        {"name": each.key, "launches": each.count / calls, "us": each.device_time_total / calls}
-        for each in profile.key_averages()
-        if each.device_type == torch.autograd.DeviceType.CUDA
-    ]
-
-
-def fingerprint(tensors: Sequence[Tensor]) -> list[list[float]]:
-    """As `bench::fingerprint`."""
-    return [each.flatten()[:: each.numel() // 256 | 1].double().tolist() for each in tensors]
-
-
 class Inference:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         torch.set_grad_enabled(False)
@@ -219,7 +145,7 @@ def main() -> None:
     parser.add_argument("contender", choices=MODES)
     parser.add_argument("folder", type=Path, help="one that all such processes share")
     args = parser.parse_args()
-    say = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
+    answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Inductor's compilers inherit it.
     torch.set_num_threads(1)
     # Inductor's workers use torch's ptxas. With Triton's own, this process would miss their cache,
@@ -228,9 +154,8 @@ def main() -> None:
 
     options = MODES[args.contender] | FASTER_WITH.get((args.workload, args.contender), {})
     subject = (Training if args.part == "training" else Inference)(args.workload, options)
-    torch.manual_seed(1)
     with torch.device("cuda"):
-        batches = [subject.random_inputs() for _ in range(7)]
+        batches = contender.seeded_batches(subject.random_inputs)
     # Loads cuBLAS and cuDNN, which is no part of the set-up, and need not wait for a turn.
     square = torch.ones(1, 1, 8, 8, device="cuda")
     torch.conv2d(square @ square, square)
@@ -242,23 +167,14 @@ def main() -> None:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     seconds = time.monotonic() - start
-    say("{}")
+    contender.say({}, answers)
 
     if not sys.stdin.readline():
         return
     graph = HandCaptured(subject.body, batches[-1])
-    results = fingerprint(subject.results(graph, batches[0]))
-    machine = {"card": torch.cuda.get_device_name(), "libtorch": torch.__version__.split("+")[0]}
-    say(json.dumps({**machine, "seconds": seconds, "fingerprint": results}))
-
+    results = subject.results(graph, batches[0])
     rotation = itertools.cycle(batches)
-    commands: dict[str, Callable[[], object]] = {
-        "time": lambda: {"samples": turn(lambda: graph(next(rotation)))},
-        "probe": lambda: {"node_us": node_time()},
-        "profile": lambda: {"kernels": kernels_of(lambda: graph(next(rotation)))},
-    }
-    for line in sys.stdin:
-        say(json.dumps(commands[line.strip()]()))
+    contender.compete(results, lambda: graph(next(rotation)), to=answers, seconds=seconds)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,19 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from .catalog import BARE, BMM, EAGER, FAST, HAND, INDUCTORS, REPRISE, Workload
+from .catalog import (
+    BARE,
+    BMM,
+    CALLABLES,
+    EAGER,
+    FAST,
+    HAND,
+    INDUCTORS,
+    ON_DEVICE,
+    PREFETCH,
+    REPRISE,
+    Workload,
+)
 from .contest import Message
 from .tables import Row, Table, Target
 
@@ -82,6 +94,18 @@ def against_hand(title: str, results: Sequence[Result], rate: bool = False) -> T
     return table
 
 
+def against(
+    title: str, results: Sequence[Result], others: Mapping[str, str], judged_by: str
+) -> Table:
+    """`others` gives each contender's heading. The target is on the gain over `judged_by`."""
+    names, headings = [*others, REPRISE], others.values()
+    table = Table(title, [*headings, REPRISE, *(f"over {heading}" for heading in headings)])
+    for each in results:
+        gains = [ratio(each.get(name), each.get(REPRISE)) for name in others]
+        table.rows.append(each.row(names, gains, each.target(len(names) + names.index(judged_by))))
+    return table
+
+
 def with_fast(results: Sequence[Result]) -> Table:
     """The error is the one against a run in float64."""
     columns = [HAND, "Inductor", FAST, "over hand-written", "over Inductor", "error over eager's"]
@@ -154,6 +178,19 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
         against_compilers(INFERENCE, of("inference")),
         against_compilers("Latency of other networks, us", of("networks")),
         against_compilers("Training step with AdamW, us", of("training")),
+        against_hand("Step of a GAN from batches on the CPU, us", of("gan")),
+        against(
+            "Training step with a large upload, us",
+            of("upload"),
+            {HAND: HAND, PREFETCH: "prefetching", ON_DEVICE: "no upload"},
+            judged_by=HAND,
+        ),
+        against(
+            "Eager training step with one graphed block, us",
+            of("block"),
+            {EAGER: EAGER, HAND: HAND, CALLABLES: "Python"},
+            judged_by=CALLABLES,
+        ),
         with_fast(of("inference") + of("networks") + of("training")),
         inductor_modes(results),
         *costs(of("inference")),

@@ -171,6 +171,17 @@ def images_and_labels() -> Tensors:
     return torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
 
 
+def draw_weights(model: nn.Module) -> None:
+    """As `bench::draw_weights`."""
+    torch.manual_seed(0)
+    for key, parameter in model.named_parameters():
+        data = parameter.detach()
+        if data.dim() > 1:
+            data.normal_(0, 1 / math.sqrt(data[0].numel()))
+        if key.endswith("bias"):
+            data.zero_()
+
+
 def training(name: str, device: str) -> Twin:
     """The module gives the loss."""
     if name == "mlp":
@@ -183,11 +194,5 @@ def training(name: str, device: str) -> Twin:
         model = getattr(importlib.import_module("torchvision.models"), name)()
         inputs = images_and_labels
     model.to(device)
-    torch.manual_seed(0)
-    for key, parameter in model.named_parameters():
-        data = parameter.detach()
-        if data.dim() > 1:
-            data.normal_(0, 1 / math.sqrt(data[0].numel()))
-        if key.endswith("bias"):
-            data.zero_()
+    draw_weights(model)
     return Loss(model), inputs
