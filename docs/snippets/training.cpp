@@ -34,6 +34,29 @@ void basics(torch::nn::Sequential model, const std::vector<Batch>& batches) {
   torch::load(step, "step.pt");
 }
 
+void padded(torch::nn::Sequential model, torch::optim::Optimizer& optimizer) {
+  struct Rows {
+    at::Tensor x, y, real;
+  };
+  const auto loss = [&](const Rows& batch) {
+    const at::Tensor errors = (model->forward(batch.x) - batch.y).square().sum(1);
+    return (errors * batch.real).sum() / batch.real.sum();
+  };
+  const reprise::Buckets rows{.dim = 0, .sizes = {256, 512, 1024}, .mask = "real"};
+  auto step = reprise::train_step<Rows>(loss, optimizer, {.graphed = {.buckets = rows}});
+}
+
+void block(torch::nn::Sequential encoder, torch::nn::Linear head,
+           torch::optim::Optimizer& optimizer, const std::vector<Batch>& batches) {
+  auto encode = reprise::graphed<at::Tensor>(
+      [&](const at::Tensor& x) { return encoder->forward(x); }, {.modules = {encoder}});
+  for (const Batch& batch : batches) {
+    optimizer.zero_grad();
+    at::mse_loss(head(reprise::or_throw(encode(batch.x))), batch.y).backward();
+    optimizer.step();
+  }
+}
+
 void data_parallel(torch::nn::Sequential model, const std::vector<Batch>& own_batches) {
   const auto group = reprise::or_throw(reprise::ProcessGroup::join());
   model->to(group.device());
