@@ -391,7 +391,7 @@ ON_BOTH_DEVICES(refuses, "bad options and bad losses give errors and change noth
   pair.run(step, 2);
 }
 
-GPU_TEST("a model wide enough to be updated in pieces equals the eager loop") {
+GPU_TEST("a model wide enough to be updated in several launches equals the eager loop") {
   Pair pair{at::kCUDA};
   for (const auto& [model, optimizer] :
        {std::pair<torch::nn::Sequential, optim::Optimizer*>{pair.model, &pair.ours},
