@@ -1,6 +1,11 @@
 // What a step does beyond the plain update: schedules, buckets, norms, gradients and uploads.
 
+#include "reprise/train/update_source.hpp"
 #include "train/support.hpp"
+
+#if REPRISE_HAS_CUDA
+#include "reprise/kernel/module.hpp"
+#endif
 
 #include "support/gpu.hpp"
 #include "support/test.hpp"
@@ -24,6 +29,16 @@ void schedule(Options& options, int step) {
   options.betas({step == 3 ? 0 : 0.9 - (0.01 * step), 0.999 - (0.002 * step)});
   options.eps(1e-4 * (1 + step)).weight_decay(0.05 * (step % 3));
 }
+
+#if REPRISE_HAS_CUDA
+TEST_CASE("the update kernel compiles, with the layout of its argument that the host has") {
+  namespace d = reprise::detail;
+  CHECK_NOTHROW(d::compile_source(d::update_source(),
+                                  {d::update_kernel_name({d::Formula::sgd, false}, at::kHalf),
+                                   d::update_kernel_name({d::Formula::adam, true}, at::kDouble)},
+                                  90));
+}
+#endif
 
 ON_BOTH_DEVICES(schedules, "every numeric option may change on every step") {
   for_each_optimizer([&]<class Ours, class Stock>(std::string name, const auto& options) {

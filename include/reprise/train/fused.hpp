@@ -161,9 +161,11 @@ class FusedOptimizer {
   /// Has the graph being recorded follow the numeric options, and notice any other change.
   void watch_options() {
     if (!recording()) return;
-    watch([weak = std::weak_ptr{self_}, captured = assumptions()]() -> std::optional<Error> {
+    std::vector<std::int64_t> now;
+    watch([weak = std::weak_ptr{self_}, captured = assumptions(now),
+           now]() mutable -> std::optional<Error> {
       const auto self = weak.lock();
-      if (!self || (*self)->assumptions() != captured) {
+      if (!self || (*self)->assumptions(now) != captured) {
         return make_error(Errc::stale_tensor,
                           "the optimizer is gone, or its parameters or an option that selects its "
                           "formula have changed since the capture; capture again");
@@ -209,9 +211,9 @@ class FusedOptimizer {
     }
   }
 
-  /// A graph watches the flags of its parameters by itself.
-  [[nodiscard]] std::vector<std::int64_t> assumptions() const {
-    std::vector<std::int64_t> words;
+  /// Fills `words`. A graph watches the flags of its parameters by itself.
+  const std::vector<std::int64_t>& assumptions(std::vector<std::int64_t>& words) const {
+    words.clear();
     describe_parameters(stock(), words, /*flags=*/false);
     describe_options(words);
     return words;

@@ -21,6 +21,10 @@
 
 #include "reprise/train/update.hpp"
 
+#ifndef REPRISE_SEPARATE_COMPILATION
+#include "reprise/train/update_kernel.hpp"
+#endif
+
 namespace reprise::detail {
 
 struct SgdRule {

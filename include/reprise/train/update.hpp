@@ -75,7 +75,3 @@ REPRISE_DECL at::Tensor launch_update(Formula formula, const Update& update,
                                       const at::Tensor& numbers, bool measures);
 
 }  // namespace reprise::detail
-
-#ifndef REPRISE_SEPARATE_COMPILATION
-#include "reprise/train/update_kernel.hpp"
-#endif
