@@ -70,7 +70,9 @@ class AliasRules {
       const at::Tensor& buffer = graph.input_buffers[i];
       const bool copied = graph.input.slots[i].kind != LeafKind::in_place;
       if (copied) buffers.push_back(range_of(buffer));
-      if (copied ? graph.written[i] : was_written(record, buffer)) changed_inputs_.push_back(i);
+      if (copied ? !graph.written[i] : !was_written(record, buffer)) continue;
+      changed_inputs_.push_back(i);
+      if (copied || buffer_of(record, buffer)->versioned) versioned_inputs_.push_back(i);
     }
     own_inputs_ = RangeSet{buffers};
 
@@ -96,8 +98,10 @@ class AliasRules {
   [[nodiscard]] bool writes_state() const { return !outside_written_.empty(); }
   /// Whether the body uses `range` as memory that outlasts a call.
   [[nodiscard]] bool lasts(Range range) const { return outside_used_.overlaps(range); }
-  /// The inputs that the body writes to, `InPlace` ones included.
-  [[nodiscard]] const std::vector<std::size_t>& changed_inputs() const { return changed_inputs_; }
+  /// The inputs whose version the body changes, `InPlace` ones included.
+  [[nodiscard]] const std::vector<std::size_t>& versioned_inputs() const {
+    return versioned_inputs_;
+  }
   /// The input that an `InPlace` output is, if any.
   [[nodiscard]] std::optional<std::size_t> passed_through(std::size_t output) const {
     return passed_through_[output];
@@ -201,7 +205,7 @@ class AliasRules {
   }
 
   const GraphBuffers* graph_;
-  std::vector<std::size_t> changed_inputs_;
+  std::vector<std::size_t> changed_inputs_, versioned_inputs_;
   std::vector<std::optional<std::size_t>> passed_through_;
   RangeSet outside_used_;
   RangeSet outside_written_;

@@ -343,7 +343,7 @@ class CudaExecutable final : public Executable {
       }
       segments->finish(in, rest != nullptr ? halves_->results : output.slots.size(), take);
     }
-    for (const std::size_t i : aliases_->changed_inputs()) {
+    for (const std::size_t i : aliases_->versioned_inputs()) {
       bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
     }
     return std::nullopt;

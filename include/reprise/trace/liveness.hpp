@@ -33,7 +33,7 @@ class Liveness {
           continue;
         }
         owners_.push_back({owner, storage.get(), storage->data_ptr().get(), layout_digest(*tensor),
-                           static_cast<std::uint32_t>(index), buffer.written(), record.backward,
+                           static_cast<std::uint32_t>(index), buffer.versioned, record.backward,
                            tensor->requires_grad()});
       }
       for (const Range& range : buffer.read_by_host) {
@@ -76,7 +76,7 @@ class Liveness {
         stale(owner.index, "changed its requires_grad flag");
       }
       // Autograd must notice the write, as it would in eager mode.
-      if (owner.written && tensor->version_counter().enabled()) tensor->bump_version();
+      if (owner.versioned && tensor->version_counter().enabled()) tensor->bump_version();
     }
     for (const Unowned& entry : unowned_) {
       const auto storage = entry.storage.lock();
@@ -94,7 +94,7 @@ class Liveness {
     const void* data;
     std::uint64_t layout;
     std::uint32_t index;
-    bool written;
+    bool versioned;
     bool differentiated;
     bool requires_grad;
   };

@@ -36,6 +36,8 @@ enum class Access : std::uint8_t {
   /// An operator outside `aten::` may write where its schema does not say so.
   maybe_write,
   write,
+  /// Written with no change to its version, as running statistics are.
+  write_quietly,
   /// Written, but perhaps only in a few places that data chooses.
   write_part,
   /// Written without being read.

@@ -47,6 +47,8 @@ struct Buffer {
   std::vector<Range> read_by_host{};
   /// The first operator that wrote to it.
   std::string_view writer{};
+  /// Some write to it is one that autograd notices.
+  bool versioned = false;
   /// Wraps memory that libtorch does not own, as `from_blob` does.
   bool borrowed = false;
   bool used = false;
@@ -224,10 +226,17 @@ inline bool is_leftover(const Buffer& buffer) {
          !buffer.storage.expired();
 }
 
-inline bool was_written(const Record& record, const at::Tensor& tensor) {
-  return std::any_of(record.buffers.begin(), record.buffers.end(), [&](const Buffer& buffer) {
-    return buffer.id() == tensor.storage().unsafeGetStorageImpl() && buffer.written();
+/// Null if the run has not seen `tensor`.
+inline const Buffer* buffer_of(const Record& record, const at::Tensor& tensor) {
+  const auto found = std::find_if(record.buffers.begin(), record.buffers.end(), [&](auto& buffer) {
+    return buffer.id() == tensor.storage().unsafeGetStorageImpl();
   });
+  return found != record.buffers.end() ? &*found : nullptr;
+}
+
+inline bool was_written(const Record& record, const at::Tensor& tensor) {
+  const Buffer* buffer = buffer_of(record, tensor);
+  return buffer != nullptr && buffer->written();
 }
 
 /// Calls `visit` with each tensor that owns outside memory of the run, and is still there.

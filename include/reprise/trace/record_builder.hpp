@@ -212,6 +212,7 @@ class RecordBuilder : public Interceptor {
       }
       if (buffer.origin != Origin::local) hooks_->on_access(tensor, buffer, access);
       if (writes && !buffer.written()) buffer.writer = step.name;
+      buffer.versioned |= writes && access != Access::write_quietly;
       (writes ? step.writes : step.reads).push_back(range);
       step.buffers.push_back(index);
       frame.writes_arguments |= writes;
@@ -282,7 +283,7 @@ class RecordBuilder : public Interceptor {
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       const auto& parameter = facts.parameters[i];
       const bool trained = parameter.written_in_training && facts.trains(arguments);
-      const Access access = trained ? Access::write : parameter.access;
+      const Access access = trained ? Access::write_quietly : parameter.access;
       const std::size_t before = frame.step.arguments.size();
       if (parameter.name == "dropout_state") {
         if (facts.drops_out(arguments)) note_rnn_dropout(frame, facts, arguments, arguments[i]);
