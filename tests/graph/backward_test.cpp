@@ -180,10 +180,13 @@ GPU_TEST("state and random numbers are those of the eager loop from the first st
 ISOLATED_GPU_TEST("a recurrent network with dropout has both passes from its first call") {
   torch::nn::LSTM lstm{torch::nn::LSTMOptions{16, 16}.num_layers(2).dropout(0.5)};
   lstm->to(at::kCUDA);
-  const Block body = [&](const Tensor& x) { return std::get<0>(lstm(x.view({4, 2, 16}))); };
+  const Block body = [&](const Tensor& x) {
+    return std::get<0>(lstm(x.view({4, 2, 16}))).view_as(x);
+  };
   const auto net = graphed<Tensor>(body);
-  check_steps(net, body, lstm->parameters(),
-              [](const auto& block) { return block(block(rows())).square().sum(); });
+  check_steps(net, body, lstm->parameters(), [](const auto& block) {
+    return block(block(rows().requires_grad_())).square().sum();
+  });
   CHECK_EQ(net.stats().captures, 1);
 }
 
@@ -280,10 +283,30 @@ GPU_TEST("a first backward that cannot repeat its call says why") {
   const Tensor result = or_throw(net(rows()));
   scale = 2;
   CHECK_THROWS_WITH(result.sum().backward(), doctest::Contains("other results"));
+}
 
+GPU_TEST("backward through a body that gives state a history throws whatever it asks for") {
+  const test::Mlp model{at::kCUDA, /*trainable=*/true};
   const Tensor state = rows();
   const auto carries = graphed<Tensor>([&](const Tensor& x) { return state.copy_(model(x)) * 2; });
-  CHECK_THROWS_WITH(or_throw(carries(rows())).sum().backward(), doctest::Contains("detach"));
+  const Tensor x = rows().requires_grad_();
+  CHECK_THROWS_WITH(or_throw(carries(x)).sum().backward(), doctest::Contains("detach"));
+  for (const Tensor& wanted : {x, model.first}) {
+    CHECK_THROWS_WITH(
+        torch::autograd::grad({or_throw(carries(x)).sum()}, {wanted}, {}, false, false,
+                              /*allow_unused=*/true),
+        doctest::Contains("detach"));
+  }
+}
+
+GPU_TEST("running statistics that a replay updates do not stop the backward of an eager call") {
+  torch::nn::BatchNorm1d norm{16};
+  norm->to(at::kCUDA);
+  const Block body = [&](const Tensor& x) { return norm(x); };
+  check_steps(graphed<Tensor>(body), body, norm->parameters(), [&](const auto& block) {
+    const Tensor eager = body(rows());
+    return (eager * block(rows()).sin()).sum();
+  });
 }
 
 GPU_TEST("the first run of a body that makes state has a history too") {

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/capture/example.hpp"
 #include "reprise/capture/run.hpp"
 #include "reprise/trace/recorder.hpp"
 #include "reprise/trace/subgraph.hpp"
@@ -49,7 +50,9 @@ struct Lineage {
   std::vector<Source> sources{};
   /// The results that the graph has a backward pass for.
   ResultSet seeded = 0;
-  /// The body writes to a tensor that requires grad, whose history no replay would extend.
+  /// The body writes to a tensor that has a history, which no replay would extend, or trains
+  /// weights itself. The `sources` are then all that backward could ask for, so that it meets the
+  /// error.
   bool writes_tracked = false;
 
   c10::Device device = c10::kCPU;
@@ -100,9 +103,8 @@ class TracedBody final : public Body {
     }
     for_each_owner(record, [&](const at::Tensor& tensor, const Buffer& buffer) {
       if (!buffer.written()) found->read.add(tensor);
-      // These change with each call, and make no difference to its gradients.
-      if (buffer.rnn_dropout || has_any_of(buffer.writer, {"batch_norm", "instance_norm"})) return;
-      if (used_later[&buffer - record.buffers.data()]) found->saved.add(tensor);
+      if (used_later[&buffer - record.buffers.data()] && !buffer.rnn_dropout)
+        found->saved.add(tensor);
     });
 
     constexpr std::size_t most_state = std::size_t{16} << 20U;
@@ -137,6 +139,7 @@ class TracedBody final : public Body {
     for (const at::Tensor& input : inputs)
       tracked_inputs.push_back(input.requires_grad() ? input : at::Tensor{});
     Bundled out = body_->run(std::move(inputs), extents);
+    resolve_outputs(out);
 
     auto& recorder = dynamic_cast<Recorder&>(*active_interceptor());
     latest_ = {.writes_tracked = writes_tracked(recorder.record())};
@@ -147,7 +150,16 @@ class TracedBody final : public Body {
                                 result.requires_grad());
       results.push_back(latest_.tracked[i] ? result : at::Tensor{});
     }
-    if (!latest_.any() || latest_.writes_tracked) return out;
+    if (!latest_.any()) return out;
+    if (latest_.writes_tracked) {
+      const auto add = [&](const at::Tensor& tensor, std::optional<std::size_t> input) {
+        if (tensor.requires_grad())
+          latest_.sources.push_back({input, WeakTensor{tensor.getIntrusivePtr()}, 0});
+      };
+      for (std::size_t i = 0; i < tracked_inputs.size(); ++i) add(tracked_inputs[i], i);
+      for_each_owner(recorder.record(), [&](auto& tensor, auto& /*buffer*/) { add(tensor, {}); });
+      return out;
+    }
 
     Subgraph graph{results, tracked_inputs, recorder.record()};
     for (const auto& [tensor, input, reached] : graph.sources()) {
@@ -159,9 +171,9 @@ class TracedBody final : public Body {
   }
 
   static bool writes_tracked(const Record& record) {
-    const auto tracked = [](const WeakTensor& owner) {
-      const auto tensor = owner.lock();
-      return tensor && tensor->requires_grad();
+    const auto tracked = [&](const WeakTensor& owner) {
+      const at::Tensor tensor{owner.lock()};
+      return tensor.requires_grad() && (record.backward || !tensor.is_leaf());
     };
     return std::ranges::any_of(record.buffers, [&](const Buffer& buffer) {
       return buffer.origin >= Origin::in_place && buffer.written() &&

@@ -67,10 +67,10 @@ class Tape final : public torch::autograd::Node {
       saved_.emplace(*lineage_, in, Copies::nothing);
     } else if (may_save_call(shared_->calls, shared_->bytes, shared_->overflowed)) {
       // Once a result has gone without backward, this is likely to be inference.
-      saved_.emplace(*lineage_, in,
-                     shared_->any_released ? Copies::nothing
-                     : shared_->calls < 4  ? Copies::all
-                                           : Copies::written);
+      const Copies copies = shared_->any_released ? Copies::nothing
+                            : shared_->calls < 4  ? Copies::all
+                                                  : Copies::written;
+      if (!lineage_->writes_tracked) saved_.emplace(*lineage_, in, copies);
     } else {
       shared_->overflowed = overflowed_ = true;
     }
@@ -102,11 +102,10 @@ class Tape final : public torch::autograd::Node {
       indices_.push_back(i);
     }
     versions_ = lineage_->saved.now();
-    if (graph_ || !saved_) return;
-    saved_->resumed = resumed;
-    counted_ = true;
+    if (graph_ || overflowed_) return;
+    if (saved_) saved_->resumed = resumed;
     ++shared_->calls;
-    shared_->bytes += saved_->bytes;
+    shared_->bytes += counted_.emplace(saved_ ? saved_->bytes : 0);
   }
 
   [[nodiscard]] std::string name() const override { return "ReplayBackward"; }
@@ -138,9 +137,9 @@ class Tape final : public torch::autograd::Node {
   }
 
   void release() {
-    if (std::exchange(counted_, false)) {
+    if (const auto bytes = std::exchange(counted_, std::nullopt)) {
       --shared_->calls;
-      shared_->bytes -= saved_->bytes;
+      shared_->bytes -= *bytes;
       shared_->any_released = true;
     }
     saved_.reset();
@@ -157,6 +156,12 @@ class Tape final : public torch::autograd::Node {
       seeds[indices_[k]] = std::move(incoming[k]);
     }
     if (given == 0) return Gradients(num_outputs());
+    if (lineage_->writes_tracked) {
+      raise(Errc::invalid_state,
+            "reprise: cannot run backward through the result of a replayed graph whose body "
+            "trains weights itself (run this backward in the body too), or gives outside state a "
+            "history (write a detach() of the new value, or pass that state in and return it)");
+    }
     shared_->note(given);
     require_possible();
 
@@ -221,7 +226,8 @@ class Tape final : public torch::autograd::Node {
   std::size_t count_ = 0;
   std::uint64_t versions_ = 0;
   bool overflowed_ = false;
-  bool counted_ = false;
+  /// Its share of `Differentiation::bytes`, while it counts among the `calls`.
+  std::optional<std::size_t> counted_;
   bool comes_again_ = true;
 };
 
@@ -244,12 +250,8 @@ class Taping {
     if (node_) return tape().attach(node_, out, resumed);
     if (lineage_ == nullptr || resumed || !lineage_->any()) return;
     const NodePointer node = refusing_node(
-        lineage_->writes_tracked
-            ? "reprise: cannot run backward through the result of a replayed graph whose body "
-              "writes to a tensor that requires grad; write a detach() of the new value, or pass "
-              "that state in and return it"
-            : "reprise: the result of this replayed graph has a gradient only for tensors that its "
-              "body made; pass those in");
+        "reprise: the result of this replayed graph has a gradient only for tensors that its "
+        "body made; pass those in");
     for (std::size_t i = 0; i < out.tensors.size(); ++i) {
       if (lineage_->tracked[i]) set_gradient_function(out.tensors[i], node);
     }

@@ -102,8 +102,8 @@ class WeightEffects {
    public:
     Call(WeightEffects& effects, const Executable& graph) : effects_(&effects) {
       for (const auto& [weight, flag] : effects.flags_) {
-        const auto tensor = weight.lock();
-        if (tensor && tensor->requires_grad() != flag) tensor->set_requires_grad(flag);
+        c10::TensorImpl* tensor = weight._unsafe_get_target();
+        if (!weight.expired() && tensor->requires_grad() != flag) tensor->set_requires_grad(flag);
       }
       for (Slot& slot : effects.slots_) begin(slot, graph);
       copy(/*back=*/false);

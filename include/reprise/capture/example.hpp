@@ -61,12 +61,17 @@ struct Example {
   }
 };
 
-/// Checks what a body returned, and resolves lazy conjugation, which a copy of bytes would lose.
-[[gnu::cold]] inline Signature accept_outputs(Bundled& out, PathsOf paths_of, c10::Device device) {
+/// A copy of bytes would lose a lazy conjugation.
+[[gnu::cold]] inline void resolve_outputs(Bundled& out) {
   for (at::Tensor& tensor : out.tensors) {
     if (!tensor.defined()) continue;
     if (tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) tensor = tensor.clone();
   }
+}
+
+/// Resolves and checks what a body returned.
+[[gnu::cold]] inline Signature accept_outputs(Bundled& out, PathsOf paths_of, c10::Device device) {
+  resolve_outputs(out);
   const auto kind = [&](std::size_t i) { return out.kinds[i]; };
   return signature_of("output", view_of(out.tensors, out.extents, kind), paths_of, device);
 }
