@@ -15,6 +15,7 @@
 
 #if REPRISE_HAS_CUDA
 #include "reprise/capture/optimizer.hpp"
+#include "support/fast.hpp"
 #endif
 
 #include "support/gpu.hpp"
@@ -27,10 +28,16 @@ using reprise::or_throw;
 using reprise::Overlap;
 using reprise::Report;
 using reprise::detail::same_bits;
-using test::captured;
 using test::gpu;
 using Tensors = std::vector<Tensor>;
 using Names = std::vector<std::string>;
+
+/// On a busy GPU the times could speak against fusion.
+template <class Body, class In>
+auto captured(Body body, const In& example, reprise::CaptureOptions options = {}) {
+  const test::Forced forced;
+  return test::captured(std::move(body), example, std::move(options));
+}
 
 Tensor chain(const Tensor& x) { return (x * 1.5 + x).tanh().mul(x); }
 
