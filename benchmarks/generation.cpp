@@ -12,6 +12,7 @@ using gpt2::Ids;
 
 constexpr int64_t top_k = 50;
 constexpr float temperature = 0.8F;
+const reprise::CaptureOptions fast_and_frozen{.numerics = reprise::Numerics::fast, .freeze = true};
 
 /// A way to decode. Each has a cache of its own.
 struct Decoder {
@@ -156,9 +157,8 @@ void throughput(bench::Suite& suite, const gpt2::Weights& weights) {
   constexpr int64_t steps = 32;
   Contest contest{weights};
   const gpt2::Model& model = contest.model();
-  const reprise::CaptureOptions fast{.numerics = reprise::Numerics::fast, .freeze = true};
   contest.add("graphed", graphed_decode(model), model.positions());
-  contest.add("fast", graphed_decode(model, fast), model.positions());
+  contest.add("fast", graphed_decode(model, fast_and_frozen), model.positions());
   for (const int64_t context : Ids{128, 4096, 4096 + steps}) {
     const auto us = contest.step_times(context - steps, steps, 7);
     suite.row(c10::str("Context of ", context - steps + 1, " to ", context),
@@ -177,6 +177,29 @@ void narrowing(bench::Suite& suite, const gpt2::Weights& weights) {
   suite.row("GPT-2 small", {us[1], us[0], us[2], us[3], us[3] / us[2]});
 }
 
+/// Whole requests, with the host's wait for each token and without it.
+void one_launch(bench::Suite& suite, const gpt2::Weights& weights) {
+  const gpt2::Model model{weights, at::kCUDA};
+  for (const bool fast : {false, true}) {
+    gpt2::Generator generate{model, fast ? fast_and_frozen : reprise::CaptureOptions{}};
+    // Both ways stay in one bucket.
+    const gpt2::Request by_token{Ids(64, 7), 64, -1, {top_k, 0.9F, temperature}};
+    gpt2::Request at_once = by_token;
+    at_once.one_launch = true;
+    const auto seeded = [&](const gpt2::Request& request) {
+      at::manual_seed(0);
+      return generate(request);
+    };
+    for (int i = 0; i < 4; ++i)
+      TORCH_CHECK(seeded(at_once) == seeded(by_token), "the two ways give other tokens");
+    const std::size_t eager_calls = generate.rest_stats().eager_calls;
+    const auto us = bench::medians({[&] { generate(by_token); }, [&] { generate(at_once); }},
+                                   bench::Timing::latency, 2);
+    TORCH_CHECK(generate.rest_stats().eager_calls == eager_calls, "a call ran eagerly");
+    suite.row(fast ? "Fast and freeze" : "Defaults", {us[0] / 1000, us[1] / 1000, us[0] / us[1]});
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -191,5 +214,8 @@ int main(int argc, char** argv) {
   suite.table("A decode step at position 100 of 8,192, us",
               {"whole cache, masked", "eager", "narrowed by hand", "Buckets::by", "over by hand"});
   suite.run("narrowing", [&] { narrowing(suite, weights); });
+  suite.table("64 tokens after a prompt of 64, ms",
+              {"a launch for each", "one launch", "speed-up"});
+  suite.run("one_launch", [&] { one_launch(suite, weights); });
   return suite.finish();
 }

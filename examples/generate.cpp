@@ -37,20 +37,25 @@ bool check_against_eager() {
   const gpt2::Model model{random_weights(shape), best_device()};
   const gpt2::Sampling greedy, warm{20, 0.9F, 0.8F}, hot{20, 0.6F, 1.5F};
   gpt2::Generator generate{model};
-  generate.prepare(greedy);
-  generate.prepare(warm);
+  for (const bool one_launch : {false, true}) {
+    generate.prepare(greedy, one_launch);
+    generate.prepare(warm, one_launch);
+  }
 
   bool passed = true;
-  const auto compare = [&](const std::string& name, const Request& request) {
+  const auto compare = [&](const std::string& name, Request request) {
     torch::manual_seed(1);
     const Ids expected = generate_plainly(model, request);
     torch::manual_seed(1);
     const Ids ids = generate(request);
+    torch::manual_seed(1);
+    request.one_launch = true;
+    const bool equal = ids == expected && generate(request) == expected;
     const size_t distinct = std::set(ids.begin(), ids.end()).size();
     std::cout << name << ", prompt of " << request.prompt.size() << ": " << ids.size()
-              << " tokens, " << distinct << " distinct, "
-              << (ids == expected ? "equal" : "DIFFER FROM") << " eager\n";
-    passed &= ids == expected && 2 * distinct > ids.size();
+              << " tokens, " << distinct << " distinct, " << (equal ? "equal" : "DIFFER FROM")
+              << " eager\n";
+    passed &= equal && 2 * distinct > ids.size();
     return expected;
   };
   // The longest comes first, so that the others find its keys in the cache.
@@ -70,6 +75,7 @@ bool check_against_eager() {
   };
   show("Prefill", generate.prefill_stats());
   show("Decode", generate.decode_stats());
+  show("One launch", generate.rest_stats());
   if (model.device().is_cpu()) std::cout << "No GPU, so no graph was made.\n";
   return passed;
 }
@@ -83,15 +89,19 @@ T parse(const std::string& word) {
 }
 
 /// Prints the new ids on one line.
-void generate_from_file(const std::vector<std::string>& words) {
+void generate_from_file(std::vector<std::string> words) {
+  const bool one_launch = std::erase(words, "--one-launch") > 0;
   if (words.size() < 8) throw std::invalid_argument{"too few arguments"};
   const auto top_k = parse<int64_t>(words[3]);
   const auto top_p = parse<float>(words[4]), temperature = parse<float>(words[5]);
   if (top_k < 1 || top_p < 0 || top_p > 1 || temperature <= 0) {
     throw std::invalid_argument{"TOP_K and TEMPERATURE must be positive, and TOP_P from 0 to 1"};
   }
-  Request request{
-      {}, parse<int64_t>(words[1]), parse<int64_t>(words[2]), {top_k, top_p, temperature}};
+  Request request{{},
+                  parse<int64_t>(words[1]),
+                  parse<int64_t>(words[2]),
+                  {top_k, top_p, temperature},
+                  one_launch};
   for (size_t i = 7; i < words.size(); ++i) request.prompt.push_back(parse<int64_t>(words[i]));
   torch::manual_seed(parse<uint64_t>(words[6]));
 
@@ -107,7 +117,8 @@ int main(int argc, char** argv) try {
   return 0;
 } catch (const std::invalid_argument& error) {
   std::cerr << error.what()
-            << "\nusage: generate [WEIGHTS COUNT STOP_ID TOP_K TOP_P TEMPERATURE SEED ID...]\n";
+            << "\nusage: generate [WEIGHTS [--one-launch] COUNT STOP_ID TOP_K TOP_P "
+               "TEMPERATURE SEED ID...]\n";
   return 2;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

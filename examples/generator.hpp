@@ -1,5 +1,6 @@
 // Text generation with two `Graphed`. One reads the prompt, which is padded to a bucket. The other
 // gives each further token, and sees only that bucket of the KV cache which the text has reached.
+// A third can take its place, and gives all further tokens with one launch.
 #pragma once
 
 #include <algorithm>
@@ -65,9 +66,9 @@ inline at::Tensor prefill(const Model& model, const Prompt& in) {
 }
 
 /// Adds a token to the cache, and gives the next. Any view of the cache serves that holds the text.
-inline at::Tensor decode(const Model& model, const Step& in) {
-  const at::Tensor& cache = in.cache.tensor();
-  const auto position = (in.length.tensor() - 1).view({1});
+inline at::Tensor next_token(const Model& model, const at::Tensor& token, const at::Tensor& length,
+                             const at::Tensor& cache, const Sampling& sampling) {
+  const auto position = (length - 1).view({1});
   const auto unused = at::arange(cache.size(3), position.options()) > position;
   const auto attend = [&](int64_t layer, const at::Tensor& qkv) {
     const at::Tensor past = cache[layer].index_copy_(2, position, qkv.slice(0, 1));
@@ -75,8 +76,38 @@ inline at::Tensor decode(const Model& model, const Step& in) {
     constexpr float never = -std::numeric_limits<float>::infinity();
     return scores.masked_fill(unused, never).softmax(2).bmm(past[1]);
   };
-  const auto state = model.states(in.token, model.places().index_select(0, position), attend);
-  return choose(model.logits(state), in.sampling);
+  const auto state = model.states(token, model.places().index_select(0, position), attend);
+  return choose(model.logits(state), sampling);
+}
+
+inline at::Tensor decode(const Model& model, const Step& in) {
+  return next_token(model, in.token, in.length.tensor(), in.cache.tensor(), in.sampling);
+}
+
+struct Rest {
+  Step first;
+  reprise::Value<int64_t> limit;  // Of the text's length. The cache has room for that.
+  reprise::Value<int64_t> stop;
+};
+
+struct Text {
+  at::Tensor token, length;  // As in `Step`.
+  at::Tensor tokens;         // Has the new ones at their places.
+};
+
+/// Decodes up to the stop token. The device decides when that has come.
+inline Text decode_rest(const Model& model, const Rest& in) {
+  const Step& first = in.first;
+  const at::Tensor& cache = first.cache.tensor();
+  const auto unfinished = [&](const Text& text) {
+    return (text.length < in.limit.tensor()) & (text.token != in.stop.tensor());
+  };
+  const auto extend = [&](const Text& text) {
+    const auto token = next_token(model, text.token, text.length, cache, first.sampling);
+    return Text{token, text.length + 1, text.tokens.index_copy_(0, text.length.view({1}), token)};
+  };
+  const Text start{first.token, first.length.tensor(), first.token.repeat({cache.size(3)})};
+  return reprise::while_loop(unfinished, extend, start, /*max_iterations=*/cache.size(3));
 }
 
 struct Request {
@@ -84,6 +115,8 @@ struct Request {
   int64_t count = 1;  // The most tokens to add.
   int64_t stop = -1;  // The token that ends the text.
   Sampling sampling{};
+  /// No token comes before the last is there, and each step reads the bucket of the longest text.
+  bool one_launch = false;
 };
 
 /// Gives the token after `token`, which ends a text of that `length`.
@@ -125,6 +158,23 @@ inline auto graphed_decode(const Model& model, const reprise::CaptureOptions& op
                                 {.buckets = narrowed, .capture = options});
 }
 
+inline auto graphed_rest(const Model& model, const reprise::CaptureOptions& options = {}) {
+  return reprise::graphed<Rest>([model](const Rest& in) { return decode_rest(model, in); },
+                                {.capture = options});
+}
+
+/// The new tokens, from the `first` one on, by one call of `rest`.
+inline Ids complete_at_once(const Request& request, const at::Tensor& first,
+                            const at::Tensor& cache, const reprise::Graphed<Rest, Text>& rest) {
+  const int64_t start = std::ssize(request.prompt), limit = start + request.count;
+  const std::vector<int64_t> sizes = bucket_sizes(cache.size(3));
+  const auto view = cache.narrow(3, 0, *std::ranges::lower_bound(sizes, limit));
+  const Text text =
+      reprise::or_throw(rest({{first, start + 1, view, request.sampling}, limit, request.stop}));
+  const auto ids = text.tokens.slice(0, start, text.length.item<int64_t>()).cpu();
+  return {ids.data_ptr<int64_t>(), ids.data_ptr<int64_t>() + ids.numel()};
+}
+
 /// Serves one request at a time. All use one cache, since a graph belongs to the cache's address.
 class Generator {
  public:
@@ -132,28 +182,35 @@ class Generator {
       : model_(model),
         cache_(model.new_cache()),
         prefill_(graphed_prefill(model, options)),
-        decode_(graphed_decode(model, options)) {}
+        decode_(graphed_decode(model, options)),
+        rest_(graphed_rest(model, options)) {}
 
   Ids operator()(const Request& request) {
     require_valid(request);
     const auto tokens = at::tensor(request.prompt).to(model_.device());
-    const auto first = prefill_({tokens, tokens.size(0), cache_, request.sampling});
-    return complete(request, reprise::or_throw(first), [&](const auto& token, int64_t length) {
+    const auto first =
+        reprise::or_throw(prefill_({tokens, tokens.size(0), cache_, request.sampling}));
+    if (request.one_launch) return complete_at_once(request, first, cache_, rest_);
+    return complete(request, first, [&](const auto& token, int64_t length) {
       return reprise::or_throw(decode_({token, length, cache_, request.sampling}));
     });
   }
 
   /// Captures every bucket for this `top_k` now, so that no request has to.
-  void prepare(const Sampling& sampling) {
+  void prepare(const Sampling& sampling, bool one_launch = false) {
     for (const int64_t size : bucket_sizes(model_.positions())) {
       const auto tokens = (at::arange(size, model_.device()) + 1) % model_.vocabulary();
       reprise::or_throw(prefill_.prepare({Prompt{tokens, size, cache_, sampling}}));
-      reprise::or_throw(decode_.prepare({Step{tokens.slice(0, 0, 1), size, cache_, sampling}}));
+      const at::Tensor token = tokens.slice(0, 0, 1);
+      const Rest last{{token, size - 1, cache_.narrow(3, 0, size), sampling}, size, -1};
+      reprise::or_throw(one_launch ? rest_.prepare({last})
+                                   : decode_.prepare({Step{token, size, cache_, sampling}}));
     }
   }
 
   [[nodiscard]] reprise::GraphedStats prefill_stats() const { return prefill_.stats(); }
   [[nodiscard]] reprise::GraphedStats decode_stats() const { return decode_.stats(); }
+  [[nodiscard]] reprise::GraphedStats rest_stats() const { return rest_.stats(); }
 
  private:
   /// An index that is out of range would fail on the device, and end the CUDA context.
@@ -174,6 +231,7 @@ class Generator {
   at::Tensor cache_;
   reprise::Graphed<Prompt, at::Tensor> prefill_;
   reprise::Graphed<Step, at::Tensor> decode_;
+  reprise::Graphed<Rest, Text> rest_;
 };
 
 }  // namespace gpt2

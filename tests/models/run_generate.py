@@ -39,6 +39,7 @@ with tempfile.TemporaryDirectory() as folder:
     example = [sys.argv[1], Path(folder, "weights.pt")]
     export(model, example[1])
     passed = check(model, example, [Request([7], 40, 0), Request(range(1, 71), 30, 0)])
+    passed &= check(model, [*example, "--one-launch"], [Request([7], 40, 0)])
     for words, message in MISTAKES:
         done = subprocess.run([*example, *words.split()], capture_output=True, text=True)
         if done.returncode != 2 or message not in done.stderr:

@@ -21,7 +21,7 @@ TEST_CASE("an operation runs ahead only if no later call could tell") {
       program.push_back({.name = "",
                          .task = std::move(task),
                          .pure = true,
-                         .random = std::ssize(program) == random});
+                         .stays = std::ssize(program) == random});
     (void)hoist(program, RangeSet{{weight}}, RangeSet{{a, b}}, exposed);
     std::string marks;
     for (const Operation& operation : program) marks += operation.ahead ? 'A' : '-';

@@ -4,6 +4,7 @@ unit_sources += files(
   'compare_test.cpp',
   'dependencies_test.cpp',
   'fft_test.cpp',
+  'marks_test.cpp',
   'obstacles_test.cpp',
   'paged_copy_test.cpp',
   'rollback_test.cpp',

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "reprise/capture/captured_copies.hpp"
+#include "reprise/capture/captured_marks.hpp"
 #include "reprise/capture/draw_positions.hpp"
 #include "reprise/capture/example.hpp"
 #include "reprise/capture/freezer.hpp"
@@ -116,10 +117,11 @@ class CapturedRun final : public Hooks {
     record.keep_alive.push_back(constants_.upload());
     Graph numbered{std::move(graph)};
     for (cudaGraphNode_t node : cuts_) numbered.cuts.push_back(numbered.id_of(node));
-    if (!cuts_.empty() && !numbered.editable()) {
-      raise(Errc::capture_failed,
-            "the body has breaks, but CUDA does not allow a graph with allocation, conditional or "
-            "child nodes to be cut; do without either");
+    marks_.finish(numbered, draws);
+    if ((!cuts_.empty() || !numbered.marks.empty()) && !numbered.editable()) {
+      raise(Errc::capture_failed, "the body has ", cuts_.empty() ? "a loop or a cond" : "breaks",
+            ", but CUDA does not allow a graph with allocation, conditional or "
+            "child nodes of its own to be cut; do without either");
     }
     const std::vector<Span> spans = spans_in(numbered);
     Attribution attribution =
@@ -195,7 +197,8 @@ class CapturedRun final : public Hooks {
 
   void begin_draw(const at::Generator& source) override { positions_->begin_draw(source); }
   void end_draw(const at::Generator& source) override {
-    positions_->end_draw(source, recorder_->record().rnn_dropout.has_value());
+    if (positions_->end_draw(source, recorder_->record().rnn_dropout.has_value()))
+      marks_.require_fixed_draws();
   }
 
   bool copy_pinned(const at::Tensor& to, const at::Tensor& from) override {
@@ -209,6 +212,13 @@ class CapturedRun final : public Hooks {
     cuts_.push_back(capture_empty_node(open_[std::this_thread::get_id()].stream));
     positions_->cuts.push_back(capture_->positions());
   }
+
+  void mark(const Mark& mark) override {
+    positions_->finish();
+    marks_.add(mark, open_[std::this_thread::get_id()].stream, capture_->positions());
+  }
+
+  [[nodiscard]] bool is_at_mark() const override { return marks_.is_at_mark(); }
 
   [[nodiscard]] bool is_broken() const override {
     return capture_info(capture_->stream()).status == cudaStreamCaptureStatusInvalidated;
@@ -257,6 +267,7 @@ class CapturedRun final : public Hooks {
     const bool crowded = !open_.empty();
     for (auto& [thread, other] : open_) other.crowded = true;
     const cudaStream_t handle = c10::cuda::CUDAStream{stream};
+    if (is_ours(capture_info(handle))) marks_.enter(handle);
     const Open& open =
         open_[std::this_thread::get_id()] = {handle, capture_info(handle), {}, crowded};
     std::unique_lock lock{freed_mutex_};
@@ -367,6 +378,7 @@ class CapturedRun final : public Hooks {
   std::vector<Frontiers> spans_;  ///< One for each step.
   std::optional<DrawPositions> positions_;
   std::vector<cudaGraphNode_t> cuts_;
+  CapturedMarks marks_;
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;
   std::vector<BlockEvent> freed_;  ///< Since the current step began.

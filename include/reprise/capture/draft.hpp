@@ -104,6 +104,8 @@ struct Draft {
     executable->use(form);
     report().nodes = form->graph->size() - form->graph->cuts.size();
     report().longest_path = longest_path(form->graph->topology()).size();
+    report().loops = std::ranges::count(form->graph->marks, Mark::Kind::loop, &Mark::kind);
+    report().conds = std::ranges::count(form->graph->marks, Mark::Kind::cond, &Mark::kind);
     report().overlapped = form->graph != chains[chain].graph;
     report().prioritized = form->prioritized;
     report().fast = chains[chain].fast;

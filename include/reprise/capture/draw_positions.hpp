@@ -26,8 +26,8 @@ class DrawPositions {
     capture_->seek(capture_->stand_in_for(source), now - start);
   }
 
-  /// `rnn` tells that a recurrent network with dropout has run.
-  void end_draw(const at::Generator& source, bool rnn) {
+  /// `rnn` tells that a recurrent network with dropout has run. Tells whether this was the first.
+  bool end_draw(const at::Generator& source, bool rnn) {
     std::uint64_t& start = start_of(source, 0);
     const std::uint64_t now = start + capture_->position(capture_->stand_in_for(source));
     capture_->seek(source, now);
@@ -36,7 +36,9 @@ class DrawPositions {
         !std::exchange(met_rnn_, true)) {
       capture_->split(source);
       start = now;
+      return true;
     }
+    return false;
   }
 
   /// Leaves each stand-in where the body has left its source.

@@ -126,6 +126,15 @@ class SavedState final : public Hooks {
   void begin_draw(const at::Generator& source) override { generators.begin_draw(source); }
   void end_draw(const at::Generator& source) override { generators.end_draw(source); }
 
+  std::function<void()> checkpoint(Rollback& before) override {
+    for (const at::Tensor& tensor : options_.state) {
+      for_each_part(tensor, [&](const at::Tensor& part) {
+        before.save(part, [] { return std::string{}; }, true);
+      });
+    }
+    return generators.checkpoint();
+  }
+
   void on_owner(const at::Tensor& tensor) override {
     if (gradients) gradients->add(tensor);
   }

@@ -54,7 +54,10 @@ class WarmUp {
     std::vector<Obstacle> obstacles = last_->record.obstacles;
     for (const Error& change : changes) obstacles.push_back(Obstacle::of(change));
     if (const auto error = lasting_state()) {
-      first_run_stands_ = obstacles.empty();
+      first_run_stands_ = obstacles.empty() &&
+                          std::ranges::none_of(first_->record.buffers, [](const Buffer& buffer) {
+                            return buffer.in_vain && !buffer.storage.expired();
+                          });
       obstacles.push_back(Obstacle::of(*error));
     }
     if (obstacles.empty()) obstacles = leaks_of_regions(example);
@@ -250,7 +253,7 @@ class WarmUp {
   std::optional<bool> look_for_unseen_work(Example example) {
     const Record& eager = last_->record;
     const auto foreign = [](const Step& step) {
-      return !step.barrier.empty() && !step.barrier.starts_with("aten::");
+      return !step.barrier.empty() && !step.barrier.starts_with("aten::") && !step.marks;
     };
     if (std::any_of(eager.steps.begin(), eager.steps.end(), foreign)) return true;
     if (on_gpu() && !eager.obstacles.empty()) return std::nullopt;
@@ -309,6 +312,8 @@ class WarmUp {
       if (buffer.origin == Origin::local && !gone) made_.push_back(buffer.storage);
       if (buffer.origin == Origin::local && !gone && buffer.slot)
         record.obstacles.push_back(kept_host_result(record.hosts[*buffer.slot]));
+      if (!buffer.clause.empty() && !gone)
+        record.obstacles.push_back(escapes_from(buffer.clause, "a variable outside it"));
       // On the CPU no allocator tells a temporary that was made unseen from outside memory.
       if (buffer.origin == Origin::outside && gone && !on_gpu() && !is_among(made_, buffer)) {
         forget_addresses(record, buffer.range);

@@ -5,6 +5,7 @@
 #include <c10/util/SmallVector.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstddef>
 
 #include "reprise/cuda/status.hpp"
@@ -38,6 +39,19 @@ struct CaptureInfo {
   if (info.status != cudaStreamCaptureStatusActive) return {info.status};
   info.frontier.assign(nodes, nodes + count);
   return info;
+}
+
+/// Makes what `stream` captures next wait for `nodes` too.
+inline void capture_dependencies(cudaStream_t stream, c10::SmallVector<cudaGraphNode_t, 2> nodes) {
+  const CaptureInfo info = capture_info(stream);
+  const auto is_known = [&](cudaGraphNode_t node) {
+    return std::ranges::count(info.frontier, node) > 0;
+  };
+  nodes.erase(std::remove_if(nodes.begin(), nodes.end(), is_known), nodes.end());
+  if (nodes.empty()) return;
+  check_cuda(REPRISE_WITH_EDGE_DATA(cudaStreamUpdateCaptureDependencies, _v2)(
+                 stream, nodes.data(), nullptr, nodes.size(), cudaStreamAddCaptureDependencies),
+             "order captured streams");
 }
 
 /// Adds a node that does nothing to what `stream` is capturing.

@@ -12,6 +12,9 @@ namespace reprise::detail {
 
 /// Graphs are read and edited with edge data, which came with this version.
 inline constexpr int driver_for_graphs = 12030;
+/// Conditional nodes whose bodies have copies and child graphs, and IF nodes with two bodies.
+inline constexpr int driver_for_conditionals = 12040;
+inline constexpr int driver_for_else = 12080;
 
 /// A runtime library works with every driver of its major version.
 constexpr int driver_for_runtime(int runtime) { return runtime / 1000 * 1000; }

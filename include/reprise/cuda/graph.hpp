@@ -19,7 +19,7 @@
 #include <vector>
 
 #include "reprise/cuda/capture_info.hpp"
-#include "reprise/trace/topology.hpp"
+#include "reprise/trace/marks.hpp"
 
 namespace reprise::detail {
 
@@ -130,13 +130,20 @@ class Graph {
   }
 
   /// Adds a kernel that runs before every other node.
-  NodeId add_first(const cudaKernelNodeParams& params) {
-    return add_at_end(params, &Edge::to, &Edge::from);
+  NodeId add_first(const cudaKernelNodeParams& params) { return add_at_end(params, Role::first); }
+
+  /// Adds a kernel that runs after every other node. It may be one that `waits` by itself.
+  NodeId add_last(const cudaKernelNodeParams& params, bool waits = false) {
+    return add_at_end(params, waits ? Role::waits : Role::last);
   }
 
-  /// Adds a kernel that runs after every other node.
-  NodeId add_last(const cudaKernelNodeParams& params) {
-    return add_at_end(params, &Edge::from, &Edge::to);
+  /// The nodes that were added first, or those that were added `last`.
+  [[nodiscard]] std::vector<NodeId> ends(bool last) const {
+    std::vector<NodeId> found;
+    for (NodeId id = 0; id < size(); ++id) {
+      if (roles_[id] == (last ? Role::last : Role::first)) found.push_back(id);
+    }
+    return found;
   }
 
   /// Puts a kernel in a node's place. Its edges become ordinary ones, as the kernel knows no
@@ -197,6 +204,9 @@ class Graph {
     for (const NodeId cut : cuts) {
       if (ids[cut] != no_node) clone.cuts.push_back(ids[cut]);
     }
+    for (const Mark& mark : marks) {
+      if (ids[mark.node] != no_node) clone.marks.emplace_back(mark).node = ids[mark.node];
+    }
     std::vector<cudaGraphNode_t> unwanted;
     for (NodeId id = 0; id < size(); ++id) {
       if (ids[id] == no_node) unwanted.push_back(twin(id));
@@ -219,13 +229,7 @@ class Graph {
     const std::vector<Edge> added = difference(clone.topology_.edges, present);
     const Neighbours before = Neighbours::before(clone.topology_);
     for (const Edge edge : added) {
-      if (clone.roles_[edge.to] != Role::waits || clone.roles_[edge.from] == Role::end ||
-          clone.types_[edge.from] != cudaGraphNodeTypeKernel || before[edge.to].size() > 1) {
-        continue;
-      }
-      cudaGraphEdgeData& data = clone.edge_data_[edge];
-      data.from_port = cudaGraphKernelNodePortProgrammatic;
-      data.type = cudaGraphDependencyTypeProgrammatic;
+      if (before[edge.to].size() == 1) clone.start_early(edge);
     }
     clone.connect(added);
     return clone;
@@ -267,12 +271,15 @@ class Graph {
 
   /// The empty nodes that stand for breaks, in the order of those.
   std::vector<NodeId> cuts;
+  std::vector<Mark> marks;
 
  private:
   enum class Role : std::uint8_t {
     plain,
     waits,  ///< A kernel that waits for the one before it by itself, and so may start early.
-    end,    ///< Added first or last, and perhaps to be disabled.
+    // Added so, and perhaps to be disabled.
+    first,
+    last,
   };
 
   Graph() = default;
@@ -298,12 +305,24 @@ class Graph {
     return handle;
   }
 
-  /// Links a new kernel to each node that is at the `old_side` of no edge.
-  NodeId add_at_end(const cudaKernelNodeParams& params, NodeId Edge::* old_side,
-                    NodeId Edge::* new_side) {
+  /// For the only edge into a node, before it is connected.
+  void start_early(Edge edge) {
+    if (roles_[edge.to] != Role::waits || roles_[edge.from] >= Role::first ||
+        types_[edge.from] != cudaGraphNodeTypeKernel) {
+      return;
+    }
+    cudaGraphEdgeData& data = edge_data_[edge];
+    data.from_port = cudaGraphKernelNodePortProgrammatic;
+    data.type = cudaGraphDependencyTypeProgrammatic;
+  }
+
+  /// Links a new kernel to each node that has no other on that side.
+  NodeId add_at_end(const cudaKernelNodeParams& params, Role role) {
+    const auto old_side = role == Role::first ? &Edge::to : &Edge::from;
+    const auto new_side = role == Role::first ? &Edge::from : &Edge::to;
     std::vector<bool> inner(size());
     for (const Edge& edge : topology_.edges) inner[edge.*old_side] = true;
-    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel, Role::end);
+    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel, role);
     std::vector<Edge> edges;
     for (NodeId id = 0; id < added; ++id) {
       if (inner[id]) continue;
@@ -311,6 +330,7 @@ class Graph {
       edge.*old_side = id;
       edge.*new_side = added;
     }
+    if (edges.size() == 1) start_early(edges[0]);
     connect(edges);
     topology_.edges.insert(topology_.edges.end(), edges.begin(), edges.end());
     return added;

@@ -10,11 +10,16 @@
 
 namespace reprise::detail {
 
-/// Throws `no_cuda` if there is a driver, and it is older than `needed`.
-inline void require_driver(int needed, std::string_view who, std::string_view reason) {
+/// 0 if there is none.
+inline int driver_version() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess) (void)cudaGetLastError();
-  if (const auto message = driver_too_old(driver, needed, who, reason)) {
+  return driver;
+}
+
+/// Throws `no_cuda` if there is a driver, and it is older than `needed`.
+inline void require_driver(int needed, std::string_view who, std::string_view reason) {
+  if (const auto message = driver_too_old(driver_version(), needed, who, reason)) {
     raise(Errc::no_cuda, *message);
   }
 }

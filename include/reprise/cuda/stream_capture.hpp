@@ -43,6 +43,9 @@ struct Draw {
   std::int64_t* offset = nullptr;
   /// How far one replay advances `source`.
   std::uint64_t distance = 0;
+  /// Loops and branches may move the offset, and loops take up to so much more.
+  bool shifts = false;
+  std::uint64_t repeated = 0;
 };
 
 /// A thread-local capture into a pool, which leaves libtorch whole however it ends. The capture

@@ -11,7 +11,9 @@
 
 namespace reprise::detail {
 
+struct Cond;
 struct HostRegion;
+struct WhileLoop;
 
 /// A `GraphCapture` without its types.
 class AnyCapture {
@@ -38,6 +40,10 @@ REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, cons
 REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
                                                CaptureOptions options);
 REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in);
+/// The tensors of `flat`, with one made for each `Value` that holds a number.
+REPRISE_DECL Bundled tensors_for(const Flat& flat);
+REPRISE_DECL Bundled run_loop(const WhileLoop& loop, Bundled initial);
+REPRISE_DECL Bundled run_cond(const Cond& cond);
 REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf paths,
                                                const CaptureOptions& options);
 REPRISE_DECL std::unique_ptr<AnyGraphed> make_graphed(std::unique_ptr<Body> body,

@@ -86,6 +86,38 @@ REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in) {
   return interceptor != nullptr ? interceptor->on_region(region, inputs) : region.run(inputs);
 }
 
+REPRISE_DECL Bundled tensors_for(const Flat& flat) {
+  Bundled bundle{eager_inputs(flat, device_for(flat)), flat.extents};
+  for (const Leaf& leaf : flat.leaves) bundle.kinds.push_back(leaf.kind);
+  return bundle;
+}
+
+/// The host is about to read `predicate`, which would break a capture.
+inline void require_readable(const at::Tensor& predicate, std::string_view construct) {
+  if (recording() || !is_capturing(predicate.device())) return;
+  raise(Errc::host_sync, construct,
+        " is called inside a capture that reprise does not record; make the outer graph with "
+        "reprise::capture");
+}
+
+REPRISE_DECL Bundled run_loop(const WhileLoop& loop, Bundled initial) {
+  LoopRun run{loop, std::move(initial)};
+  if (Interceptor* interceptor = active_interceptor()) {
+    if (auto result = interceptor->on_loop(run)) return *std::move(result);
+  }
+  require_readable(run.predicate, loop_name);
+  return run.finish();
+}
+
+REPRISE_DECL Bundled run_cond(const Cond& cond) {
+  require_predicate(cond.predicate, cond_name);
+  if (Interceptor* interceptor = active_interceptor()) {
+    if (auto result = interceptor->on_cond(cond)) return *std::move(result);
+  }
+  require_readable(cond.predicate, cond_name);
+  return run_branch(cond);
+}
+
 REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf paths,
                                                const CaptureOptions& options) {
   return AnyCapture::Pointer{new ThreadBoundCapture{example, paths, options}};

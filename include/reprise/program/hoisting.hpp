@@ -21,7 +21,7 @@ inline RangeSet hoist(Program& program, const RangeSet& constants, const RangeSe
     return constants.contains(range) || is_reserved(range);
   };
   for (Operation& operation : program) {
-    operation.ahead = operation.pure && !operation.random && !operation.task.barrier &&
+    operation.ahead = operation.pure && !operation.stays && !operation.task.barrier &&
                       std::ranges::all_of(operation.task.writes, is_reserved) &&
                       std::ranges::all_of(operation.task.reads, is_known);
   }

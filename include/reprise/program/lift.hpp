@@ -77,6 +77,13 @@ inline void find_fences(Program& program, const Topology& graph) {
   }
 }
 
+/// Whether some tensor of `step` may hold indices.
+inline bool has_indices(const Record& record, const Step& step) {
+  return std::ranges::any_of(step.buffers, [&](std::uint32_t index) {
+    return record.buffers[index].dtype == at::kLong || record.buffers[index].dtype == at::kInt;
+  });
+}
+
 /// `pieces` come from a `CallLog`, and `spans` are as for `attribute`.
 [[gnu::cold]] inline Program lift(const Topology& graph, const Record& record,
                                   const std::vector<Span>& spans, const Attribution& attribution,
@@ -102,7 +109,7 @@ inline void find_fences(Program& program, const Topology& graph) {
                            known ? std::move(piece.writes) : whole.writes,
                            whole.barrier || (!piece.known && step.name.starts_with("aten::"))}};
       operation.freed = std::move(piece.freed);
-      operation.random = step.random;
+      operation.stays = step.random || (step.in_clause && has_indices(record, step));
       operation.pure = known && !operation.task.writes.empty() &&
                        (piece.call || step.name.starts_with("aten::"));
       if (known && piece.call) {

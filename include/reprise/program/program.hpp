@@ -37,8 +37,8 @@ struct Operation {
   /// Which of the rules for `call` gave the statements.
   std::size_t rule = 0;
   bool dead = false;
-  /// Its results depend on a generator.
-  bool random = false;
+  /// It cannot run ahead: it draws, or has indices that may be valid only where a predicate holds.
+  bool stays = false;
   /// It is left out, since its results are there from before the launch.
   bool ahead = false;
   /// Its task is that of its statements, so its captured nodes cannot stand in for them.

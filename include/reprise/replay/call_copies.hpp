@@ -58,8 +58,8 @@ class CallCopies {
       for (auto id = static_cast<NodeId>(graph.size() - count); id < graph.size(); ++id)
         nodes.push_back(graph.node(id));
     };
-    if (form.segments.empty()) {
-      add_last(*form.graph, ids_.size());
+    if (form.segments.size() < 2) {
+      add_last(form.segments.empty() ? *form.graph : form.segments[0], ids_.size());
     } else {
       add_last(form.segments.front(), inputs.nodes());
       add_last(form.segments.back(), outputs.nodes());

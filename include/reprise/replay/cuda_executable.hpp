@@ -214,7 +214,8 @@ class CudaExecutable final : public Executable {
     const c10::cuda::CUDAGuard on_device{input.device};
     copies_->clear();
     // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
-    if (!bare_ && !segments && draws.numbers() == 0 && form_->graph->editable()) {
+    if (!bare_ && !segments && draws.numbers() == 0 && form_->graph->editable() &&
+        form_->graph->marks.empty()) {
       bare_ = form_->graph->instantiate_without(copies_->ids(), form_->prioritized);
     }
     return launch(nullptr, false, [&](std::size_t i, const at::Tensor& result) {

@@ -64,11 +64,13 @@ class Draws {
       if (i == parts_.size()) break;
       const Draw& draw = parts_[i].draw;
       at::Generator source{parts_[i].source.lock()};
-      Philox start = start_of ? start_of(source) : reserve(source, draw.distance);
+      Philox start = start_of ? start_of(source) : reserve(source, draw.distance + draw.repeated);
       for (std::size_t j = 0; start_of && j < i; ++j) {
         if (parts_[j].source == parts_[i].source) start.offset += parts_[j].draw.distance;
       }
       parts_[i].start = start;
+      parts_[i].moved = 0;
+      parts_[i].end = start.offset + draw.distance + draw.repeated;
       stage.add_number(draw.seed, start.seed, sizeof start.seed);
       stage.add_number(draw.offset, start.offset, sizeof start.offset);
     }
@@ -78,12 +80,16 @@ class Draws {
   /// A generator that others have drawn from since stays where it is.
   void give_back(std::optional<std::size_t> cut) {
     if (start_of || parts_.empty()) return;
+    for (Part& part : parts_) {
+      if (cut && part.draw.shifts) part.ask_device();
+    }
     const std::scoped_lock swap_lock{process().random};
     for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) {
       at::Generator source{part->source.lock()};
       const std::scoped_lock lock{source.mutex()};
-      if (source.get_offset() == part->start.offset + part->draw.distance)
-        move_to(source, part->start.offset + (cut ? part->reached[*cut] : 0));
+      if (source.get_offset() != part->end) continue;
+      part->end = part->start.offset + (cut ? part->moved + part->reached[*cut] : 0);
+      move_to(source, part->end);
     }
   }
 
@@ -94,7 +100,9 @@ class Draws {
       const std::uint64_t reached = part.reached[cut];
       if (reached == part.draw.distance) continue;
       at::Generator source{part.source.lock()};
-      const Philox start = reserve(source, part.draw.distance - reached);
+      const std::uint64_t rest = part.draw.distance + part.draw.repeated - reached;
+      const Philox start = reserve(source, rest);
+      part.end = start.offset + rest;
       part.send({start.seed, start.offset - reached}, stream);
     }
   }
@@ -102,13 +110,17 @@ class Draws {
   /// Where the numbers of the latest launch start.
   [[nodiscard]] std::vector<Philox> starts() const {
     std::vector<Philox> found;
-    for (const Part& part : parts_) found.push_back(part.start);
+    for (const Part& part : parts_)
+      found.push_back({part.start.seed, part.start.offset + part.moved});
     return found;
   }
 
   /// Makes an earlier launch the latest one again.
   void return_to(const std::vector<Philox>& starts, cudaStream_t stream) {
-    for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].send(starts[i], stream);
+    for (std::size_t i = 0; i < parts_.size(); ++i) {
+      parts_[i].send(starts[i], stream);
+      parts_[i].end = starts[i].offset + parts_[i].draw.distance;
+    }
   }
 
   /// Undoes a launch, and what breaks have drawn from the generators that `follow` has named.
@@ -141,14 +153,29 @@ class Draws {
     std::vector<std::uint64_t> reached{};  ///< At each cut.
     Philox start{0, 0};                    ///< Of the latest launch.
 
+    std::uint64_t end = 0;    ///< Where that has left `source`.
+    std::uint64_t moved = 0;  ///< How far its loops and branches have shifted `start`.
+
+    /// The host waits.
+    void ask_device() {
+      const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+      std::uint64_t offset = 0;
+      check_cuda(
+          cudaMemcpyAsync(&offset, draw.offset, sizeof offset, cudaMemcpyDeviceToHost, stream),
+          "read a random offset");
+      stream.synchronize();
+      moved = offset - start.offset;
+    }
+
     void send(Philox wanted, cudaStream_t stream) {
-      const auto one = [&](std::int64_t* to, std::uint64_t& known, std::uint64_t now) {
-        if (std::exchange(known, now) == now) return;
+      const auto one = [&](std::int64_t* to, std::uint64_t now, bool is_there) {
+        if (is_there) return;
         check_cuda(cudaMemcpyAsync(to, &now, sizeof now, cudaMemcpyHostToDevice, stream),
                    "send a random offset");
       };
-      one(draw.seed, start.seed, wanted.seed);
-      one(draw.offset, start.offset, wanted.offset);
+      one(draw.seed, wanted.seed, wanted.seed == start.seed);
+      one(draw.offset, wanted.offset, wanted.offset == start.offset && !draw.shifts);
+      start = {wanted.seed, wanted.offset - moved};
     }
   };
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cuda/graph.hpp"
+#include "reprise/replay/nesting.hpp"
 
 namespace reprise::detail {
 
@@ -19,14 +19,19 @@ struct Form {
         labels(std::move(names)),
         segments(graph->segments()),
         prioritized(priorities) {
+    if (segments.empty() && !graph->marks.empty())
+      segments.push_back(graph->rewired(graph->topology()));
     if (segments.empty()) execs.push_back(graph->instantiate(priorities));
-    for (const Graph& segment : segments)
-      execs.push_back(segment.size() > 0 ? segment.instantiate(priorities) : nullptr);
+    for (Graph& segment : segments) {
+      const bool empty = segment.size() == 0;
+      if (!segment.marks.empty()) segment = Nesting::of(segment);
+      execs.push_back(empty ? nullptr : segment.instantiate(priorities));
+    }
   }
 
   std::shared_ptr<const Graph> graph;
   Labels labels;
-  /// None unless the graph has cuts.
+  /// What was instantiated, if the graph has cuts or marks.
   std::vector<Graph> segments;
   /// That of the graph, or one for each segment. An empty segment's is null.
   std::vector<UniqueExec> execs;

@@ -76,6 +76,9 @@ struct Report {
   std::vector<Break> breaks{};
   /// The state that each call copies first, so that it can be undone if a guard fails.
   std::size_t saved_bytes = 0;
+  /// How many `while_loop`s and `cond`s the device decides.
+  std::size_t loops = 0;
+  std::size_t conds = 0;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {
@@ -123,6 +126,8 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
     }
     if (!fusion.library.empty()) out << " (" << fusion.library << ')';
   }
+  if (report.loops + report.conds > 0)
+    out << "\ncontrol:  " << report.loops << " x while_loop, " << report.conds << " x cond";
   for (const Break& each : report.breaks)
     out << "\nbreak:    " << each.name << ' ' << each.cause << (each.guarded ? "; guarded" : "");
   if (report.saved_bytes > 0)

@@ -81,7 +81,7 @@ struct Attribution {
       }
     }
     result.any_opaque |= task.barrier;
-    if (task.barrier && step.learned == 0)
+    if (task.barrier && step.learned == 0 && !step.marks)
       ++barriers[step.barrier.empty() ? step.name : step.barrier];
     result.unattributed -= task.nodes.size();
     result.tasks.push_back(std::move(task));

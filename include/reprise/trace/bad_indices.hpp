@@ -7,8 +7,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
+#include "reprise/trace/operands.hpp"
 #include "reprise/trace/operators.hpp"
 
 namespace reprise::detail {
@@ -59,6 +61,7 @@ inline std::optional<std::string> outside_of_any(const at::Tensor& self,
       self.dim() > 0) {
     return outside_of(index, self.size(dim->toInt()), name.starts_with("index_fill"));
   }
+  if (name == "embedding" && self.dim() > 0) return outside_of(tensor("indices"), self.size(0));
   if (is_any_of(name, {"take", "put_"})) return outside_of(index, self.numel(), true);
   if (is_any_of(name, {"index", "index_put_"}))
     return outside_of_any(self, arguments[1].toListRef());
@@ -91,6 +94,28 @@ inline std::optional<std::string> outside_of_any(const at::Tensor& self,
                   "weights that are no distribution");
   }
   return name == "_assert_async" ? unless(self, "a condition that is false") : std::nullopt;
+}
+
+/// Puts arguments that pass those asserts in the place of the bad ones.
+[[gnu::cold]] inline void make_harmless(const OperatorFacts& facts,
+                                        std::span<c10::IValue> arguments) {
+  if (facts.base_name == "repeat_interleave") {
+    const at::Tensor repeats = at::zeros_like(arguments[0].toTensor());
+    repeats.slice(0, 0, 1).fill_(arguments[1].toInt());
+    arguments[0] = repeats;
+    return;
+  }
+  const bool chances =
+      is_any_of(facts.base_name, {"multinomial", "binary_cross_entropy", "_assert_async"});
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const std::string_view name = facts.parameters[i].name;
+    if (!is_any_of(name, {"index", "indices", "offsets", "target", chances ? "self" : ""}))
+      continue;
+    arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& bad) {
+      if (chances) return at::Tensor{at::ones_like(bad).requires_grad_(bad.requires_grad())};
+      return bad.element_size() > 1 ? at::zeros_like(bad) : bad;
+    });
+  }
 }
 
 }  // namespace reprise::detail

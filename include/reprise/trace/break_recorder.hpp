@@ -169,6 +169,7 @@ class BreakRecorder : public RecordBuilder {
     if (const auto node = torch::autograd::get_current_node())
       call.subject += " in the backward pass, under " + node->name() + ",";
     call.site = CallSite::here();
+    call.within = clauses_.name();
     call.waits = kind == BreakKind::wait;
     return call;
   }

@@ -74,6 +74,8 @@ struct BreakCall {
   /// The user's operator, and the one in it that waits.
   std::string subject{};
   CallSite site{};
+  /// The loop or `cond` that it is in, if any.
+  std::string_view within{};
   /// `Breaks::refuse` refuses it.
   bool waits = false;
   /// It gives the host a floating-point number, which would hardly ever come again.

@@ -37,7 +37,8 @@ struct Outline {
     outline.steps.push_back({.name = step.name,
                              .arguments = step.arguments,
                              .fused = step.fused,
-                             .learned = step.learned});
+                             .learned = step.learned,
+                             .inside = step.inside});
     for (Argument& argument : outline.steps.back().arguments) {
       if (argument.name == pinned_argument) argument.digest = 0;
     }
@@ -82,20 +83,20 @@ template <class Run>
   const auto name_at = [](const Run& record, std::size_t i) -> std::string_view {
     return i < record.steps.size() ? record.steps[i].name : "nothing";
   };
-  for (std::size_t i = 0; i < std::max(first.steps.size(), second.steps.size()); ++i) {
-    if (name_at(first, i) != name_at(second, i) ||
-        first.steps[i].arguments.size() != second.steps[i].arguments.size()) {
+  for (std::size_t i = 0, k = 0; i < first.steps.size() || k < second.steps.size(); ++i, ++k) {
+    if (name_at(first, i) != name_at(second, k) ||
+        first.steps[i].arguments.size() != second.steps[k].arguments.size()) {
       add(make_error(
           Errc::host_value_changes, "the body's operators change between runs: number ", i, " was ",
-          name_at(first, i), " and then ", name_at(second, i),
+          name_at(first, i), " and then ", name_at(second, k),
           "; a graph would freeze one branch, so decide on the device with at::where and "
           "a reprise::Value, or give each branch its own graph"));
       break;
     }
-    if (std::is_same_v<Run, Outline> && first.steps[i].learned != second.steps[i].learned) break;
+    if (std::is_same_v<Run, Outline> && first.steps[i].learned != second.steps[k].learned) break;
     for (std::size_t j = 0; j < first.steps[i].arguments.size(); ++j) {
       const Argument& a = first.steps[i].arguments[j];
-      const Argument& b = second.steps[i].arguments[j];
+      const Argument& b = second.steps[k].arguments[j];
       if (a.digest == b.digest && a.address == b.address) continue;
       if (a.shown.isInt() && b.shown.isInt() &&
           std::pair{a.shown.toInt(), b.shown.toInt()} == streams) {
@@ -117,6 +118,11 @@ template <class Run>
                        " changes between runs of the body; a graph would freeze it, so keep it the "
                        "same or pass it in as a tensor or a reprise::Value"));
       }
+    }
+    // A clause is compared where both have run it.
+    if (first.steps[i].inside == 0 || second.steps[k].inside == 0) {
+      i += first.steps[i].inside;
+      k += second.steps[k].inside;
     }
   }
   return errors;

@@ -157,6 +157,22 @@ class WarmUpGenerators {
     move_to(source, entry.bookmarks->add(offset, position));
   }
 
+  /// The result takes the run's CUDA generators back to where they are now.
+  [[nodiscard]] std::function<void()> checkpoint() {
+    std::vector<std::uint64_t> positions;
+    for (const Entry& entry : entries_) positions.push_back(position_of(entry));
+    return [this, positions]() mutable {
+      const std::scoped_lock lock{process().random};
+      positions.resize(entries_.size());
+      for (std::size_t i = 0; i < positions.size(); ++i) {
+        Entry& entry = entries_[i];
+        if (position_of(entry) == positions[i]) continue;
+        entry.stand_in.set_offset(entry.origin.get_offset() + positions[i]);
+        if (is_marked(entry)) end_draw(entry.source);
+      }
+    };
+  }
+
   /// Call after a run. Tells whether the body reseeded a generator that it draws from.
   bool finish_run() {
     const std::scoped_lock lock{process().random};
@@ -214,13 +230,22 @@ class WarmUpGenerators {
            (entry.bookmarks && !entry.bookmarks->position(offset));
   }
 
+  static bool is_marked(const Entry& entry) {
+    return entry.bookmarks && entry.bookmarks->any_draw();
+  }
+
+  /// How far the run has come.
+  static std::uint64_t position_of(const Entry& entry) {
+    if (!entry.source.device().is_cuda() || !entry.stand_in.defined()) return 0;
+    return is_marked(entry) ? entry.bookmarks->position(offset_of(entry.source)).value_or(0)
+                            : entry.stand_in.get_offset() - entry.origin.get_offset();
+  }
+
   void finish_run(Entry& entry) {
     const std::uint64_t offset = offset_of(entry.source);
     if (entry.stand_in.defined()) {
-      const bool marked = entry.bookmarks && entry.bookmarks->any_draw();
-      entry.distance = marked ? entry.bookmarks->position(offset).value_or(0)
-                              : entry.stand_in.get_offset() - entry.origin.get_offset();
-      entry.drawn = entry.drawn || marked || entry.distance > 0;
+      entry.distance = position_of(entry);
+      entry.drawn = entry.drawn || is_marked(entry) || entry.distance > 0;
       reseeded_ = reseeded_ || was_reseeded(entry, offset);
     }
     if (entry.stand_in.defined() && reseeded_) {

@@ -2,14 +2,18 @@
 
 #include <ATen/core/Generator.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 
 #include "reprise/trace/call.hpp"
+#include "reprise/trace/marks.hpp"
 #include "reprise/trace/operators.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
+
+class Rollback;
 
 /// Sees the values that go into and come out of the operators of eager runs.
 class Inspector {
@@ -63,6 +67,14 @@ class Hooks {
   virtual void on_device(c10::Device /*where*/) {}
   /// Ends a segment of the graph.
   virtual void cut() {}
+  /// Begins or ends a clause of the graph.
+  virtual void mark(const Mark& /*mark*/) {}
+  /// Whether the clause has nothing in it so far.
+  [[nodiscard]] virtual bool is_at_mark() const { return false; }
+  /// Before a clause that is to be undone: saves in `memory` what it may write unseen. The result
+  /// takes back what it has drawn.
+  virtual std::function<void()> checkpoint(Rollback& /*memory*/) { return {}; }
+
   /// A copy of the CPU tensor `values` on the device, for as long as the graph lives. Undefined if
   /// the upload is to be made.
   virtual at::Tensor constant(const at::Tensor& /*values*/) { return {}; }

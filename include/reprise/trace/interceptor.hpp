@@ -33,6 +33,7 @@ inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY
 inline constexpr c10::DispatchKey backend_key = c10::DispatchKey::FPGA;
 
 struct Call;
+struct LoopRun;
 
 /// A kernel launch that bypasses the dispatcher, described by whoever makes it.
 struct Launch {
@@ -61,6 +62,21 @@ struct HostRegion {
   std::string_view closure{};
 };
 
+/// The arguments of `while_loop` and `cond`, without their types.
+struct WhileLoop {
+  c10::function_ref<at::Tensor(Bundled)> keep_going;
+  c10::function_ref<Bundled(Bundled)> step;
+  std::int64_t max_iterations;
+  PathsOf paths;
+};
+
+struct Cond {
+  at::Tensor predicate;
+  c10::function_ref<Bundled()> if_true;
+  c10::function_ref<Bundled()> if_false;
+  PathsOf paths;
+};
+
 class Interceptor : public c10::DebugInfoBase {
  public:
   virtual void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -68,6 +84,9 @@ class Interceptor : public c10::DebugInfoBase {
   virtual void on_launch(const Launch& /*launch*/, c10::function_ref<void()> enqueue) { enqueue(); }
   virtual void on_watch(Precondition /*precondition*/) {}
   virtual Bundled on_region(const HostRegion& region, const Tensors& in) { return region.run(in); }
+  /// These give nothing if they leave it to the host.
+  virtual std::optional<Bundled> on_loop(LoopRun& /*run*/) { return std::nullopt; }
+  virtual std::optional<Bundled> on_cond(const Cond& /*cond*/) { return std::nullopt; }
   /// A call with `backend_key` has come through autograd. Tells whether it was answered.
   virtual bool on_backend(const c10::OperatorHandle& /*op*/, std::vector<c10::IValue>& /*stack*/) {
     return false;

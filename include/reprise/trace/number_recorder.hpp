@@ -82,7 +82,8 @@ class NumberRecorder : public RegionRecorder {
     const std::int64_t length = selects ? 1 : stack[base + 3].toInt();
     const at::Tensor start = selects ? read->tensor : place.toTensor();
     std::int64_t value = selects ? read->value : 0;
-    if (!selects && !capturing()) hook([&] { value = start.item<std::int64_t>(); });
+    if (!selects && !capturing() && !clauses_.in_vain())
+      hook([&] { value = start.item<std::int64_t>(); });
     if (length < 1 || self.numel() == 0 || !is_in_range(value, length, extent)) return false;
 
     if (selects) {
@@ -90,7 +91,8 @@ class NumberRecorder : public RegionRecorder {
       record_.breaks.back().extent = extent;
     }
     const Buffer* source = buffer_index_.find(start);
-    if (source != nullptr && source->origin == Origin::input && !source->written())
+    if (source != nullptr && source->origin == Origin::input && !source->written() &&
+        clauses_.depth() == 0)
       record_.index_limits.push_back({~source->identity, extent, length});
     record_.windows = true;
     stack.resize(base);

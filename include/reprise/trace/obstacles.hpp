@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "reprise/trace/differences.hpp"
+#include "reprise/trace/flow_obstacles.hpp"
 #include "reprise/trace/substitutes.hpp"
 
 namespace reprise::detail {
@@ -33,7 +34,8 @@ inline constexpr std::size_t host_constant_limit = 4096;
   std::vector<Obstacle> found;
   const BreakCall* last = nullptr;
   for (const BreakCall& call : breaks) {
-    const bool refused = call.gives_real || (call.waits && !waits);
+    const bool misplaced = call.cuts() && !call.within.empty();
+    const bool refused = misplaced || call.gives_real || (call.waits && !waits);
     if (!refused || (last != nullptr && last->step == call.step)) continue;
     last = &call;
     Obstacle obstacle = sync_obstacle(call.subject);
@@ -41,7 +43,9 @@ inline constexpr std::size_t host_constant_limit = 4096;
       obstacle.subject = "clip_grad_norm_, with its " + obstacle.subject;
       obstacle.remedy = "use TrainOptions::clip_norm";
     }
-    if (!call.gives_real) {
+    if (misplaced) {
+      obstacle = break_in_flow(call);
+    } else if (!call.gives_real) {
       obstacle = refused_break(std::move(obstacle));
     } else if (call.waits) {
       obstacle.remedy =
@@ -170,6 +174,7 @@ inline bool is_raw_draw(const Exception& thrown) {
 [[gnu::cold]] inline std::vector<Obstacle> obstacles_after(const Record& record,
                                                            c10::Device device) {
   std::vector<Obstacle> found;
+  if (!record.torn.empty()) found.push_back(exception_leaves(record.torn));
   for (const Buffer& buffer : record.buffers) {
     if (buffer.origin != Origin::outside || !buffer.used || device.is_cpu()) continue;
     if (buffer.rnn_dropout) continue;

@@ -98,6 +98,12 @@ struct OperatorFacts {
     return true;
   }
 
+  /// What this call does to argument `i`.
+  [[nodiscard]] Access access(std::size_t i, c10::ArrayRef<c10::IValue> arguments) const {
+    const bool trained = parameters[i].written_in_training && trains(arguments);
+    return trained ? Access::write_quietly : parameters[i].access;
+  }
+
   [[nodiscard]] bool draws(c10::ArrayRef<c10::IValue> arguments) const {
     return seeded && drops_out(arguments);
   }

@@ -17,7 +17,7 @@ namespace reprise::detail {
 
 /// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
 /// members name. Raise it with any change to those.
-inline constexpr std::int64_t process_version = 4;
+inline constexpr std::int64_t process_version = 5;
 
 /// What must exist once per process, however many shared libraries include these headers.
 /// docs/architecture.md gives the order of the locks.

@@ -63,6 +63,10 @@ struct Buffer {
   bool rnn_dropout = false;
   /// A region of `eagerly` made it for itself.
   bool of_region = false;
+  /// The loop or `cond` that has made it, in a clause that has ended, and has not handed it on.
+  std::string_view clause{};
+  /// An eager call would not have run that clause.
+  bool in_vain = false;
   /// Its index in `Record::hosts`.
   std::optional<std::size_t> slot{};
 
@@ -104,6 +108,12 @@ struct Step {
   bool random = false;
   /// Of what the host learned at its breaks; 0 if it has none.
   std::uint64_t learned = 0;
+  /// It adds a `Mark`, and so many steps are in the clause after that. 0 if that did not run.
+  bool marks = false;
+  std::size_t inside = 0;
+  bool in_clause = false;
+  /// As `Clauses::place_of`.
+  std::uint64_t place = 0;
 };
 
 /// What stands against a capture.
@@ -192,6 +202,8 @@ struct Record {
   std::vector<Shortcut> shortcuts;
   /// Of a captured run: the operator that failed first.
   std::string_view failed;
+  /// A loop or a `cond` that an exception has left.
+  std::string_view torn;
 };
 
 /// The storages whose contents depend on a step that adds in no fixed order.

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "reprise/core/leaf.hpp"
-#include "reprise/trace/autograd.hpp"
 #include "reprise/trace/buffer_index.hpp"
+#include "reprise/trace/clauses.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/hooks.hpp"
 #include "reprise/trace/host_slots.hpp"
@@ -46,7 +46,8 @@ class RecordBuilder : public Interceptor {
   void on_allocation(Range block) {
     if (inside_hook() || active_interceptor() != this) return;
     blocks_.add(block);
-    if (Frame* frame = current_frame()) frame->step.writes.push_back(block);
+    Frame* frame = current_frame();
+    if (frame != nullptr && !frame->iterates) frame->step.writes.push_back(block);
   }
   /// Tells whether the block had been allocated by this run.
   bool on_free(std::uintptr_t address) { return blocks_.remove(address); }
@@ -78,6 +79,8 @@ class RecordBuilder : public Interceptor {
       // A cached cast of a weight would be made once and then go stale.
       at::autocast::set_autocast_cache_enabled(false);
       owner.hook([&] {
+        step.place = owner.clauses_.place_of(owner.record_.steps.size());
+        step.in_clause = owner.clauses_.depth() > 0;
         auto& streams = owner.record_.streams;
         if (std::find(streams.begin(), streams.end(), stream) == streams.end()) {
           streams.push_back(stream);
@@ -142,6 +145,8 @@ class RecordBuilder : public Interceptor {
     bool adopts = false;
     /// The upload of a constant is under way, which may go through temporaries.
     bool uploading = false;
+    /// The further iterations of a loop are.
+    bool iterates = false;
   };
 
   [[nodiscard]] bool capturing() const { return on_obstacle_ != OnObstacle::note; }
@@ -192,6 +197,7 @@ class RecordBuilder : public Interceptor {
   std::uint32_t touch(Frame& frame, const at::Tensor& tensor, Access access, bool top_level) {
     Step& step = frame.step;
     std::uint32_t index = 0;
+    std::string_view clause;
     hook([&] {
       const bool fresh = !buffer_index_.knows(tensor);
       index = buffer_index_.enter(tensor, Origin::outside, step.name, record_.steps.size());
@@ -201,6 +207,7 @@ class RecordBuilder : public Interceptor {
         if (tensor.is_cuda() && !real) accumulators_.renew(tensor, frame.stream);
         if (buffer.origin != Origin::input) hooks_->on_owner(tensor);
       }
+      if (top_level) clause = buffer.clause;
       if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
       if (access == Access::none) return;
 
@@ -208,9 +215,10 @@ class RecordBuilder : public Interceptor {
       const bool writes = access >= Access::write;
       if (!frame.in_region && !std::exchange(buffer.used, true)) {
         buffer.scratch = access == Access::overwrite && range == buffer.range &&
-                         tensor.is_non_overlapping_and_dense();
+                         tensor.is_non_overlapping_and_dense() && !step.in_clause;
       }
       if (buffer.origin != Origin::local) hooks_->on_access(tensor, buffer, access);
+      if (writes) clauses_.before_write(tensor, index, access, device_);
       if (writes && !buffer.written()) buffer.writer = step.name;
       buffer.versioned |= writes && access != Access::write_quietly;
       (writes ? step.writes : step.reads).push_back(range);
@@ -222,6 +230,9 @@ class RecordBuilder : public Interceptor {
         frame.host_reads.emplace_back(index, range);
       }
     });
+    if (!clause.empty())
+      report(torch::autograd::get_current_node() ? backward_through_flow()
+                                                 : escapes_from(clause, step.name));
     if (access != Access::none && !tensor.is_cpu() && tensor.device() != device_) {
       report(other_device_obstacle(step.name, tensor.device(), device_));
     }
@@ -250,7 +261,7 @@ class RecordBuilder : public Interceptor {
           }
         } else if (const Buffer& buffer = record_.buffers[index];
                    buffer.origin != Origin::outside) {
-          argument.digest = mix(argument.digest, buffer.identity);
+          argument.digest = mix(argument.digest, clauses_.place_of(buffer.identity));
         } else if (tensor.device() == device_) {
           argument.address = range_of(tensor).begin;
         }
@@ -282,8 +293,7 @@ class RecordBuilder : public Interceptor {
                       c10::ArrayRef<c10::IValue> arguments, bool on_gpu) {
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       const auto& parameter = facts.parameters[i];
-      const bool trained = parameter.written_in_training && facts.trains(arguments);
-      const Access access = trained ? Access::write_quietly : parameter.access;
+      const Access access = facts.access(i, arguments);
       const std::size_t before = frame.step.arguments.size();
       if (parameter.name == "dropout_state") {
         if (facts.drops_out(arguments)) note_rnn_dropout(frame, facts, arguments, arguments[i]);
@@ -357,6 +367,7 @@ class RecordBuilder : public Interceptor {
   BufferIndex buffer_index_{record_.buffers, blocks_};
   HostSlots hosts_{record_, buffer_index_, !device_.is_cpu(), capturing()};
   FreshAccumulators accumulators_;
+  Clauses clauses_{record_};
 };
 
 }  // namespace reprise::detail

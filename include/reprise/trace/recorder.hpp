@@ -13,20 +13,16 @@
 #include <vector>
 
 #include "reprise/trace/fft.hpp"
-#include "reprise/trace/generators.hpp"
-#include "reprise/trace/transfer_recorder.hpp"
+#include "reprise/trace/flow_recorder.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
+class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
  public:
-  using TransferRecorder::TransferRecorder;
-
-  /// For code that draws outside any operator: the caller swaps the default generator throughout.
-  void leave_default_generator() { swaps_default_ = false; }
+  using FlowRecorder::FlowRecorder;
 
   /// A custom autograd function takes its inputs' accumulators before any operator shows them, so
   /// the leaves that an `earlier` run used get new ones for `stream` at once.
@@ -73,6 +69,11 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     const OperatorFacts& facts = facts_of(op);
     if (facts.transparent) {
       op.redispatchBoxed(keys, &stack);
+    } else if (Frame* loop = iterating()) {
+      const auto arguments =
+          c10::ArrayRef<c10::IValue>(stack).slice(stack.size() - facts.parameters.size());
+      run_again(*loop, facts, arguments, device_of(arguments),
+                [&] { op.redispatchBoxed(keys, &stack); });
     } else if (Frame* outer = current_frame()) {
       run(*outer, false, op, facts, keys, stack);
     } else if (!open_window(facts, stack) && !split_convolution_backward(op, facts, keys, stack)) {
@@ -82,15 +83,17 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
 
   void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) override {
     if (finished_) return enqueue();
+    if (Frame* loop = iterating()) {
+      for (const at::Tensor& tensor : launch.writes) write_again(*loop, tensor, access_of(launch));
+      return enqueue();
+    }
     std::optional<Frame> own;
     Frame& frame =
         current_frame() != nullptr ? *current_frame() : own.emplace(*this, intern(launch.name));
     CallScope call{*this, frame.step};
     if (launch.call && hooks_->logs_calls()) call.begin([&] { return launch.call; }, false);
     for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
-    for (const at::Tensor& tensor : launch.writes)
-      note(frame, "output", tensor,
-           launch.call || launch.writes_all ? Access::write : Access::write_part);
+    for (const at::Tensor& tensor : launch.writes) note(frame, "output", tensor, access_of(launch));
     frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
     if (launch.opaque) frame.step.barrier = frame.step.name;
     if (launch.keep_alive) {
@@ -113,7 +116,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
 
   void on_watch(Precondition precondition) override {
     const std::scoped_lock lock{mutex_};
-    record_.preconditions.push_back(std::move(precondition));
+    if (iterating() == nullptr) record_.preconditions.push_back(std::move(precondition));
   }
 
   /// The callback through which fused TorchScript kernels, which bypass the dispatcher, are seen.
@@ -163,6 +166,10 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     const Step* step_;
     bool open_ = false;
   };
+
+  static Access access_of(const Launch& launch) {
+    return launch.call || launch.writes_all ? Access::write : Access::write_part;
+  }
 
   /// Null unless the hooks have a rule for it, and its tensors are ordinary ones.
   std::shared_ptr<Call> call_of(const c10::OperatorHandle& op, const OperatorFacts& facts,
@@ -272,6 +279,7 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
       hook([&] { record_.rnn_dropout_rebuilt = true; });
     }
     note_arguments(frame, top_level, facts, arguments, where.is_cuda());
+    disarm(facts, std::span{stack}.subspan(base));
     Inspector* const inspector = frame.in_region ? nullptr : hooks_->inspector;
     if (inspector != nullptr) hook([&] { inspector->before(facts, arguments, top_level); });
     if (facts.base_name == "is_pinned" && capturing() &&
@@ -295,21 +303,16 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     if (device_.is_cuda() && is_any_of(facts.base_name, {"_fft_r2c", "_fft_c2r", "_fft_c2c"})) {
       keys = keys.add(fft_key);
     }
-    const c10::IValue* named = facts.find(arguments, "generator");
-    const bool may_draw = facts.draws(arguments) || (facts.base_name.empty() && where.is_cuda());
-    const auto redispatch = [&] { op.redispatchBoxed(keys, &stack); };
-    frame.drew |= where == device_ && facts.draws(arguments);
     try {
-      if (may_draw && (where.is_cpu() || where == device_)) {
-        frame.step.random = true;
-        const bool custom = named != nullptr && named->isGenerator();
-        draw(frame, custom ? named->toGenerator() : default_generator(where), redispatch);
-      } else {
-        redispatch();
-      }
+      with_generators(frame, facts, arguments, where, [&] { op.redispatchBoxed(keys, &stack); });
     } catch (...) {
       leaf.end({}, std::current_exception());
       throw;
+    }
+    // It may be an index, for which any place will do there.
+    if (clauses_.in_vain() && facts.base_name == "_local_scalar_dense" && where == device_ &&
+        frame.reads_data && stack.back().isInt()) {
+      stack.back() = 0;
     }
     const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
     if (inspector != nullptr && top_level) hook([&] { inspector->after(facts, results); });
@@ -324,31 +327,6 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     return !facts.base_name.empty() && !arguments.empty() && arguments[0].isTensor() &&
            arguments[0].toTensor().defined() &&
            c10::isIntegralType(arguments[0].toTensor().scalar_type(), true);
-  }
-
-  /// Runs an operator that may draw from `source`, with that swapped for its stand-in.
-  void draw(Frame& frame, const at::Generator& source, c10::function_ref<void()> work) {
-    const c10::GeneratorImpl* id = source.unsafeGetGeneratorImpl();
-    if (std::find(frame.swapped.begin(), frame.swapped.end(), id) != frame.swapped.end()) {
-      return work();
-    }
-    std::unique_lock lock{process().random, std::defer_lock};
-    if (swaps_default_) lock.lock();
-    at::Generator stand_in;
-    hook([&] { stand_in = hooks_->stand_in_for(source); });
-    if (!source.device().is_cuda() || stand_in == source ||
-        (!swaps_default_ && source == default_generator(device_))) {
-      lock = {};
-      return work();
-    }
-    hook([&] { hooks_->begin_draw(source); });
-    {
-      const GeneratorSwap swap{source, stand_in};
-      frame.swapped.push_back(id);
-      const auto unmark = c10::make_scope_exit([&] { frame.swapped.pop_back(); });
-      work();
-    }
-    hook([&] { hooks_->end_draw(source); });
   }
 
   /// Makes two steps of one, so that weight gradients can run beside input gradients.
@@ -369,7 +347,6 @@ class [[gnu::abi_tag("reprise_4")]] Recorder final : public TransferRecorder {
     return true;
   }
 
-  bool swaps_default_ = true;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
   std::function<void()> cleanup_;
 };

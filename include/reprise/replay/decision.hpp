@@ -1,0 +1,91 @@
+#pragma once
+
+// The kernel that tells conditional nodes whether to run.
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "reprise/core/once.hpp"
+#include "reprise/kernel/device_function.hpp"
+#include "reprise/program/device_code.hpp"
+#include "reprise/trace/marks.hpp"
+
+namespace reprise::detail {
+
+/// The kernel's argument.
+struct Decision {
+  /// Kernels draw at fixed distances from a generator's offset. So that they get an eager call's
+  /// numbers, it moves on for a clause that runs again, and back for one that is left out.
+  struct Shift {
+    std::int64_t* offset = nullptr;
+    std::array<std::int64_t, 2> by{};  ///< If the answer is no, and if it is yes.
+  };
+
+  /// The answer is yes without one.
+  const void* predicate = nullptr;
+  /// Of a loop, as in `Mark`.
+  std::int64_t* count = nullptr;
+  std::int64_t most = 0;
+  std::int64_t starts = 0;
+  /// The nodes to run if the answer is no, and if it is yes, where they are `used`.
+  std::array<cudaGraphConditionalHandle, 2> handles{};
+  std::array<std::int64_t, 2> used{};
+  std::array<Shift, 8> shifts{};
+
+  /// For that `answer`, moves the generators as far as the captured run did from one mark `to`
+  /// another.
+  void shift(bool answer, const Mark& from, const Mark& to) {
+    for (std::size_t i = 0; i < from.positions.size(); ++i) {
+      const auto [offset, start] = from.positions[i];
+      if (start == to.positions[i].reached) continue;
+      const auto* const place = std::ranges::find_if(shifts, [wanted = offset](const Shift& shift) {
+        return shift.offset == wanted || shift.offset == nullptr;
+      });
+      if (place == shifts.end()) {
+        raise(Errc::limit_exceeded, "a loop or a cond draws from more than ", shifts.size(),
+              " generators; use fewer");
+      }
+      Shift& shift = shifts.at(static_cast<std::size_t>(place - shifts.begin()));
+      shift.offset = offset;
+      shift.by.at(answer ? 1 : 0) = static_cast<std::int64_t>(to.positions[i].reached - start);
+    }
+  }
+
+  [[nodiscard]] bool is_needed() const {
+    return used[0] != 0 || used[1] != 0 || shifts[0].offset != nullptr;
+  }
+};
+
+inline std::string decision_source() {
+  return R"cuda(extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
+struct Decision {
+  const unsigned char* predicate;
+  long long* count;
+  long long most, starts;
+  unsigned long long handles[2];
+  long long used[2];
+  struct { long long* offset; long long by[2]; } shifts[8];
+};
+__global__ void reprise_decide(const __grid_constant__ Decision d) {
+)cuda" + std::string{early_start} +
+         R"cuda(  const long long done = d.count != nullptr && !d.starts ? *d.count + 1 : 0;
+  bool yes = d.predicate == nullptr || *d.predicate != 0;
+  if (d.count != nullptr) {
+    *d.count = done;
+    yes = yes && done < d.most;
+  }
+  if (d.used[0]) cudaGraphSetConditional(d.handles[0], !yes);
+  if (d.used[1]) cudaGraphSetConditional(d.handles[1], yes);
+  for (int i = 0; i < 8 && d.shifts[i].offset != nullptr; ++i) *d.shifts[i].offset += d.shifts[i].by[yes];
+}
+)cuda";
+}
+
+inline const DeviceFunction& decision_kernel(c10::DeviceIndex device) {
+  return once_per_process<DeviceFunction>(c10::str("decide on ", int{device}), [&] {
+    return DeviceFunction{decision_source(), "reprise_decide", device};
+  });
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+// What a graph cannot have in a loop or a `cond`. `construct` is the name of either.
+
+#include <string>
+#include <string_view>
+
+#include "reprise/trace/record.hpp"
+#include "reprise/trace/substitutes.hpp"
+
+namespace reprise::detail {
+
+[[gnu::cold]] inline Obstacle break_in_flow(const BreakCall& call) {
+  const auto inside = [&](const char* what) {
+    return c10::str(call.subject, what, " inside ", call.within, ", which runs without the host");
+  };
+  if (call.kind == BreakKind::region)
+    return {Errc::host_sync, inside(" is called"), "call it before or after that"};
+  if (call.kind == BreakKind::host_data) {
+    return {Errc::host_tensor, inside(" uses a CPU tensor that may change"),
+            "move that to the device beforehand"};
+  }
+  return {Errc::host_sync, inside(" makes the host wait for the device"),
+          std::string{substitute_for(call.subject)}};
+}
+
+[[gnu::cold]] inline Obstacle flow_on_host(std::string_view construct, const std::string& field,
+                                           c10::Device device) {
+  return {Errc::host_tensor, c10::str("in ", construct, ", ", field, " is not on ", device),
+          "the host takes no part in it, so move that there"};
+}
+
+[[gnu::cold]] inline Obstacle branches_disagree(const std::string& difference) {
+  return {Errc::invalid_argument, "the branches of reprise::cond disagree: " + difference,
+          "the rest of the graph serves both, so return the same from each"};
+}
+
+/// `change` is one of the `differences` between two iterations.
+[[gnu::cold]] inline Obstacle step_changes(const Error& change) {
+  return {Errc::host_value_changes,
+          "the iterations of reprise::while_loop differ on the host: " +
+              change.message().substr(0, change.message().find(';')),
+          "a graph would repeat one of them, so make whatever changes a tensor of the state"};
+}
+
+[[gnu::cold]] inline Obstacle step_drops_tensor() {
+  return {Errc::host_value_changes,
+          "the step of reprise::while_loop drops a tensor from before the loop",
+          "the next iteration would need it, so make it a part of the state"};
+}
+
+/// `user` is the operator that gets such a tensor, or whatever else has it.
+[[gnu::cold]] inline Obstacle escapes_from(std::string_view construct, std::string_view user) {
+  return {Errc::invalid_argument,
+          c10::str("a tensor that was made inside ", construct, " gets out of it, to ", user),
+          "only the device knows whether and how often that ran, so return the tensor, or copy_ it "
+          "into one that was there before"};
+}
+
+[[gnu::cold]] inline Obstacle exception_leaves(std::string_view construct) {
+  return {Errc::invalid_state, c10::str("the body catches an exception from inside ", construct),
+          "a graph would have only a part of that, so catch it inside, or not at all"};
+}
+
+[[gnu::cold]] inline Obstacle nested_too_deep(std::string_view construct, std::size_t most) {
+  return {Errc::limit_exceeded, c10::str(construct, " is nested in ", most, " others"),
+          "put some of them one after another"};
+}
+
+[[gnu::cold]] inline Obstacle backward_through_flow() {
+  return {Errc::invalid_state, "a graph cannot run backward through reprise::while_loop or cond",
+          "detach() the results, or call it in both halves of a torch::autograd::Function"};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+// A graph is captured as if each loop ran once and each `cond` took both branches. Empty nodes mark
+// where those *clauses* begin and end, and become conditional nodes only when it is instantiated.
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "reprise/trace/topology.hpp"
+
+namespace reprise::detail {
+
+struct Mark {
+  /// A loop has `loop` and `end`, and a `cond` has `cond`, `otherwise` and `end`.
+  enum class Kind : std::uint8_t { loop, cond, otherwise, end };
+
+  /// Where the graph reads a generator's offset, and how far its draws have come from there.
+  struct Position {
+    std::int64_t* offset;
+    std::uint64_t reached;
+  };
+
+  Kind kind = Kind::end;
+  /// The bool that decides here, if one does.
+  const void* predicate = nullptr;
+  /// Of a `loop`: where it counts its iterations, and how many it may have.
+  std::int64_t* count = nullptr;
+  std::int64_t most = 1;
+  /// The branch that ends here at most copies its results, and may as well do so before the other.
+  bool only_copies = false;
+  NodeId node = 0;
+  /// One for each of the graph's generators.
+  std::vector<Position> positions{};
+
+  [[nodiscard]] bool opens() const { return kind <= Kind::cond; }
+};
+
+/// The index of the mark that ends the clause after `marks[first]`.
+inline std::size_t end_of_clause(std::span<const Mark> marks, std::size_t first) {
+  std::size_t at = first + 1;
+  for (std::size_t depth = 0; depth > 0 || marks[at].opens(); ++at) {
+    depth += marks[at].opens() ? 1 : 0;
+    depth -= marks[at].kind == Mark::Kind::end ? 1 : 0;
+  }
+  return at;
+}
+
+/// So many calls can each take this many offsets that a process never runs out of them.
+inline constexpr std::uint64_t most_repeated_draws = std::uint64_t{1} << 36U;
+
+/// How much further than the captured run the loops among `marks` may take a `generator`.
+inline std::uint64_t repeated_draws(std::span<const Mark> marks, std::size_t generator) {
+  struct Open {
+    std::uint64_t start;
+    std::uint64_t repeats;
+    std::uint64_t more = 0;
+  };
+  std::vector<Open> open{{0, 0}};
+  for (const Mark& mark : marks) {
+    const std::uint64_t now = mark.positions[generator].reached;
+    if (mark.opens())
+      open.push_back({now, static_cast<std::uint64_t>(std::max<std::int64_t>(mark.most, 1) - 1)});
+    if (mark.kind != Mark::Kind::end) continue;
+    const auto [start, repeats, more] = open.back();
+    open.pop_back();
+    const std::uint64_t once = now - std::min(now, start) + more;
+    const bool too_many = once > 0 && repeats > most_repeated_draws / once;
+    open.back().more =
+        too_many ? most_repeated_draws
+                 : std::min(most_repeated_draws, open.back().more + more + (repeats * once));
+  }
+  return open.front().more;
+}
+
+}  // namespace reprise::detail

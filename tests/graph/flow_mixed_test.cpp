@@ -1,0 +1,199 @@
+// Loops and branches together with `graphed`, breaks, autograd and training.
+
+#include <torch/nn/modules/linear.h>
+
+#include "reprise/kernel.hpp"
+#include "reprise/train.hpp"
+#include "support/breaks.hpp"
+#include "support/flow.hpp"
+#include "support/test.hpp"
+
+#if REPRISE_HAS_CUDA
+namespace flow_mixed_test {
+
+using at::Tensor;
+using reprise::cond;
+using reprise::or_throw;
+using test::check_paths;
+using test::gpu;
+using test::Job;
+using test::job;
+using test::maybe;
+using test::same;
+using test::times;
+
+Tensor halve(const Tensor& x) { return x * 0.5 + 1; }
+
+/// Has a loop with a branch, and counts how often that is taken.
+Tensor counting(const Job& in, const Tensor& taken) {
+  return times(in.n, in.x, [&](const Tensor& x) {
+    return maybe(x.sum() > 100, halve(x), [&](const Tensor& y) { return taken.add_(1), y - 1; });
+  });
+}
+
+GPU_TEST("one graph of a Graphed serves every path, and its rechecks take only theirs") {
+  for (const bool fallback : {false, true}) {
+    const Tensor taken = at::zeros({}, gpu()), twin = taken.clone();
+    const auto net = reprise::graphed<Job>([&](const Job& in) { return counting(in, taken); },
+                                           {.fallback = fallback, .recheck = 3});
+    for (std::int64_t call = 0; call < 40; ++call) {
+      CHECK(same(or_throw(net(job(call % 8))), counting(job(call % 8), twin)));
+      CHECK(same(taken, twin));
+    }
+    CHECK_EQ(net.stats().captures, 1);
+    CHECK_EQ(net.stats().fallbacks, 0);
+    CHECK_GE(net.stats().rechecks, 8);
+    CHECK_GT(taken.item<float>(), 0);
+  }
+}
+
+GPU_TEST("a recheck notices a change inside a clause, and undoes all its iterations") {
+  double factor = 2;
+  const Tensor late = at::zeros({}, gpu());
+  const auto net = reprise::graphed<Job>(
+      [&](const Job& in) {
+        return times(in.n, at::ones_like(in.x), [&](const Tensor& x) {
+          cond(x.sum() > 500, [&] { late.add_(1); }, [] {});
+          return x * factor;
+        });
+      },
+      {.recheck = 2});
+  or_throw(net.prepare({job(1)}));
+  or_throw(net(job(1)));
+  factor = 3;
+  CHECK_ERROR(net(job(6)), host_value_changes, "aten::mul", "was undone");
+  CHECK_EQ(late.item<float>(), 0);
+  CHECK_EQ(or_throw(net(job(3)))[0][0].item<float>(), 27);
+}
+
+GPU_TEST("with fallback a clause that waits runs eagerly") {
+  const auto body = [](const Job& in) {
+    return times(in.n, in.x, [](const Tensor& x) { return x / (1 + x.abs().max().item<float>()); });
+  };
+  std::string reason;
+  const auto net = reprise::graphed<Job>(
+      body,
+      {.fallback = true, .on_fallback = [&](const reprise::Error& e) { reason = e.message(); }});
+  for (const std::int64_t n : {0, 0, 0, 2, 3, 1}) CHECK(same(or_throw(net(job(n))), body(job(n))));
+  CHECK_NE(reason.find("inside reprise::while_loop"), std::string::npos);
+}
+
+GPU_TEST("breaks may come before and after a loop, and their guards may fail") {
+  const auto body = [](const Job& in, const Tensor& taken) {
+    Tensor x = (in.n > 4).item<bool>() ? in.x : -in.x;
+    x = counting({in.n, x}, taken);
+    return (in.n.remainder(2) == 0).item<bool>() ? counting({in.n, x * 9}, taken) : x + 1;
+  };
+  const Tensor taken = at::zeros({}, gpu()), twin = taken.clone();
+  const auto net = reprise::graphed<Job>([&](const Job& in) { return body(in, taken); });
+  for (std::int64_t call = 0; call < 60; ++call) {
+    const std::int64_t n = call < 20 ? 6 + (call % 2 * 2) : call / 3 % 9;
+    CHECK(same(or_throw(net(job(n))), body(job(n), twin)));
+    CHECK(same(taken, twin));
+  }
+  CHECK_GT(net.stats().failed_guards, 0);
+  CHECK_GT(net.stats().replays, 15);
+}
+
+GPU_TEST("a loop over a padded batch is checked like any other work") {
+  const auto body = [](const Job& in) { return times(in.n, in.x, halve); };
+  const reprise::Buckets buckets{.sizes = {8}, .fields = {"x"}};
+  const auto net = reprise::graphed<Job>(body, {.buckets = buckets});
+  for (std::int64_t call = 0; call < 12; ++call) {
+    const Job in{test::number(call % 5), job(call).x.slice(0, 0, 3 + (call % 4))};
+    CHECK(same(or_throw(net(in)), body(in)));
+  }
+  CHECK_EQ(net.stats().captures, 1);
+  const auto mixing = reprise::graphed<Job>(
+      [](const Job& in) {
+        return times(in.n, in.x, [](const Tensor& x) { return x - x.mean() + 1; });
+      },
+      {.buckets = buckets});
+  CHECK_ERROR(mixing.prepare({Job{test::number(3), job(1).x.slice(0, 0, 5)}}), replay_mismatch,
+              "padding");
+}
+
+GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuard") {
+  torch::nn::Linear layer{8, 8};
+  layer->to(at::kCUDA);
+  const auto descend = [&](const Tensor& x) {
+    const Tensor at = x.detach().requires_grad_();
+    return x - 0.1 * torch::autograd::grad({layer(at).tanh().square().sum()}, {at})[0];
+  };
+  check_paths([&](const Job& in) { return times(in.n, in.x, descend); }, 0, {0, 1, 7});
+
+  const auto body = [&](const Job& in) {
+    return times(in.n, layer(in.x), [&](const Tensor& x) { return layer(x).tanh(); });
+  };
+  check_paths(body, 2, {0, 1, 7});
+  const auto net = reprise::graphed<Job>(body);
+  for (int call = 0; call < 6; ++call) CHECK(same(or_throw(net(job(call))), body(job(call))));
+  CHECK_GT(net.stats().replays, 0);
+  CHECK_THROWS_WITH(or_throw(net(job(2))).sum().backward(),
+                    doctest::Contains("backward through reprise::while_loop or cond"));
+  CHECK_FALSE(layer->weight.grad().defined());
+}
+
+GPU_TEST("a training step takes its targets from a loop, but no gradient through one") {
+  const auto train = [](bool graphed) {
+    at::manual_seed(1);
+    torch::nn::Linear layer{8, 8};
+    layer->to(at::kCUDA);
+    const auto loss = [&](const Job& in) {
+      const auto step = [&](const Tensor& x) { return layer(x).tanh(); };
+      return at::mse_loss(layer(in.x), maybe(in.n > 1, times(in.n, in.x, step), halve).detach());
+    };
+    reprise::SGD optimizer{layer->parameters(), 0.1};
+    auto step = reprise::train_step<Job>(loss, optimizer);
+    for (std::int64_t i = 0; i < 20; ++i) {
+      if (graphed) {
+        or_throw(step(job(i % 5)));
+        continue;
+      }
+      optimizer.zero_grad();
+      loss(job(i % 5)).backward();
+      optimizer.step();
+    }
+    CHECK_EQ(step.stats().captures, graphed ? 1 : 0);
+    auto through = reprise::train_step<Job>(
+        [&](const Job& in) { return times(in.n, layer(in.x), halve).sum(); }, optimizer);
+    CHECK_ERROR(through(job(2)), body_threw, "backward through reprise::while_loop");
+    return layer->weight.detach();
+  };
+  CHECK(test::close(train(true), train(false)));
+}
+
+GPU_TEST("announced and named raw writes happen only on the path taken") {
+  const Tensor seen = at::zeros({64}, gpu()), unseen = at::zeros({8, 8}, gpu());
+  const auto bump = or_throw(reprise::Kernel<float*>::compile(
+      "__global__ void bump(float* x) { x[threadIdx.x] += 1; }", "bump"));
+  const auto body = [&](const Job& in) {
+    cond(in.n > 3, [&] { test::raw_copy(unseen, in.x); }, [] {});
+    times(in.n, in.x, [&](const Tensor& x) { return or_throw(bump.launch({1, 64}, seen)), x; });
+    return unseen + seen.view({8, 8});
+  };
+  auto graph = or_throw(reprise::capture(body, job(1), {.state = {unseen}}));
+  CHECK(graph.report().verified);
+  CHECK(same(or_throw(graph(job(2))), at::full({8, 8}, 2, gpu())));
+  CHECK(same(or_throw(graph(job(5))), job(5).x + 7));
+}
+
+GPU_TEST("state that a branch makes in vain is not kept for a call's") {
+  Tensor sum;
+  const auto net = reprise::graphed<Job>([&](const Job& in) {
+    const auto add = [&] { (sum.defined() ? sum : sum = at::zeros_like(in.x)).add_(in.x); };
+    cond(in.n > 0, add, [] {});
+  });
+  CHECK_ERROR(net.prepare({job(0)}), invalid_state, "make it before capturing");
+}
+
+GPU_TEST("a graph that is called in a loop becomes a part of it") {
+  const auto inner = reprise::graphed<Job>([](const Job& in) { return times(in.n, in.x, halve); });
+  const auto body = [&](const Job& in) {
+    return times(in.n, in.x, [&](const Tensor& x) { return or_throw(inner({in.n, x * 3})); });
+  };
+  CHECK_EQ(check_paths(body, 4, {0, 1, 5}).loops, 2);
+}
+
+}  // namespace flow_mixed_test
+#endif
