@@ -77,6 +77,8 @@ TEST_CASE("a driver that is too old is named, with the version needed and what t
   CHECK(complaint(12020, driver_for_runtime(12080)).empty());
   CHECK(complaint(12020, driver_for_graphs).ends_with("CUDA 12.2; update the NVIDIA driver"));
   CHECK(complaint(12030, driver_for_graphs).empty());
+  CHECK(complaint(12030, reprise::detail::driver_for_conditionals)
+            .starts_with("this needs a driver for CUDA 12.4"));
 
   CHECK(complaint(13000, driver_for_kernel(13020, /*is_ptx=*/false)).empty());
   CHECK(!complaint(12080, driver_for_kernel(13020, /*is_ptx=*/false)).empty());

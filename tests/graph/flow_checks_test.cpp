@@ -117,6 +117,18 @@ void check_refusals(at::Device device) {
                   return y;
                 }),
                 invalid_argument, "made inside reprise::cond", "return statement");
+    for (const int changed : {1, 2, 3, 4}) {
+      CHECK_ERROR(refusal([&](const Job& in) {
+                    int factor = 1;
+                    const auto set = [&](int place) {
+                      factor = (changed & place) != 0 ? 2 * place : factor;
+                    };
+                    cond(in.n > 0, [&] { set(1); }, [&] { set(2); });
+                    const Tensor y = times(in.n, in.x, [&](const Tensor& x) { return set(4), x; });
+                    return y * factor;
+                  }),
+                  host_value_changes, "changes a variable", "aten::mul");
+    }
     Tensor kept;
     CHECK_ERROR(in_branch([&](const Tensor& x) { return kept = x + 1; }), invalid_argument,
                 "a variable outside it");

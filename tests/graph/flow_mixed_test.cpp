@@ -1,6 +1,10 @@
 // Loops and branches together with `graphed`, breaks, autograd and training.
 
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/jit.h>
 #include <torch/nn/modules/linear.h>
+
+#include <atomic>
 
 #include "reprise/kernel.hpp"
 #include "reprise/train.hpp"
@@ -132,6 +136,17 @@ GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuar
   CHECK_THROWS_WITH(or_throw(net(job(2))).sum().backward(),
                     doctest::Contains("backward through reprise::while_loop or cond"));
   CHECK_FALSE(layer->weight.grad().defined());
+  CHECK(same(or_throw(net(job(3))), body(job(3))));
+
+  const auto lenient =
+      reprise::graphed<Job>(body, {.fallback = true, .on_fallback = [](const reprise::Error&) {}});
+  or_throw(lenient.prepare({job(1)}));
+  const auto gradient = [&](const Tensor& y) {
+    return torch::autograd::grad({y.sum()}, {layer->weight})[0];
+  };
+  for (int call = 0; call < 6; ++call)
+    CHECK(same(gradient(or_throw(lenient(job(call)))), gradient(body(job(call)))));
+  CHECK_GT(lenient.stats().fallbacks, 0);
 }
 
 GPU_TEST("a training step takes its targets from a loop, but no gradient through one") {
@@ -185,6 +200,95 @@ GPU_TEST("state that a branch makes in vain is not kept for a call's") {
     cond(in.n > 0, add, [] {});
   });
   CHECK_ERROR(net.prepare({job(0)}), invalid_state, "make it before capturing");
+}
+
+/// `z = tanh(z * weight + x)`, whose gradient solves a like equation.
+struct FixedPoint : torch::autograd::Function<FixedPoint> {
+  template <class F>
+  static Tensor settle(const Tensor& start, F map) {
+    using Pair = std::pair<Tensor, Tensor>;
+    return reprise::while_loop([](const Pair& s) { return (s.first != s.second).any(); },
+                               [&](const Pair& s) { return Pair{map(s.first), s.first}; },
+                               Pair{map(start), start}, 200)
+        .first;
+  }
+
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x) {
+    Tensor z = settle(x, [&](const Tensor& y) { return (y * 0.5 + x).tanh(); });
+    context->save_for_backward({z});
+    return z;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& given) {
+    const Tensor slope = 1 - context->get_saved_variables()[0].square();
+    return {settle(given[0], [&](const Tensor& g) { return given[0] + g * slope * 0.5; }) * slope};
+  }
+};
+
+GPU_TEST("both halves of an autograd function may have a loop") {
+  const Tensor weight = at::randn({8, 8}, gpu()).requires_grad_();
+  const auto block = [&](const Job& in) {
+    return FixedPoint::apply(in.x * weight) + at::rand({8}, gpu());
+  };
+  const auto gradient = [&](const Tensor& y) {
+    return torch::autograd::grad({y.square().sum()}, {weight})[0];
+  };
+  CHECK_EQ(check_paths([&](const Job& in) { return gradient(block(in)); }, 1, {0, 4}).loops, 2);
+
+  const auto net = reprise::graphed<Job>(block);
+  for (int call = 0; call < 5; ++call) {
+    at::manual_seed(call);
+    const Tensor actual = gradient(or_throw(net(job(call))));
+    at::manual_seed(call);
+    CHECK(same(actual, gradient(block(job(call)))));
+  }
+  CHECK_EQ(net.report().value().loops, 2);
+}
+
+GPU_TEST("a loop runs under autocast and InferenceMode, and over a TorchScript function") {
+  const auto script =
+      torch::jit::compile("def f(x):\n  return torch.tanh(x * 0.5 + 0.1) * x.cos()\n");
+  const auto scripted = [&](const Tensor& x) { return script->run_method("f", x).toTensor(); };
+  const Tensor weight = at::randn({8, 8}, gpu()) / 3;
+  const auto step = [&](const Tensor& x) { return at::linear(x, weight).to(at::kFloat); };
+  const c10::InferenceMode inference;
+  check_paths([&](const Job& in) { return times(in.n, in.x, scripted); }, 0, {0, 1, 9});
+  at::autocast::set_autocast_enabled(at::kCUDA, true);
+  const auto back =
+      c10::make_scope_exit([] { at::autocast::set_autocast_enabled(at::kCUDA, false); });
+  check_paths([&](const Job& in) { return maybe(in.n > 1, times(in.n, in.x, step), step); }, 4,
+              {0, 1, 9});
+}
+
+ISOLATED_GPU_TEST("instances run their loops side by side") {
+  const auto body = [](const Job& in) { return times(in.n, in.x, halve); };
+  const auto net = reprise::graphed<Job>(body, {.instances = 2});
+  or_throw(net.prepare({job(1)}));
+  std::atomic<int> wrong = 0;
+  test::on_threads(4, [&](int thread) {
+    for (int call = 0; call < 50; ++call) {
+      const Job in = job((call + thread) % 13);
+      wrong += same(or_throw(net(in)), body(in)) ? 0 : 1;
+    }
+  });
+  CHECK_EQ(wrong, 0);
+  CHECK_EQ(net.stats().replays, 200);
+}
+
+ISOLATED_GPU_TEST("graphs with loops leave no memory behind") {
+  const Tensor taken = at::zeros({}, gpu());
+  const auto rounds = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      auto graph =
+          or_throw(reprise::capture([&](const Job& in) { return counting(in, taken); }, job(1)));
+      or_throw(graph(job(5)));
+    }
+  };
+  rounds(20);
+  const test::Memory before = test::Memory::now();
+  rounds(100);
+  test::check_flat_since(before);
 }
 
 GPU_TEST("a graph that is called in a loop becomes a part of it") {

@@ -205,6 +205,22 @@ GPU_TEST("a graph takes either branch, whichever of them only hands on a tensor"
   }
 }
 
+GPU_TEST("a branch may hand on any number of tensors, of any size") {
+  for (const auto& [count, size] :
+       {std::pair{15, 3}, {16, 3}, {2, 70'001}, {1, 2'000'000}, {1, 0}}) {
+    const auto body = [&, count = count, size = size](const Job& in) {
+      std::vector<Tensor> parts;
+      for (int i = 0; i < count; ++i)
+        parts.push_back((at::arange(size + 1, gpu()) + in.n * i)
+                            .to(i % 2 == 0 ? at::kFloat : at::kByte)
+                            .slice(0, 1));
+      const auto doubled = [&] { return at::_foreach_mul(parts, 2); };
+      return at::cat(cond(in.n > 1, doubled, [&] { return parts; }));
+    };
+    check_paths(body, 2, {0, 1, 2, 1});
+  }
+}
+
 GPU_TEST("writes to outside state happen only on the path taken") {
   const Tensor counts = at::zeros({4}, gpu());
   const auto body = [&](const Job& in) {

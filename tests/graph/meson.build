@@ -9,6 +9,7 @@ unit_sources += files(
   'fast_test.cpp',
   'flow_checks_test.cpp',
   'flow_mixed_test.cpp',
+  'flow_programs_test.cpp',
   'flow_random_test.cpp',
   'flow_test.cpp',
   'freeze_test.cpp',

@@ -17,6 +17,7 @@ SUITES = (
     "disturbance",
     "overhead",
     "breaks",
+    "control_flow",
     "generation",
     "requests",
     "cost",

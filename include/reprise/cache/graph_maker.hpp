@@ -29,6 +29,7 @@ class GraphMaker : public AnyGraphed {
   GraphMaker(std::unique_ptr<Body> body, GraphedOptions options)
       : body_(std::move(body)), options_(std::move(options)), bad_options_(resolve(options_)) {
     differentiation_->body = body_;
+    differentiation_->fallback = options_.fallback;
   }
 
  protected:

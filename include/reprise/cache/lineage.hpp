@@ -50,6 +50,8 @@ struct Lineage {
   std::vector<Source> sources{};
   /// The results that the graph has a backward pass for.
   ResultSet seeded = 0;
+  /// Those that no graph could have one for, as `Subgraph::through_flow`.
+  ResultSet through_flow = 0;
   /// The body writes to a tensor that has a history, which no replay would extend, or trains
   /// weights itself. The `sources` are then all that backward could ask for, so that it meets the
   /// error.
@@ -162,6 +164,7 @@ class TracedBody final : public Body {
     }
 
     Subgraph graph{results, tracked_inputs, recorder.record()};
+    latest_.through_flow = graph.through_flow();
     for (const auto& [tensor, input, reached] : graph.sources()) {
       latest_.sources.push_back({input, WeakTensor{tensor.getIntrusivePtr()}, reached});
       latest_.seeded |= reached & seeded_;

@@ -26,6 +26,8 @@ inline bool may_save_call(std::size_t calls, std::size_t bytes, bool has_overflo
 /// What the results of a `Graphed` tell it. Any thread may use it.
 struct Differentiation : std::enable_shared_from_this<Differentiation> {
   std::weak_ptr<Body> body;
+  /// As `GraphedOptions::fallback`.
+  bool fallback = false;
   /// The results that have had a gradient.
   std::atomic<ResultSet> seeded = 0;
   /// A backward pass has been asked for a history of its own.
@@ -162,6 +164,8 @@ class Tape final : public torch::autograd::Node {
             "trains weights itself (run this backward in the body too), or gives outside state a "
             "history (write a detach() of the new value, or pass that state in and return it)");
     }
+    if ((given & lineage_->through_flow) != 0 && !shared_->fallback)
+      throw Exception{backward_through_flow().error()};
     shared_->note(given);
     require_possible();
 

@@ -61,6 +61,7 @@ class WarmUp {
       obstacles.push_back(Obstacle::of(*error));
     }
     if (obstacles.empty()) obstacles = leaks_of_regions(example);
+    if (obstacles.empty()) obstacles = leaks_of_clauses(example);
     return obstacles.empty() && withdraw_allowance(example) ? settle(example) : obstacles;
   }
 
@@ -163,15 +164,42 @@ class WarmUp {
     const Record& record = last_->record;
     if (std::ranges::count(record.breaks, BreakKind::region, &BreakCall::kind) == 0) return {};
     const VariedCall other{example.values};
-    const auto run = attempt(Errc::body_threw, "", [&] {
-      return run_under(new_recorder(), {example.signature, other.flat}, false);
-    });
-    const std::vector<Error> changes =
-        run ? differences(outline_of(record, 0), outline_of((*run)->record, 0))
-            : std::vector<Error>{};
-    if (changes.empty()) return {};
-    return {{Errc::host_value_changes, "with other inputs, " + changes.front().message(),
+    const auto change = change_under(new_recorder(), {example.signature, other.flat});
+    if (!change) return {};
+    return {{Errc::host_value_changes, "with other inputs, " + change->message(),
              "if that comes from reprise::eagerly, have the region return it as a tensor"}};
+  }
+
+  /// The same for clauses, all of which each run has had. The rest of the body then gets the
+  /// results of another path, which only libtorch's own operators are kept from failing on.
+  std::vector<Obstacle> leaks_of_clauses(Example example) {
+    const std::vector<Step>& steps = last_->record.steps;
+    const auto is_foreign = [](const Step& step) {
+      return !step.writes.empty() && !step.name.starts_with("aten::") &&
+             !is_any_of(step.name, {loop_name, cond_name});
+    };
+    if (std::ranges::count(steps, true, &Step::marks) == 0 ||
+        std::ranges::any_of(steps, is_foreign) ||
+        (on_gpu() && context_->has_unseen_work(*this, example))) {
+      return {};
+    }
+    for (const Recorder::Path path : {Recorder::Path{true, true}, {false, true}, {false, false}}) {
+      const auto recorder = new_recorder();
+      recorder->follow(path);
+      if (const auto change = change_under(recorder, example))
+        return {clause_changes_host(*change)};
+    }
+    return {};
+  }
+
+  /// How one more run differs from the last, unless it throws.
+  std::optional<Error> change_under(const std::shared_ptr<Recorder>& recorder, Example example) {
+    const auto run =
+        attempt(Errc::body_threw, "", [&] { return run_under(recorder, example, false); });
+    if (!run) return std::nullopt;
+    const std::vector<Error> changes =
+        differences(outline_of(last_->record, 0), outline_of((*run)->record, 0));
+    return changes.empty() ? std::nullopt : std::optional{changes.front()};
   }
 
   /// Where the last run has done without a number from the device, shows that the body does not

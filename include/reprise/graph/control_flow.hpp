@@ -10,6 +10,31 @@
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise {
+namespace detail {
+
+/// True, or else one `static_assert` says what is wrong.
+template <class KeepGoing, class Step, class State>
+consteval bool require_loop() {
+  if constexpr (!require_bundle<State>()) {
+    return false;
+  } else {
+    constexpr bool asks = std::is_invocable_r_v<at::Tensor, KeepGoing&, State&>;
+    constexpr bool steps = std::is_invocable_r_v<State, Step&, State&>;
+    static_assert(asks,
+                  "reprise: `keep_going` must take the state, and return a tensor of one bool");
+    static_assert(steps, "reprise: `step` must take the state, and return the next one");
+    return asks && steps;
+  }
+}
+
+template <class Out, class Other>
+consteval bool require_branches() {
+  constexpr bool agree = std::is_convertible_v<Other, Out>;
+  static_assert(agree, "reprise: both branches must return the same bundle, or nothing");
+  return agree && require_output<Out>();
+}
+
+}  // namespace detail
 
 /// Runs `state = step(state)` for as long as `keep_going(state)`, a tensor of one bool, holds, but
 /// at most `max_iterations` times. The state starts as a copy of `initial`, and keeps its shapes
@@ -17,11 +42,7 @@ namespace reprise {
 /// operators, it throws.
 template <class KeepGoing, class Step, class State>
 State while_loop(KeepGoing&& keep_going, Step&& step, State initial, std::int64_t max_iterations) {
-  if constexpr (detail::require_bundle<State>()) {
-    static_assert(std::is_invocable_r_v<at::Tensor, KeepGoing&, State&>,
-                  "reprise: `keep_going` must take the state, and return a tensor of one bool");
-    static_assert(std::is_invocable_r_v<State, Step&, State&>,
-                  "reprise: `step` must take the state, and return the next one");
+  if constexpr (detail::require_loop<KeepGoing, Step, State>()) {
     const auto ask = [&](detail::Bundled tensors) -> at::Tensor {
       auto state = detail::unflatten<State>(std::move(tensors));
       return std::invoke(keep_going, state);
@@ -33,6 +54,8 @@ State while_loop(KeepGoing&& keep_going, Step&& step, State initial, std::int64_
     return detail::unflatten<State>(
         detail::run_loop({ask, advance, max_iterations, &detail::paths_of<State>},
                          detail::tensors_for(detail::flat_of(initial))));
+  } else {
+    return initial;
   }
 }
 
@@ -42,10 +65,7 @@ State while_loop(KeepGoing&& keep_going, Step&& step, State initial, std::int64_
 template <class IfTrue, class IfFalse>
 auto cond(const at::Tensor& predicate, IfTrue&& if_true, IfFalse&& if_false) {
   using Out = std::remove_cvref_t<std::invoke_result_t<IfTrue&>>;
-  static_assert(std::is_invocable_r_v<Out, IfFalse&> &&
-                    std::is_void_v<Out> == std::is_void_v<std::invoke_result_t<IfFalse&>>,
-                "reprise: both branches must return the same bundle, or nothing");
-  if constexpr (detail::require_output<Out>()) {
+  if constexpr (detail::require_branches<Out, std::invoke_result_t<IfFalse&>>()) {
     const auto erased = [](auto& branch) {
       return [&branch]() -> detail::Bundled {
         if constexpr (std::is_void_v<Out>) {

@@ -2,13 +2,16 @@
 
 // The kernel that tells conditional nodes whether to run.
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "reprise/core/once.hpp"
 #include "reprise/kernel/device_function.hpp"
 #include "reprise/program/device_code.hpp"
+#include "reprise/replay/copy_table.hpp"
 #include "reprise/trace/marks.hpp"
 
 namespace reprise::detail {
@@ -32,6 +35,17 @@ struct Decision {
   std::array<cudaGraphConditionalHandle, 2> handles{};
   std::array<std::int64_t, 2> used{};
   std::array<Shift, 8> shifts{};
+  /// A `CopyTable` for all of the kernel's blocks but the first, and their number.
+  std::array<copy_kernel::Word, 1 + (Mark::most_copies * copy_kernel::entry_words)> table{};
+  std::int64_t copying_blocks = 0;
+
+  /// Has the kernel make `copies`, whatever the answer.
+  void add(const std::vector<Mark::Copy>& copies) {
+    CopyTable work{table.size() - 1};
+    for (const auto& [to, from, bytes] : copies) work.add_bytes(to, from, bytes);
+    std::ranges::copy(work.finish(), table.begin());
+    copying_blocks = work.empty() ? 0 : work.blocks();
+  }
 
   /// For that `answer`, moves the generators as far as the captured run did from one mark `to`
   /// another.
@@ -53,12 +67,15 @@ struct Decision {
   }
 
   [[nodiscard]] bool is_needed() const {
-    return used[0] != 0 || used[1] != 0 || shifts[0].offset != nullptr;
+    return used[0] != 0 || used[1] != 0 || shifts[0].offset != nullptr || copying_blocks > 0;
   }
 };
 
+static_assert(sizeof(Decision) == 94 * 8, "the source below has the same fields");
+
 inline std::string decision_source() {
-  return R"cuda(extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
+  return std::string{copy_kernel::shared_source} + R"cuda(
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
 struct Decision {
   const unsigned char* predicate;
   long long* count;
@@ -66,10 +83,14 @@ struct Decision {
   unsigned long long handles[2];
   long long used[2];
   struct { long long* offset; long long by[2]; } shifts[8];
+  Word table[61];
+  long long copying_blocks;
 };
 __global__ void reprise_decide(const __grid_constant__ Decision d) {
 )cuda" + std::string{early_start} +
-         R"cuda(  const long long done = d.count != nullptr && !d.starts ? *d.count + 1 : 0;
+         R"cuda(  if (blockIdx.x > 0) return run(d.table, blockIdx.x - 1, gridDim.x - 1, threadIdx.x);
+  if (threadIdx.x > 0) return;
+  const long long done = d.count != nullptr && !d.starts ? *d.count + 1 : 0;
   bool yes = d.predicate == nullptr || *d.predicate != 0;
   if (d.count != nullptr) {
     *d.count = done;

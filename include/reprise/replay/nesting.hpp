@@ -56,7 +56,8 @@ class Nesting {
     if (decision.is_needed()) {
       void* argument = &decision;
       const c10::DeviceIndex device = c10::cuda::current_device();
-      piece.add_last(decision_kernel(device).node(1, 1, &argument),
+      const int threads = decision.copying_blocks > 0 ? copy_kernel::threads : 1;
+      piece.add_last(decision_kernel(device).node(1 + decision.copying_blocks, threads, &argument),
                      /*waits=*/architecture_of(device) >= early_start_architecture);
     }
     chain.add(piece);
@@ -82,9 +83,10 @@ class Nesting {
   std::size_t add_cond(NodeChain& chain, std::size_t at) {
     const std::size_t middle = end_of_clause(marks_, at);
     const std::size_t last = end_of_clause(marks_, middle);
-    // Entering a body takes longer than a few copies, which the other branch can overwrite.
-    const bool has_else = !marks_[last].only_copies;
-    const bool has_then = !marks_[middle].only_copies || (!has_else && pieces_[middle].size() > 0);
+    const auto& then_copies = marks_[middle].copies;
+    const auto& else_copies = marks_[last].copies;
+    const bool has_else = !else_copies;
+    const bool has_then = !then_copies || (else_copies && !then_copies->empty());
     const bool shares_node = has_then && has_else && conditionals_have_else();
     Decision decision{marks_[at].predicate};
     Decision after_then;
@@ -94,10 +96,8 @@ class Nesting {
     decision.shift(false, marks_[middle], marks_[at]);
     (has_then ? after_then : decision).shift(true, marks_[last], marks_[middle]);
 
-    const std::size_t ahead = !has_else ? last : !has_then ? middle : at;
-    const bool copies = ahead != at && pieces_[ahead].size() > 0;
-    if (copies) add_piece(chain, at, {});
-    add_piece(chain, copies ? ahead : at, decision);
+    if (const auto& copies = else_copies ? else_copies : then_copies) decision.add(*copies);
+    add_piece(chain, at, decision);
     std::vector<NodeChain> bodies;
     if (has_then) {
       bodies = chain.add_conditional(cudaGraphCondTypeIf, decision.handles[1], shares_node ? 2 : 1);

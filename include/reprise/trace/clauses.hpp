@@ -16,6 +16,12 @@
 
 namespace reprise::detail {
 
+/// Stands in autograd's graph for a loop or a `cond`.
+struct FlowBackward final : torch::autograd::Error {
+  explicit FlowBackward(torch::autograd::edge_list sources)
+      : Error("reprise: " + backward_through_flow().error().message(), std::move(sources)) {}
+};
+
 /// The history that autograd has made since this was constructed. It is that of the captured
 /// clauses, and not of the path that a call takes, so nothing may run backward through it.
 class FalseHistory {
@@ -44,9 +50,7 @@ class FalseHistory {
 
   /// Makes every backward pass throw that would go from `tensor` to those places.
   void refuse(const at::Tensor& tensor) const {
-    set_gradient_function(tensor, make_node<torch::autograd::Error>(
-                                      "reprise: " + backward_through_flow().error().message(),
-                                      torch::autograd::edge_list{sources_}));
+    set_gradient_function(tensor, make_node<FlowBackward>(sources_));
   }
 
  private:
@@ -65,7 +69,7 @@ class Clauses {
   [[nodiscard]] std::string_view name() const { return open_.empty() ? "" : open_.back().name; }
 
   /// An eager call would not have come here, so the values may be anything.
-  [[nodiscard]] bool in_vain() const { return vain_.has_value(); }
+  [[nodiscard]] bool in_vain() const { return vain_ || astray; }
 
   /// The same for a step in each run, whichever clauses before it were left out.
   [[nodiscard]] std::uint64_t place_of(std::uint64_t step) const {
@@ -145,6 +149,9 @@ class Clauses {
     std::erase_if(record_->breaks, [&](const BreakCall& call) { return call.step > mark; });
     return taken;
   }
+
+  /// The whole run is in vain.
+  bool astray = false;
 
  private:
   struct Open {

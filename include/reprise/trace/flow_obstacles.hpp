@@ -35,12 +35,24 @@ namespace reprise::detail {
           "the rest of the graph serves both, so return the same from each"};
 }
 
+inline std::string without_remedy(const Error& error) {
+  return error.message().substr(0, error.message().find(';'));
+}
+
 /// `change` is one of the `differences` between two iterations.
 [[gnu::cold]] inline Obstacle step_changes(const Error& change) {
   return {Errc::host_value_changes,
-          "the iterations of reprise::while_loop differ on the host: " +
-              change.message().substr(0, change.message().find(';')),
+          "the iterations of reprise::while_loop differ on the host: " + without_remedy(change),
           "a graph would repeat one of them, so make whatever changes a tensor of the state"};
+}
+
+/// `change` is one of the `differences` between runs that take other paths.
+[[gnu::cold]] inline Obstacle clause_changes_host(const Error& change) {
+  return {Errc::host_value_changes,
+          "a branch of reprise::cond, or the step of a while_loop, changes a variable that later "
+          "work depends on: " +
+              without_remedy(change),
+          "a graph would freeze that, so return it as a tensor"};
 }
 
 [[gnu::cold]] inline Obstacle step_drops_tensor() {

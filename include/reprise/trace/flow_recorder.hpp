@@ -10,16 +10,32 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/bad_indices.hpp"
-#include "reprise/trace/draw_recorder.hpp"
-#include "reprise/trace/flow.hpp"
+#include "reprise/trace/clause_recorder.hpp"
 
 namespace reprise::detail {
 
+/// The copies between two bundles of that `layout`, if they take less time than entering a branch.
+inline std::optional<std::vector<Mark::Copy>> cheap_copies(const BundleLayout& layout,
+                                                           const Tensors& to, const Tensors& from) {
+  constexpr std::size_t most_bytes = std::size_t{4} << 20U;
+  std::vector<Mark::Copy> copies;
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < layout.size(); ++i) {
+    if (layout.is_in_place(i) || to[i].numel() == 0) continue;
+    bytes += to[i].nbytes();
+    if (!is_bytewise(to[i], from[i]) || from[i]._is_zerotensor() || bytes > most_bytes ||
+        copies.size() == Mark::most_copies) {
+      return std::nullopt;
+    }
+    copies.push_back({to[i].mutable_data_ptr(), from[i].const_data_ptr(), to[i].nbytes()});
+  }
+  return copies;
+}
+
 /// The part of the `Recorder` that deals with `while_loop` and `cond`.
-class FlowRecorder : public DrawRecorder {
+class FlowRecorder : public ClauseRecorder {
  public:
-  using DrawRecorder::DrawRecorder;
+  using ClauseRecorder::ClauseRecorder;
 
   std::optional<Bundled> on_loop(LoopRun& run) override {
     if (!is_for_graph(run.predicate)) return std::nullopt;
@@ -40,7 +56,7 @@ class FlowRecorder : public DrawRecorder {
     for (const at::Tensor& tensor : run.state.tensors)
       loop.tracked.push_back(!real && loop.history.add(tensor));
     // A second iteration shows what the step keeps on the host. Nested ones need that only once.
-    if (iterate(loop, run) && !real && !capturing() && !repeating_) repeat(loop, run);
+    if (iterate(loop, run) && runs_all() && !capturing() && !repeating_) repeat(loop, run);
     if (capturing() && drops_older_tensors(loop)) report(step_drops_tensor());
     return end(loop, [&](Frame& frame, Mark& mark) {
       if (capturing()) {
@@ -59,132 +75,34 @@ class FlowRecorder : public DrawRecorder {
       note(frame, "predicate", cond.predicate, Access::read);
       mark.predicate = cond.predicate.const_data_ptr();
     });
-    bool holds = true;
-    if (!capturing()) hook([&] { holds = cond.predicate.item<bool>(); });
+    bool holds = !path_ || path_->holds;
+    if (!capturing() && !path_) hook([&] { holds = cond.predicate.item<bool>(); });
     Branches branches;
     add_branch(choice, branches, cond, true, holds);
     add_mark(choice, Mark::Kind::otherwise,
-             [&](Frame& /*frame*/, Mark& mark) { mark.only_copies = branches.only_copies; });
+             [&](Frame& /*frame*/, Mark& mark) { mark.copies = branches.copies; });
     // The results may have got the memory of such a tensor.
     const bool drops = drops_older_tensors(choice);
     add_branch(choice, branches, cond, false, capturing() || !holds);
     return end(choice, [&](Frame& /*frame*/, Mark& mark) {
-      mark.only_copies = branches.only_copies && !drops;
+      if (!drops) mark.copies = branches.copies;
       return std::move(branches.result);
     });
   }
 
- protected:
-  /// The frame of the loop whose further iterations this thread is running, or null.
-  static Frame* iterating() {
-    return current_frame() != nullptr && current_frame()->iterates ? current_frame() : nullptr;
-  }
-
-  /// An operator of those, which `work` runs. Only its draws and its lasting writes count.
-  void run_again(Frame& frame, const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
-                 c10::Device where, c10::function_ref<void()> work) {
-    for (std::size_t i = 0; i < arguments.size(); ++i) {
-      const Access how = facts.access(i, arguments);
-      if (how >= Access::write)
-        for_each_tensor(arguments[i], [&](const at::Tensor& x) { write_again(frame, x, how); });
-    }
-    if (hooks_->inspector != nullptr)
-      hook([&] { hooks_->inspector->before(facts, arguments, /*top_level=*/false); });
-    with_generators(frame, facts, arguments, where, work);
-  }
-
-  void write_again(Frame& frame, const at::Tensor& whole, Access how) {
-    for_each_part(whole, [&](const at::Tensor& tensor) {
-      if (!known(tensor) && (tensor.is_cpu() || blocks_.find(range_of(tensor).begin))) return;
-      touch(frame, tensor, how, false);
-      frame.step.writes.clear();
-      frame.step.buffers.clear();
-    });
-  }
-
-  /// Before an operator, so that a clause which is not taken cannot fail on its values.
-  void disarm(const OperatorFacts& facts, std::span<c10::IValue> arguments) {
-    if (!clauses_.in_vain()) return;
-    // Not a hook, whose allocations would pass for outside ones.
-    const Unrecorded unrecorded;
-    const at::NoGradGuard no_grad;
-    if (bad_argument(facts, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size())))
-      make_harmless(facts, arguments);
-  }
-
  private:
-  static constexpr std::size_t most_depth = 16;
-  /// Copying this much takes as long as entering a branch.
-  static constexpr std::size_t cheap_to_copy = std::size_t{4} << 20U;
-
-  /// A loop or a `cond` under way.
-  struct Construct {
-    std::string_view name;
-    std::size_t first_step;
-    std::size_t first_buffer;
-    FalseHistory history{};
-    /// For each tensor of its result, whether an eager call could give that a history.
-    std::vector<bool> tracked{};
-    /// So could a step to all of them.
-    bool gains_history = false;
-  };
-
   struct Branches {
     std::optional<BundleLayout> layout{};
     Bundled result{};
     /// As in `Mark`, for the latest one.
-    bool only_copies = false;
+    std::optional<std::vector<Mark::Copy>> copies{};
   };
 
-  /// Within an operator or a region, and on the host's own numbers, the host decides.
-  [[nodiscard]] bool is_for_graph(const at::Tensor& predicate) const {
-    return !finished_ && current_frame() == nullptr && predicate.device() == device_;
-  }
-
-  Construct begin(std::string_view name) {
-    if (clauses_.depth() == most_depth) report(nested_too_deep(name, most_depth));
-    return {name, record_.steps.size(), record_.buffers.size()};
-  }
-
-  void require_on_device(const Construct& construct, const BundleLayout& layout,
-                         const Bundled& bundle) {
-    for (std::size_t i = 0; i < layout.size(); ++i) {
-      if (bundle.tensors[i].device() != device_)
-        return report(flow_on_host(construct.name, layout.name(i), device_));
-    }
-  }
-
-  void add_mark(const Construct& construct, Mark::Kind kind,
-                c10::function_ref<void(Frame&, Mark&)> fill) {
-    Frame frame{*this, construct.name};
-    frame.step.barrier = construct.name;
-    frame.step.marks = true;
-    Mark mark{kind};
-    fill(frame, mark);
-    if (capturing()) {
-      start_device_work(frame);
-      hook([&] { hooks_->mark(mark); });
-    }
-    frame.close();
-  }
-
-  void add_clause(const Construct& construct, bool taken, c10::function_ref<void()> work) {
-    hook([&] { clauses_.enter(construct.name, taken, *hooks_); });
-    try {
-      work();
-    } catch (...) {
-      record_.torn = construct.name;
-      quietly([&] { hook([&] { clauses_.leave(real); }); });
-      throw;
-    }
-    hook([&] { clauses_.leave(real); });
-  }
-
-  /// Records an iteration, unless this is a real call that has none. Tells whether it did.
+  /// Records an iteration, unless the run leaves it out. Tells whether it did.
   bool iterate(Construct& loop, LoopRun& run) {
-    bool taken = capturing();
+    bool taken = capturing() || (path_ && path_->iterates);
     if (!taken && !clauses_.in_vain()) hook([&] { taken = run.goes_on(); });
-    if (real && !taken) return false;
+    if (!taken && !runs_all()) return false;
     Bundled next;
     at::Tensor predicate;
     add_clause(loop, taken, [&] {
@@ -247,7 +165,7 @@ class FlowRecorder : public DrawRecorder {
   }
 
   void add_branch(Construct& choice, Branches& branches, const Cond& cond, bool which, bool taken) {
-    if (real && !taken) return;
+    if (!taken && !runs_all()) return;
     add_clause(choice, taken, [&] {
       Bundled result = which ? cond.if_true() : cond.if_false();
       const bool first = !branches.layout;
@@ -259,111 +177,16 @@ class FlowRecorder : public DrawRecorder {
         branches.layout = result_layout(cond, result);
       }
       const BundleLayout& layout = *branches.layout;
-      std::size_t bytes = 0;
       choice.tracked.resize(std::max(layout.size(), choice.tracked.size()));
-      for (std::size_t i = 0; i < layout.size(); ++i) {
-        if (layout.is_in_place(i)) continue;
-        if (!real && choice.history.add(result.tensors[i])) choice.tracked[i] = true;
-        bytes += result.tensors[i].nbytes();
-      }
-      if (capturing())
-        hook([&] { branches.only_copies = bytes <= cheap_to_copy && hooks_->is_at_mark(); });
+      for (std::size_t i = 0; i < layout.size() && !real; ++i)
+        if (!layout.is_in_place(i) && choice.history.add(result.tensors[i]))
+          choice.tracked[i] = true;
+      bool idle = false;
+      if (capturing()) hook([&] { idle = hooks_->is_at_mark(); });
+      const Tensors given = idle ? result.tensors : Tensors{};
       hand_over(choice, layout, result, capturing() ? &branches.result : nullptr);
+      branches.copies = idle ? cheap_copies(layout, result.tensors, given) : std::nullopt;
       if (taken) branches.result = std::move(result);
-    });
-  }
-
-  /// The step that ends the user's function. A graph copies its `result` to `buffers`, which it
-  /// makes if there are none yet; eager runs have none.
-  void hand_over(const Construct& construct, const BundleLayout& layout, Bundled& result,
-                 const Bundled* buffers) {
-    Frame frame{*this, construct.name};
-    for (const at::Tensor& tensor : result.tensors) note(frame, "result", tensor, Access::read);
-    if (buffers == nullptr) {
-      layout.isolate(result.tensors);
-      return frame.close();
-    }
-    const at::NoGradGuard no_grad;
-    Tensors to = buffers->tensors;
-    Tensors& from = result.tensors;
-    const auto stays = [&](std::size_t i) {
-      return layout.is_in_place(i) || (i < to.size() && range_of(from[i]) == range_of(to[i]) &&
-                                       layout.has_strides(from[i], i));
-    };
-    for (std::size_t i = 0; i < layout.size(); ++i) {
-      const auto is_overwritten = [&](const at::Tensor& buffer) {
-        return range_of(buffer).overlaps(range_of(from[i]));
-      };
-      if (!stays(i) && std::ranges::any_of(to, is_overwritten)) from[i] = from[i].clone();
-    }
-    for (std::size_t i = 0; i < layout.size(); ++i) {
-      const bool copies = !stays(i);
-      if (i == to.size()) to.push_back(copies ? layout.allocate(i) : from[i]);
-      if (copies) to[i].copy_(from[i]);
-    }
-    from = std::move(to);
-    frame.close();
-  }
-
-  /// Lets later steps use the tensors of `bundle`, which count as the results of that `step`.
-  void hand_on(const Construct& construct, const Bundled& bundle, std::size_t step) {
-    const std::scoped_lock lock{mutex_};
-    for (std::size_t i = 0; i < bundle.tensors.size(); ++i) {
-      if (bundle.kinds[i] == LeafKind::in_place) continue;
-      Buffer& buffer =
-          record_
-              .buffers[buffer_index_.enter(bundle.tensors[i], Origin::local, construct.name, step)];
-      if (buffer.origin != Origin::local) continue;
-      buffer.identity = step;
-      buffer.clause = {};
-      buffer.constant = buffer.in_vain = false;
-    }
-  }
-
-  /// The last mark, whose step stands for all that the clauses do to the memory around them.
-  Bundled end(const Construct& construct, c10::function_ref<Bundled(Frame&, Mark&)> finish) {
-    Bundled result;
-    add_mark(construct, Mark::Kind::end, [&](Frame& frame, Mark& mark) {
-      result = finish(frame, mark);
-      hand_on(construct, result, record_.steps.size());
-      const Unrecorded unrecorded;
-      for (std::size_t i = 0; i < result.tensors.size(); ++i) {
-        at::Tensor& tensor = result.tensors[i];
-        if (result.kinds[i] == LeafKind::in_place) continue;
-        touch(frame, tensor, Access::write, false);
-        if (real) continue;
-        tensor = tensor.detach();
-        const bool numbers = tensor.is_floating_point() || tensor.is_complex();
-        if (construct.tracked[i] || (construct.gains_history && numbers))
-          construct.history.refuse(tensor);
-      }
-      sum_up(construct, construct.first_step, frame.step);
-    });
-    return result;
-  }
-
-  /// Adds to `whole` what the steps from `first` on do to memory from before the `construct`.
-  void sum_up(const Construct& construct, std::size_t first, Step& whole) const {
-    for (std::size_t i = first; i < record_.steps.size(); ++i) {
-      const Step& step = record_.steps[i];
-      whole.unordered |= step.unordered;
-      for (const std::uint32_t index : step.buffers) {
-        const Buffer& buffer = record_.buffers[index];
-        if (buffer.origin == Origin::local && index >= construct.first_buffer) continue;
-        whole.buffers.push_back(index);
-        std::ranges::copy_if(step.writes, std::back_inserter(whole.writes),
-                             [&](Range range) { return range.overlaps(buffer.range); });
-      }
-    }
-  }
-
-  /// Whether some tensor of the run that its clauses have used is gone.
-  [[nodiscard]] bool drops_older_tensors(const Construct& construct) const {
-    Step whole;
-    sum_up(construct, construct.first_step + 1, whole);
-    return std::ranges::any_of(whole.buffers, [&](std::uint32_t index) {
-      const Buffer& buffer = record_.buffers[index];
-      return buffer.origin == Origin::local && buffer.storage.expired();
     });
   }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,14 +23,22 @@ struct Mark {
     std::uint64_t reached;
   };
 
+  struct Copy {
+    void* to;
+    const void* from;
+    std::size_t bytes;
+  };
+  static constexpr std::size_t most_copies = 15;
+
   Kind kind = Kind::end;
   /// The bool that decides here, if one does.
   const void* predicate = nullptr;
   /// Of a `loop`: where it counts its iterations, and how many it may have.
   std::int64_t* count = nullptr;
   std::int64_t most = 1;
-  /// The branch that ends here at most copies its results, and may as well do so before the other.
-  bool only_copies = false;
+  /// Set if these are all that the branch which ends here does, and they may as well come before
+  /// the other branch, which overwrites them.
+  std::optional<std::vector<Copy>> copies{};
   NodeId node = 0;
   /// One for each of the graph's generators.
   std::vector<Position> positions{};

@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/autograd.hpp"
+#include "reprise/trace/clauses.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
@@ -52,6 +52,14 @@ class Subgraph {
   }
 
   [[nodiscard]] const std::vector<Source>& sources() const { return sources_; }
+
+  /// The results whose history has a loop or a `cond` in it.
+  [[nodiscard]] ResultSet through_flow() const {
+    ResultSet found = 0;
+    for (const auto& [node, results] : reached_)
+      found |= dynamic_cast<const FlowBackward*>(node) != nullptr ? results : 0;
+    return found;
+  }
 
   /// One for each source, from one of the `seeds` for each result; any may be undefined. Nothing
   /// behind a source runs, not even its hooks.
