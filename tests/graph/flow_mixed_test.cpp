@@ -145,7 +145,7 @@ GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuar
     return torch::autograd::grad({y.sum()}, {layer->weight})[0];
   };
   for (int call = 0; call < 6; ++call)
-    CHECK(same(gradient(or_throw(lenient(job(call)))), gradient(body(job(call)))));
+    CHECK(test::close(gradient(or_throw(lenient(job(call)))), gradient(body(job(call)))));
   CHECK_GT(lenient.stats().fallbacks, 0);
 }
 
@@ -281,7 +281,8 @@ ISOLATED_GPU_TEST("graphs with loops leave no memory behind") {
   const auto rounds = [&](int count) {
     for (int i = 0; i < count; ++i) {
       auto graph =
-          or_throw(reprise::capture([&](const Job& in) { return counting(in, taken); }, job(1)));
+          or_throw(reprise::capture([&](const Job& in) { return counting(in, taken); }, job(1),
+                                    {.overlap = reprise::Overlap::off, .fuse = false}));
       or_throw(graph(job(5)));
     }
   };

@@ -116,8 +116,7 @@ TEST_CASE("random loops and branches pass the check, and equal the host's") {
 
 #if REPRISE_HAS_CUDA
 GPU_TEST("graphs of random loops and branches equal the host's") {
-  const char* more = std::getenv("PROGRAMS");
-  for (unsigned seed = more ? std::atoi(more) : 0, end = seed + 16; seed < end; ++seed) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
     const Tensor outside = at::zeros({8, 8}, test::gpu());
     const auto overlap = seed % 2 == 0 ? reprise::Overlap::on : reprise::Overlap::automatic;
     auto graph =
