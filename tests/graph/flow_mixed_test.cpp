@@ -70,6 +70,57 @@ GPU_TEST("a recheck notices a change inside a clause, and undoes all its iterati
   CHECK_EQ(or_throw(net(job(3)))[0][0].item<float>(), 27);
 }
 
+GPU_TEST("views at a device number follow their tensor through a loop, in a recheck too") {
+  const auto body = [](const Job& in) {
+    const Tensor table = in.x * 1, flags = at::ones({8}, gpu(at::kBool));
+    const Tensor row = table[in.n], other = table[in.n - 1];
+    const auto step = [&](const test::Counted& s) {
+      row.add_(other);
+      table.mul_(0.5);
+      flags[s.i + 1] = s.i + 1 < in.n;
+      return test::Counted{s.i + 1, table[s.i]};
+    };
+    const test::Counted end = reprise::while_loop(
+        [&](const test::Counted& s) { return flags[s.i]; }, step, test::Counted{in.n * 0, row}, 7);
+    return table + row + other + end.x;
+  };
+  for (const std::int64_t first : {1, 6}) {
+    const auto net = reprise::graphed<Job>(body, {.recheck = 2});
+    or_throw(net.prepare({job(first)}));
+    for (const std::int64_t n : {1, 5, 7, 2, 4, 6})
+      CHECK(same(or_throw(net(job(n))), body(job(n))));
+    CHECK(net.report().value().breaks.empty());
+    CHECK_EQ(net.stats().rechecks, 3);
+  }
+}
+
+GPU_TEST("without rollback, a branch that is not taken still has no effect") {
+  const Tensor taken = at::zeros({}, gpu());
+  const auto body = [&](const Job& in) { cond(in.n > 0, [&] { taken.add_(1); }, [] {}); };
+  auto graph = or_throw(reprise::capture(body, job(0), {.rollback = false}));
+  CHECK_EQ(taken.item<float>(), 0);
+  or_throw(graph(job(1)));
+  CHECK_EQ(taken.item<float>(), 1);
+}
+
+GPU_TEST("an optimizer may step in a branch") {
+  const auto train = [](bool graphed) {
+    const Tensor weight = at::ones({8, 8}, gpu()).requires_grad_();
+    reprise::Adam optimizer{{weight}, torch::optim::AdamOptions{0.1}};
+    const auto body = [&](const Job& in) {
+      optimizer.zero_grad();
+      (weight - in.x).square().sum().backward();
+      cond(in.n > 1, [&] { optimizer.step(); }, [] {});
+    };
+    body(job(2));
+    const auto step = reprise::graphed<Job>(body, {.enabled = graphed});
+    for (std::int64_t i = 0; i < 12; ++i) or_throw(step(job(i % 4)));
+    CHECK_EQ(step.stats().replays > 8, graphed);
+    return weight.detach();
+  };
+  CHECK(test::close(train(true), train(false)));
+}
+
 GPU_TEST("with fallback a clause that waits runs eagerly") {
   const auto body = [](const Job& in) {
     return times(in.n, in.x, [](const Tensor& x) { return x / (1 + x.abs().max().item<float>()); });
@@ -290,6 +341,15 @@ ISOLATED_GPU_TEST("graphs with loops leave no memory behind") {
   const test::Memory before = test::Memory::now();
   rounds(100);
   test::check_flat_since(before);
+}
+
+GPU_TEST("the body takes over after a loop that the host has decided") {
+  const test::TensorBody body = [](const Tensor& x) {
+    return test::positives(
+        times(test::number(3, at::kCPU), x, [](const Tensor& y) { return y * 2; }));
+  };
+  test::check_like_twin(or_throw(reprise::capture(body, test::signs(2), test::with_breaks)), body,
+                        {test::signs(2), test::signs(5), test::signs(3)});
 }
 
 GPU_TEST("a graph that is called in a loop becomes a part of it") {

@@ -173,13 +173,13 @@ class WarmUp {
   /// The same for clauses, all of which each run has had. The rest of the body then gets the
   /// results of another path, which only libtorch's own operators are kept from failing on.
   std::vector<Obstacle> leaks_of_clauses(Example example) {
-    const std::vector<Step>& steps = last_->record.steps;
-    const auto is_foreign = [](const Step& step) {
+    const Record& record = last_->record;
+    const auto may_fail = [&](const Step& step) {
       return !step.writes.empty() && !step.name.starts_with("aten::") &&
-             !is_any_of(step.name, {loop_name, cond_name});
+             !is_any_of(step.name, {loop_name, cond_name}) && has_indices(record, step);
     };
-    if (std::ranges::count(steps, true, &Step::marks) == 0 ||
-        std::ranges::any_of(steps, is_foreign) ||
+    if (std::ranges::count(record.steps, true, &Step::marks) == 0 || !can_undo() ||
+        std::ranges::any_of(record.steps, may_fail) ||
         (on_gpu() && context_->has_unseen_work(*this, example))) {
       return {};
     }

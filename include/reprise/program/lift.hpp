@@ -77,13 +77,6 @@ inline void find_fences(Program& program, const Topology& graph) {
   }
 }
 
-/// Whether some tensor of `step` may hold indices.
-inline bool has_indices(const Record& record, const Step& step) {
-  return std::ranges::any_of(step.buffers, [&](std::uint32_t index) {
-    return record.buffers[index].dtype == at::kLong || record.buffers[index].dtype == at::kInt;
-  });
-}
-
 /// `pieces` come from a `CallLog`, and `spans` are as for `attribute`.
 [[gnu::cold]] inline Program lift(const Topology& graph, const Record& record,
                                   const std::vector<Span>& spans, const Attribution& attribution,

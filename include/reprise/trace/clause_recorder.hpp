@@ -59,15 +59,24 @@ class ClauseRecorder : public DrawRecorder {
     }
     if (hooks_->inspector != nullptr)
       hook([&] { hooks_->inspector->before(facts, arguments, /*top_level=*/false); });
-    with_generators(frame, facts, arguments, where, work);
+    launch_again(frame, [&] { with_generators(frame, facts, arguments, where, work); });
+  }
+
+  /// Any work of those, after its writes have been noted.
+  void launch_again(Frame& frame, c10::function_ref<void()> work) {
+    if (std::exchange(is_nested_, true)) return work();
+    {
+      const auto done = c10::make_scope_exit([&] { is_nested_ = false; });
+      work();
+    }
+    frame.step.buffers.clear();
+    windows_.follow(std::exchange(frame.step.writes, {}));
   }
 
   void write_again(Frame& frame, const at::Tensor& whole, Access how) {
     for_each_part(whole, [&](const at::Tensor& tensor) {
-      if (!known(tensor) && (tensor.is_cpu() || blocks_.find(range_of(tensor).begin))) return;
-      touch(frame, tensor, how, false);
-      frame.step.writes.clear();
-      frame.step.buffers.clear();
+      if (known(tensor) || (!tensor.is_cpu() && !blocks_.find(range_of(tensor).begin)))
+        touch(frame, tensor, how, false);
     });
   }
 
@@ -164,9 +173,9 @@ class ClauseRecorder : public DrawRecorder {
     const std::scoped_lock lock{mutex_};
     for (std::size_t i = 0; i < bundle.tensors.size(); ++i) {
       if (bundle.kinds[i] == LeafKind::in_place) continue;
-      Buffer& buffer =
-          record_
-              .buffers[buffer_index_.enter(bundle.tensors[i], Origin::local, construct.name, step)];
+      const auto index =
+          buffer_index_.enter(bundle.tensors[i], Origin::local, construct.name, step);
+      Buffer& buffer = record_.buffers[index];
       if (buffer.origin != Origin::local) continue;
       buffer.identity = step;
       buffer.clause = {};
@@ -222,6 +231,9 @@ class ClauseRecorder : public DrawRecorder {
   }
 
   std::optional<Path> path_;
+
+ private:
+  bool is_nested_ = false;  ///< In an operator of a further iteration.
 };
 
 }  // namespace reprise::detail

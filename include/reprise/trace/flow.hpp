@@ -93,11 +93,12 @@ class BundleLayout {
     return at::empty_strided(fields_[i].sizes, fields_[i].strides, fields_[i].options);
   }
 
-  /// Copies each tensor that has other strides, or memory that something else can reach.
+  /// Copies each tensor that has other strides, or memory that something else can reach. Under a
+  /// recorder it copies all, since who holds a tensor may differ from run to run.
   void isolate(Tensors& tensors) const {
     for (std::size_t i = 0; i < size(); ++i) {
       at::Tensor& tensor = tensors[i];
-      const bool alone = tensor.use_count() == 1 && !tensor._is_zerotensor() &&
+      const bool alone = !recording() && tensor.use_count() == 1 && !tensor._is_zerotensor() &&
                          tensor.storage().use_count() == 1 && tensor.storage_offset() == 0 &&
                          tensor.storage().allocator() != nullptr;
       if (!is_in_place(i) && !(alone && has_strides(tensor, i))) tensor = allocate(i).copy_(tensor);

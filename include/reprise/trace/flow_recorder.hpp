@@ -52,6 +52,7 @@ class FlowRecorder : public ClauseRecorder {
       mark.count = count.mutable_data_ptr<std::int64_t>();
       mark.predicate = run.predicate.const_data_ptr();
     });
+    run.predicate = capturing() ? at::Tensor{} : value_of(run.predicate);
     hand_on(loop, run.state, loop.first_step);
     for (const at::Tensor& tensor : run.state.tensors)
       loop.tracked.push_back(!real && loop.history.add(tensor));
@@ -98,6 +99,13 @@ class FlowRecorder : public ClauseRecorder {
     std::optional<std::vector<Mark::Copy>> copies{};
   };
 
+  /// The predicate itself may be a window, which would be kept in step for as long as it lives.
+  at::Tensor value_of(const at::Tensor& predicate) {
+    at::Tensor copy;
+    hook([&] { copy = predicate.clone(); });
+    return copy;
+  }
+
   /// Records an iteration, unless the run leaves it out. Tells whether it did.
   bool iterate(Construct& loop, LoopRun& run) {
     bool taken = capturing() || (path_ && path_->iterates);
@@ -117,7 +125,7 @@ class FlowRecorder : public ClauseRecorder {
     });
     if (!taken) return true;
     if (!capturing()) hand_on(loop, run.state = std::move(next), loop.first_step);
-    run.predicate = std::move(predicate);
+    run.predicate = capturing() ? predicate : value_of(predicate);
     ++run.iterations;
     return true;
   }
@@ -140,7 +148,7 @@ class FlowRecorder : public ClauseRecorder {
           std::span{record_.buffers}.subspan(loop.first_buffer),
           [](const Buffer& buffer) { return !buffer.clause.empty() && !buffer.storage.expired(); });
     };
-    const at::Tensor predicate = run.predicate;
+    windows_.follow({});  // It lets go of those that have been dropped.
     const auto before = still_held();
     frame.iterates = true;
     const auto done = c10::make_scope_exit([&] { frame.iterates = false; });
@@ -178,9 +186,10 @@ class FlowRecorder : public ClauseRecorder {
       }
       const BundleLayout& layout = *branches.layout;
       choice.tracked.resize(std::max(layout.size(), choice.tracked.size()));
-      for (std::size_t i = 0; i < layout.size() && !real; ++i)
+      for (std::size_t i = 0; i < layout.size() && !real; ++i) {
         if (!layout.is_in_place(i) && choice.history.add(result.tensors[i]))
           choice.tracked[i] = true;
+      }
       bool idle = false;
       if (capturing()) hook([&] { idle = hooks_->is_at_mark(); });
       const Tensors given = idle ? result.tensors : Tensors{};

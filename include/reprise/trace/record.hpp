@@ -228,6 +228,13 @@ struct Record {
   return found;
 }
 
+/// Whether some tensor of `step` may hold indices.
+inline bool has_indices(const Record& record, const Step& step) {
+  return std::ranges::any_of(step.buffers, [&](std::uint32_t index) {
+    return record.buffers[index].dtype == at::kLong || record.buffers[index].dtype == at::kInt;
+  });
+}
+
 inline bool any_fused(const std::vector<Step>& steps) {
   return std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.fused; });
 }

@@ -85,7 +85,7 @@ class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
     if (finished_) return enqueue();
     if (Frame* loop = iterating()) {
       for (const at::Tensor& tensor : launch.writes) write_again(*loop, tensor, access_of(launch));
-      return enqueue();
+      return launch_again(*loop, enqueue);
     }
     std::optional<Frame> own;
     Frame& frame =
