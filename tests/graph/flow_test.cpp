@@ -318,7 +318,8 @@ GPU_TEST("frozen work leaves a loop, but its updates do not") {
   const auto body = [&](const Job& in) {
     const Tensor sum = weight * 2;
     cond(in.n > 1, [&] { sum.add_(weight); }, [] {});
-    const Tensor chosen = cond(in.n > 2, [&] { return weight + 1; }, [&] { return weight; });
+    const Tensor chosen =
+        cond(in.n > 2, [&] { return weight + 1; }, [&] { return weight.alias(); });
     const Tensor grown = times(in.n, weight, [&](const Tensor& x) { return x.add_(weight.exp()); });
     return times(in.n, in.x * ballast[0], [&](const Tensor& x) { return x * weight.sin(); }) + sum +
            chosen + grown * ballast.sum();

@@ -57,8 +57,8 @@ inline HostWords append_host_state(CacheKey& key, const GraphedOptions& options)
   // A model has hundreds of flags, and mostly they are equal, so only their changes are listed.
   std::int64_t count = 0;
   bool last = false;
-  for (const ModuleRef& module : options.modules) {
-    module.for_each_mode([&](bool training) {
+  for (const ModuleRef& model : options.modules) {
+    model.for_each_mode([&](bool training) {
       if (std::exchange(last, training) != training) key.push_back(count);
       ++count;
     });
