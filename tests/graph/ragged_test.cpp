@@ -221,7 +221,9 @@ GPU_TEST("the top ids of a model pass the check although near ties flip") {
   }
   CHECK_GT(flips, 0);
   const auto leaky = [&](const Tensor& x) { return body(x - x.mean(0)); };
-  CHECK_ERROR(graphed<Tensor>(leaky, options)(at::randn({3, 2048}, gpu())), replay_mismatch, "pad");
+  // With few rows and a mean near zero, the same ids come first in one example of twelve.
+  const Tensor offset = at::randn({40, 2048}, gpu()) + 1;
+  CHECK_ERROR(graphed<Tensor>(leaky, options)(offset), replay_mismatch, "pad");
 }
 
 GPU_TEST("noise of an unpadded shape needs no option and leaves the check on") {
