@@ -91,6 +91,14 @@ GPU_TEST("a break that draws goes on from where a loop has come to") {
   for (const std::int64_t first : {0, 3}) check_paths(body, first, {0, 1, 5});
 }
 
+GPU_TEST("a break that draws goes on from the draws between two loops") {
+  const auto body = [](const Job& in) {
+    const auto twice = [](const Tensor& x) { return x * 2; };
+    return noisy(reprise::eagerly(noisy, times(in.n, noisy(times(in.n, in.x, twice)), twice)));
+  };
+  for (const std::int64_t first : {0, 3}) check_paths(body, first, {0, 1, 5});
+}
+
 GPU_TEST("cuDNN's dropout has to be seeded before a loop that draws") {
   torch::nn::LSTM lstm{torch::nn::LSTMOptions{8, 8}.num_layers(2).dropout(0.5)};
   lstm->to(at::kCUDA);

@@ -45,6 +45,21 @@ TEST_CASE("a call reserves the random numbers of the longest run that its loops 
            most_repeated_draws);
 }
 
+TEST_CASE("only draws within a clause leave the host unsure of a generator's place") {
+  const auto shifts = [](std::vector<Mark> marks) { return shifts_draws(marks, 0); };
+  CHECK_FALSE(shifts({}));
+  CHECK_FALSE(shifts(
+      {at_position(loop, 4), at_position(end, 4), at_position(loop, 8), at_position(end, 8)}));
+  CHECK(shifts({at_position(cond, 4), at_position(otherwise, 4), at_position(end, 8)}));
+  // Between two inner loops is still within the outer one.
+  CHECK(shifts({at_position(loop, 0), at_position(loop, 0), at_position(end, 0),
+                at_position(loop, 4), at_position(end, 4), at_position(end, 4)}));
+  CHECK(shifts({at_position(loop, 0)}));
+  // The generator is first used in the loop, or after it.
+  CHECK(shifts({{loop}, at_position(end, 4)}));
+  CHECK_FALSE(shifts({{loop}, {end}, at_position(loop, 4), at_position(end, 4)}));
+}
+
 TEST_CASE("two calls are compared in the clauses that both have run") {
   const auto mark = [](std::size_t inside) { return Step{.name = "cond", .inside = inside}; };
   const Outline both{{mark(1), {"sin"}, mark(2), {"cos"}, {"exp"}, mark(0), {"add"}}};

@@ -48,19 +48,13 @@ class CapturedMarks {
   }
 
   /// The host seeds cuDNN's dropout before a launch, with the number that the generator gives here.
-  void require_fixed_draws() const {
-    std::size_t depth = 0;
-    bool drew = false;
-    for (std::size_t i = 0; i < marks_.size(); ++i) {
-      drew = drew || (depth > 0 && total(marks_[i]) != total(marks_[i - 1]));
-      depth += marks_[i].opens() ? 1 : 0;
-      depth -= marks_[i].kind == Mark::Kind::end ? 1 : 0;
+  void require_fixed_draws(std::size_t generators) const {
+    for (std::size_t k = 0; k < generators; ++k) {
+      if (!shifts_draws(marks_, k)) continue;
+      raise(Errc::invalid_argument,
+            "a recurrent network with dropout first runs in a loop or a cond, or after one that "
+            "draws random numbers; run it before those, or put nn::Dropout between single layers");
     }
-    if (depth == 0 && !drew) return;
-    raise(
-        Errc::invalid_argument,
-        "a recurrent network with dropout first runs in a loop or a cond, or after one that draws "
-        "random numbers; run it before those, or put nn::Dropout between single layers");
   }
 
   /// Gives them to `graph`, and tells the `draws` what they mean for them.
@@ -70,12 +64,12 @@ class CapturedMarks {
       Mark& mark = marks_[i];
       mark.node = graph.id_of(nodes_[i]);
       mark.positions.resize(draws.size(), {nullptr, 0});
-      for (std::size_t k = 0; k < draws.size(); ++k) {
-        mark.positions[k].offset = draws[k].offset;
-        draws[k].shifts |= mark.positions[k].reached != marks_[0].positions[k].reached;
-      }
+      for (std::size_t k = 0; k < draws.size(); ++k) mark.positions[k].offset = draws[k].offset;
     }
-    for (std::size_t k = 0; k < draws.size(); ++k) draws[k].repeated = repeated_draws(marks_, k);
+    for (std::size_t k = 0; k < draws.size(); ++k) {
+      draws[k].shifts = shifts_draws(marks_, k);
+      draws[k].repeated = repeated_draws(marks_, k);
+    }
     graph.marks = std::move(marks_);
   }
 
@@ -84,12 +78,6 @@ class CapturedMarks {
     cudaStream_t stream;
     std::size_t marks = 0;  ///< That it waits for.
   };
-
-  static std::uint64_t total(const Mark& mark) {
-    std::uint64_t sum = 0;
-    for (const Mark::Position& position : mark.positions) sum += position.reached;
-    return sum;
-  }
 
   std::vector<Known> streams_;
   std::vector<Mark> marks_;

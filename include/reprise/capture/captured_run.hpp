@@ -198,7 +198,7 @@ class CapturedRun final : public Hooks {
   void begin_draw(const at::Generator& source) override { positions_->begin_draw(source); }
   void end_draw(const at::Generator& source) override {
     if (positions_->end_draw(source, recorder_->record().rnn_dropout.has_value()))
-      marks_.require_fixed_draws();
+      marks_.require_fixed_draws(capture_->positions().size());
   }
 
   bool copy_pinned(const at::Tensor& to, const at::Tensor& from) override {

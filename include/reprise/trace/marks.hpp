@@ -44,16 +44,30 @@ struct Mark {
   std::vector<Position> positions{};
 
   [[nodiscard]] bool opens() const { return kind <= Kind::cond; }
+  /// How many more loops and `cond`s are open after it.
+  [[nodiscard]] int nests() const { return (opens() ? 1 : 0) - (kind == Kind::end ? 1 : 0); }
+  /// During a capture, a mark has no position for a generator that is first used after it.
+  [[nodiscard]] std::uint64_t reached(std::size_t generator) const {
+    return generator < positions.size() ? positions[generator].reached : 0;
+  }
 };
 
 /// The index of the mark that ends the clause after `marks[first]`.
 inline std::size_t end_of_clause(std::span<const Mark> marks, std::size_t first) {
   std::size_t at = first + 1;
-  for (std::size_t depth = 0; depth > 0 || marks[at].opens(); ++at) {
-    depth += marks[at].opens() ? 1 : 0;
-    depth -= marks[at].kind == Mark::Kind::end ? 1 : 0;
-  }
+  for (int depth = 0; depth > 0 || marks[at].opens(); ++at) depth += marks[at].nests();
   return at;
+}
+
+/// Whether only the device knows how far a `generator` has come after `marks`: a clause has drawn
+/// from it, or one is still open.
+inline bool shifts_draws(std::span<const Mark> marks, std::size_t generator) {
+  int depth = 0;
+  for (std::size_t i = 0; i < marks.size(); ++i) {
+    if (depth > 0 && marks[i].reached(generator) != marks[i - 1].reached(generator)) return true;
+    depth += marks[i].nests();
+  }
+  return depth > 0;
 }
 
 /// So many calls can each take this many offsets that a process never runs out of them.
@@ -68,7 +82,7 @@ inline std::uint64_t repeated_draws(std::span<const Mark> marks, std::size_t gen
   };
   std::vector<Open> open{{0, 0}};
   for (const Mark& mark : marks) {
-    const std::uint64_t now = mark.positions[generator].reached;
+    const std::uint64_t now = mark.reached(generator);
     if (mark.opens())
       open.push_back({now, static_cast<std::uint64_t>(std::max<std::int64_t>(mark.most, 1) - 1)});
     if (mark.kind != Mark::Kind::end) continue;
