@@ -69,7 +69,7 @@ class Contender {
                 << "This program takes its commands from `tools/dev bench`; run that.\n";
       return 2;
     }
-    Contender self{argv[1], argv[2], argc > 3 ? argv[3] : "", machine()};
+    Contender self{argv[1], argv[2], argc > 3 ? argv[3] : "", begin_run()};
     at::manual_seed(0);
     return reporting_failure([&] { enter(self); }) ? 0 : 1;
   }

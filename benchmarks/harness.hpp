@@ -163,8 +163,10 @@ struct Json {
 /// Writes one line for tools/bench.py.
 inline void say(const Json::Object& message) { std::cout << Json(message).text << std::endl; }
 
-/// Names the card and the release, or exits with status 77 where there is no GPU.
-inline Json::Object machine() {
+/// Comes before any use of CUDA. Names the card and the release, or exits with status 77 where
+/// there is no GPU.
+inline Json::Object begin_run() {
+  setenv("CUDA_CACHE_DISABLE", "1", 1);  // Or NVRTC would find the kernels of an earlier run.
   if (c10::cuda::device_count() == 0) {
     std::cerr << "skipped: this benchmark needs a CUDA device\n";
     std::exit(77);

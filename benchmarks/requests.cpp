@@ -285,7 +285,6 @@ void traffic(bench::Suite& suite) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  setenv("CUDA_CACHE_DISABLE", "1", 1);  // Or NVRTC would find the kernels of an earlier run.
   bench::Suite suite{argc, argv};
   const c10::InferenceMode inference;
   if (!bench::reporting_failure(first_capture)) return 1;

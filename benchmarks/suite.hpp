@@ -23,7 +23,7 @@ inline Target at_most(double bound) { return {bound, "<="}; }
 class Suite {
  public:
   Suite(int argc, char** argv) : only_(argc > 1 ? argv[1] : "") {
-    say(machine());
+    say(begin_run());
     at::manual_seed(0);
   }
 
