@@ -26,8 +26,8 @@ Measurements = dict[str, dict[str, Message]]
 INFERENCE = "Inference latency, us"
 WITH_FAST = "With fast numerics and frozen weights, us"
 MEBIBYTE = 1 << 20
-# A second stream adds a third to a node's time. Undisturbed processes differ by up to a fifth.
-DISTURBED = 1.25
+# A second stream adds a third to a node's time.
+DISTURBED = 1.15
 
 
 def ratio(a: float | None, b: float | None) -> float | None:
