@@ -1,4 +1,4 @@
-unit_sources += files('compile_test.cpp', 'launch_test.cpp')
+unit_sources += files('compile_test.cpp', 'launch_test.cpp', 'snippet_test.cpp')
 
 if has_cuda
   # Both use one folder, so the second has nothing left to build.
