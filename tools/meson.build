@@ -46,3 +46,5 @@ if get_option('separate_compilation').allowed()
     dependencies: plain_program_dep,
   )
 endif
+
+subdir('bridge')

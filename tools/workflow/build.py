@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import bridge
 import probe
 import run_tests
 
@@ -90,6 +91,11 @@ class Build:
     def has_gpu(self) -> bool:
         return self.has_cuda and bool(probe.gpu_architectures())
 
+    def bridge_targets(self) -> list[str]:
+        """The Python bridge, unless there is no GPU, it cannot be built, or PYTHONPATH has it."""
+        declared = any(target["name"] == bridge.MODULE for target in self.introspect("targets"))
+        return [bridge.TARGET] if declared and self.has_gpu() and not bridge.find() else []
+
     def unit_test(self, options: argparse.Namespace, use_gpu: bool = True) -> int:
         """Builds and runs only the doctest program."""
         self.compile(["tests/unit_tests"], options.jobs)
@@ -101,8 +107,12 @@ class Build:
         """Builds and runs the tests. What fails to build is a failure, and the rest still runs."""
         outcomes = []
         stale: set[Path] = set()
+        targets = ["all", "meson-test-prereq", *programs]
+        with_bridge = (test for test in self.introspect("tests") if "bridge" in suites_of(test))
+        if any(run_tests.selected(test["name"], options) for test in with_bridge):
+            targets += self.bridge_targets()
         try:
-            self.compile(["all", "meson-test-prereq", *programs], options.jobs)
+            self.compile(targets, options.jobs)
         except StepError as error:
             outcomes.append(run_tests.Outcome("failed", "the build", details=str(error)))
             stale = self.unbuilt_programs()
@@ -112,7 +122,7 @@ class Build:
         together: list[run_tests.Job] = []
         alone: list[run_tests.Job] = []
         for test in self.introspect("tests"):
-            suites = {suite.partition(":")[2] for suite in test["suite"]}
+            suites = suites_of(test)
             if stale.intersection(self.directory / word for word in test["cmd"]):
                 outcomes.append(run_tests.Outcome("failed", test["name"], details="not built"))
             elif "doctest" in suites:
@@ -136,6 +146,10 @@ class Build:
         for single in alone:
             outcomes += run_tests.run_jobs([single], options, has_gpu)
         return run_tests.summarize(outcomes)
+
+
+def suites_of(test: Mapping[str, Any]) -> set[str]:
+    return {suite.partition(":")[2] for suite in test["suite"]}
 
 
 def programs(folder: str) -> list[str]:

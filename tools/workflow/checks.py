@@ -65,10 +65,21 @@ def parse(parts: Mapping[str, Sequence[Word]], arguments: Sequence[str]) -> None
 
 
 def cxx23(_: argparse.Namespace) -> None:
-    """Compile headers, examples and benchmarks as C++23, with warnings as errors."""
+    """Compile headers, examples, benchmarks and the bridge as C++23, with warnings as errors."""
     parts = units("cxx23")
     del parts["tests"]  # The `newest` stage builds and runs them as C++23.
-    parse(parts, flags(setup.libtorch().findings, "c++23"))
+    libtorch = setup.libtorch()
+    parse(parts, [*flags(libtorch.findings, "c++23"), *with_bridge(libtorch)])
+
+
+def with_bridge(libtorch: setup.Libtorch) -> list[str]:
+    """The arguments that add the Python bridge to a translation unit, if its headers are there."""
+    code = "import sysconfig; print(sysconfig.get_path('include'))"
+    python_headers = Path(run(libtorch.python, "-c", code, quiet=True).strip())
+    needed = [python_headers / "Python.h", Path(libtorch.findings.root, "lib/libtorch_python.so")]
+    if not all(path.exists() for path in needed):
+        return []
+    return [f"-isystem{python_headers}", f"-include{ROOT / 'tools/bridge/bridge.cpp'}"]
 
 
 def without_cuda_headers(cxx: Sequence[str]) -> list[str]:
