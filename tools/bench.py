@@ -12,13 +12,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Sequence
 from pathlib import Path
 
+import bridge
 from benchmark import catalog, contest, suites
-from benchmark.catalog import CALLABLES, EAGER, INDUCTORS, Workload
+from benchmark.catalog import AUTOTUNED, CALLABLES, EAGER, INDUCTORS, REAL_SIZES, Workload
+from benchmark.real_sizes import schedule
 from benchmark.results import Results
 from probe import gpu_architectures
 from run_tests import CORES
@@ -27,7 +27,10 @@ TOOLS = Path(__file__).resolve().parent
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    """`selection` holds what is to run, and `contenders` who is to be timed."""
+    """`selection` holds what is to run, and `contenders` who is to be timed.
+
+    `needs_bridge` says whether reprise is to be called from Python.
+    """
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     parser.add_argument(
         "--only",
@@ -42,12 +45,25 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         "--inductor",
         "--torch-compile",
         action="store_true",
-        help="also time Inductor on inference, networks and training; it takes minutes to set up",
+        help=f"also time Inductor on inference, networks, training and {REAL_SIZES};"
+        " it takes minutes to set up",
     )
     column.add_argument(
         "--inductor-only",
         action="store_true",
         help="time Inductor alone, and keep the other columns from the last run",
+    )
+    parser.add_argument(
+        "--tuned",
+        action="store_true",
+        help=f"on {REAL_SIZES}, also time Inductor with max-autotune; the faster mode counts",
+    )
+    parser.add_argument(
+        "--deadline",
+        type=float,
+        default=480,
+        metavar="SECONDS",
+        help=f"the time for {REAL_SIZES}, half of it to load and compile; default: %(default)s",
     )
     parser.add_argument(
         "--profile", action="store_true", help="also print the kernel time by kind of kernel"
@@ -65,11 +81,14 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     if args.inductor_only:
         args.contenders = set(INDUCTORS)
         workloads = [each for each in args.selection.workloads if INDUCTORS[0] in each.contenders]
-        if not workloads:
-            parser.error("Inductor runs only the workloads of inference, networks and training")
-        args.selection = catalog.Selection(workloads, [], False)
+        if not workloads and not args.selection.real_sizes:
+            parser.error(f"Inductor runs only inference, networks, training and {REAL_SIZES}")
+        args.selection = catalog.Selection(workloads, [], False, args.selection.real_sizes)
     elif not args.inductor:
+        if args.tuned:
+            parser.error("--tuned needs --inductor or --inductor-only")
         args.contenders -= set(INDUCTORS)
+    args.needs_bridge = bool(args.selection.real_sizes) and not args.inductor_only
     return args
 
 
@@ -108,17 +127,6 @@ def start_inductors(
     }
 
 
-def wait_for(inductors: Mapping[str, contest.Process]) -> None:
-    print(f"Waiting for {len(inductors)} Inductor processes to compile", flush=True)
-    start = time.monotonic()
-    pool = ThreadPoolExecutor(len(inductors))
-    waits = {pool.submit(process.wait_until_loaded): name for name, process in inductors.items()}
-    pool.shutdown(wait=False)
-    for done in as_completed(waits):
-        outcome = done.exception() or "ready"  # A failure shows again in its contest.
-        print(f"{time.monotonic() - start:5.0f} s  {waits[done]}: {outcome}", flush=True)
-
-
 def last_commands(workload: Workload, profile: bool, contender: str) -> list[str]:
     commands = [] if workload.program == "serving" else ["probe"]  # A server has many streams.
     if profile and contender != EAGER:  # Its kernels are those of the hand-written graph.
@@ -132,10 +140,9 @@ def run_contests(args: argparse.Namespace, results: Results) -> None:
         inductors = start_inductors(args, stack)
         if traced := [each.name for each in workloads if each.traced]:
             export_models(build / "models", traced)
-        if inductors:
-            wait_for(
-                {f"{each.key}: {name}": process for (each, name), process in inductors.items()}
-            )
+        contest.wait_for(
+            {f"{each.key}: {name}": process for (each, name), process in inductors.items()}
+        )
 
         for workload in workloads:
             print(f"Timing {workload.key}", flush=True)
@@ -148,6 +155,22 @@ def run_contests(args: argparse.Namespace, results: Results) -> None:
                 }
                 afterwards = functools.partial(last_commands, workload, args.profile)
                 results.add_contest(workload, *contest.compete(processes, timed, afterwards))
+
+
+def run_real_sizes(args: argparse.Namespace, results: Results) -> None:
+    contenders = args.contenders if args.tuned else args.contenders - {AUTOTUNED}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def start(workload: Workload, contender: str) -> contest.Process:
+            if contender in INDUCTORS:
+                module, last = "real_sizes.compiled", contender
+            else:
+                module, last = "real_sizes.graphs", str(args.build_dir)
+            # There are more processes than cores, and idle OpenMP threads spin.
+            return start_python(module, workload.name, folder, last, OMP_NUM_THREADS="1")
+
+        workloads = args.selection.real_sizes
+        schedule.run(workloads, contenders, start, results, args.deadline, args.profile)
 
 
 def export_models(folder: Path, names: Sequence[str]) -> None:
@@ -174,8 +197,13 @@ def main() -> int:
             if part == "kernels_cupy":
                 command = [sys.executable, suites.ROOT / "benchmarks/kernels_cupy.py"]
             results.add_suite(part, suites.run(command + [workload] * bool(workload)))
+        if args.needs_bridge and not bridge.find(args.build_dir):
+            results.skipped.append(f"{REAL_SIZES}, for want of the module {bridge.MODULE}")
+        else:
+            run_real_sizes(args, results)
     else:
-        parts = [each.part for each in selection.workloads] + [p for p, _ in selection.suites]
+        parts = [each.part for each in selection.workloads + selection.real_sizes]
+        parts += [part for part, _ in selection.suites]
         results.skipped += [f"{part}, for want of a GPU" for part in dict.fromkeys(parts)]
     if selection.compile_time:
         print("Running compile_time", flush=True)

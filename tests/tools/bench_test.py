@@ -1,6 +1,7 @@
 """The benchmark's driver. Its contenders here are scripts that answer with fixed figures."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import sys
@@ -23,6 +24,7 @@ from benchmark.catalog import (
     PREFETCH,
     REPRISE,
 )
+from benchmark.real_sizes import schedule
 from benchmark.results import Results
 
 CONTENDER = """
@@ -43,6 +45,28 @@ for command in map(str.strip, sys.stdin):
     print(json.dumps(answers[command]), flush=True)
 if quirk == "objects at the end":
     print(json.dumps({"failure": "it left its graph"}))
+"""
+
+REAL_SIZE_PROCESS = """
+import json, sys, time
+workload, log, quirks = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+figures = {"inductor": 300, "inductor max-autotune": 240, "hand-written": 400, "reprise": 200}
+if quirks.get(workload + " load") == "hangs":
+    time.sleep(60)
+print("{}", flush=True)
+for line in map(str.strip, sys.stdin):
+    with open(log, "a") as file:
+        print(workload, line, file=file)
+    command, _, name = line.partition(" ")
+    quirk = quirks.get(workload + " " + line, {})
+    if quirk == "hangs":
+        time.sleep(60)
+    answers = {
+        "prepare": {"card": "A", "libtorch": "2", "distance": 0.0},
+        "time": {"samples": [figures.get(name, 100)]},
+        "profile": {"kernels": [{"name": "gemm", "launches": 1, "us": 5.0}]},
+    }
+    print(json.dumps(answers[command] | quirk), flush=True)
 """
 
 DECODE = catalog.select(["decode"]).workloads[0]
@@ -242,6 +266,96 @@ class Tables(InFolder):
         outcome = suites.run([sys.executable, "-c", f"print({line!r}); exit(3)"])
         self.assertIn("x <= 1: MISSED", str(outcome.tables[0]))
         self.assertEqual(outcome.failures, ["exit status 3"])
+
+
+class RealSizes(InFolder):
+    def measure(self, *workloads, quirks=None, seconds=60, tuned=False, profile=False):
+        """`quirks` gives, for a workload and a command, "hangs" or additions to the answer."""
+        self.started = []
+
+        def start(workload, contender):
+            self.started.append(contender)
+            arguments = [workload.name, self.folder / "log", json.dumps(quirks or {})]
+            return contest.Process([sys.executable, "-c", REAL_SIZE_PROCESS, *arguments])
+
+        results = Results(self.folder / "bench.json")
+        contenders = {INDUCTOR, HAND, REPRISE, FAST} | ({AUTOTUNED} if tuned else set())
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            schedule.run(workloads, contenders, start, results, seconds, profile)
+        self.output = output.getvalue()
+        return results
+
+    def setUp(self):
+        super().setUp()
+        self.first, self.second = catalog.select(["decode_135m", "decode_1b"]).real_sizes
+
+    def commands(self):
+        return (self.folder / "log").read_text().splitlines()
+
+    def test_the_part_and_each_name_select_workloads_that_need_the_bridge_and_no_program(self):
+        self.assertEqual(len(catalog.select(["real-sizes"]).real_sizes), 15)
+        for each in catalog.REAL_SIZE_WORKLOADS:
+            args = bench.parse(["--only", each.name])
+            self.assertEqual((args.selection.real_sizes, args.selection.programs), ([each], []))
+            self.assertTrue(args.needs_bridge)
+        self.assertFalse(bench.parse(["--only", "decode"]).needs_bridge)
+        self.assertFalse(bench.parse(["--only", "real-sizes", "--inductor-only"]).needs_bridge)
+
+    def test_ratios_are_over_the_faster_inductor_and_stand_beside_their_targets(self):
+        results = self.measure(self.first, tuned=True)
+        self.assertEqual(self.started, [INDUCTOR, AUTOTUNED, HAND])
+        (row,) = results.tables[-1].rows
+        self.assertEqual(row.figures, [400, 240, 200, 100, 1.2, 2.4])
+        self.assertIn("over Inductor >= 1.2: met; fast over Inductor >= 2.4: met", str(results))
+
+    def test_the_hand_written_graph_is_timed_before_reprise_captures_and_profiles_come_last(self):
+        self.measure(self.first, profile=True)
+        order = [INDUCTOR, HAND, REPRISE, FAST]
+        expected = [f"{command} {name}" for name in order for command in ("prepare", "time")]
+        expected += [f"profile {name}" for name in order]
+        self.assertEqual(self.commands(), [f"decode_135m {line}" for line in expected])
+
+    def test_the_mean_is_geometric_and_has_targets_only_with_every_workload(self):
+        slow = {"decode_1b time reprise": {"samples": [800]}}
+        mean = self.measure(self.first, self.second, quirks=slow).tables[-1].rows[-1]
+        self.assertAlmostEqual(mean.figures[4], (1.5 * 0.375) ** 0.5)
+        self.assertEqual(mean.targets, [])
+        facts = {INDUCTOR: {"figure": 120}, REPRISE: {"figure": 100}, FAST: {"figure": 100}}
+        every = [report.Result(each, facts, facts) for each in catalog.REAL_SIZE_WORKLOADS]
+        table = report.real_sizes(every)
+        verdicts = [(True, "over Inductor >= 1"), (False, "fast over Inductor >= 1.35")]
+        self.assertEqual(list(table.verdicts(table.rows[-1])), verdicts)
+
+    def test_a_wrong_result_is_never_timed_and_only_fast_numerics_may_stray_by_a_twentieth(self):
+        quirks = {f"decode_135m prepare {name}": {"distance": 0.05} for name in (REPRISE, FAST)}
+        quirks["decode_135m prepare inductor"] = {"distance": float("nan")}
+        results = self.measure(self.first, quirks=quirks)
+        self.assertEqual(results.tables[-1].rows[0].figures[:4], [400, None, None, 100])
+        self.assertIn("reprise: its result is off by 0.05", results.failures[1])
+        self.assertNotIn("decode_135m time reprise", self.commands())
+
+    def test_the_notes_of_a_report_are_printed_and_saved(self):
+        self.measure(self.first, quirks={"decode_135m prepare reprise fast": {"notes": ["why"]}})
+        self.assertIn("reprise fast: 100 us, off by 0e+00\n    note: why\n", self.output)
+        saved = json.loads((self.folder / "bench.json").read_text())["measurements"]
+        self.assertEqual(saved["real-sizes:decode_135m"][FAST]["notes"], ["why"])
+
+    def test_a_workload_that_does_not_load_in_time_leaves_the_other_half_to_the_rest(self):
+        quirks = {"decode_135m load": "hangs"}
+        results = self.measure(self.first, self.second, quirks=quirks, seconds=4)
+        self.assertEqual([row.figures[2] for row in results.tables[-1].rows], [None, 200])
+        self.assertIn("did not answer in time", results.failures[0])
+
+    def test_the_deadline_keeps_the_figures_that_came_before_it(self):
+        quirks = {"decode_135m prepare reprise fast": "hangs"}
+        results = self.measure(self.first, self.second, quirks=quirks, seconds=3)
+        self.assertEqual(results.tables[-1].rows[0].figures[:4], [400, 300, 200, None])
+        self.assertIn("decode_1b: reprise fast: the deadline passed", results.failures[-1])
+
+    def test_a_workload_without_its_package_is_skipped(self):
+        results = self.measure(dataclasses.replace(self.first, package="no_such_package"))
+        self.assertEqual(results.skipped, ["real-sizes:decode_135m, for want of no_such_package"])
+        self.assertEqual((self.started, results.failures), ([], []))
 
 
 class Profiles(unittest.TestCase):

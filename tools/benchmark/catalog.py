@@ -1,4 +1,4 @@
-"""Every workload whose contenders run in processes of their own, with its targets."""
+"""Every workload whose contenders run in separate processes, with its targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,18 @@ SUITES = (
 )
 # Each times the steps of a training loop as they follow each other.
 LOOPS = ("gan", "upload", "block")
-PARTS = ("inference", "networks", "training", *LOOPS, "serving", *SUITES, "compile_time")
+# Its workloads are in Python, and reach reprise through the bridge.
+REAL_SIZES = "real-sizes"
+PARTS = (
+    "inference",
+    "networks",
+    "training",
+    *LOOPS,
+    "serving",
+    *SUITES,
+    REAL_SIZES,
+    "compile_time",
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Workload:
     """Of fast numerics and frozen weights, over Inductor."""
     downloads: bool = False
     """It needs the network, so only its own name selects it."""
+    package: str = ""
+    """A Python package without which it is skipped."""
 
     @property
     def key(self) -> str:
@@ -54,6 +67,35 @@ class Workload:
             return "inference"
         return "calls" if self.part == "overhead" else self.part
 
+
+def real_size(name: str, package: str, target: float, fast_target: float) -> Workload:
+    """Both targets are over Inductor."""
+    contenders = (*INDUCTORS, HAND, REPRISE, FAST)
+    return Workload(
+        REAL_SIZES, name, name, target, contenders, fast_target=fast_target, package=package
+    )
+
+
+REAL_SIZE_WORKLOADS = (
+    real_size("decode_135m", "", 1.2, 2.4),
+    real_size("decode_1b", "", 1.4, 1.9),
+    real_size("decode_1b_16", "", 1.05, 1.3),
+    real_size("prefill_qwen", "transformers", 0.95, 1.2),
+    real_size("bert_1", "transformers", 1.0, 1.4),
+    real_size("bert_16", "transformers", 0.95, 1.1),
+    real_size("whisper", "transformers", 0.95, 1.2),
+    real_size("vit_8", "timm", 0.95, 1.1),
+    real_size("swin_1", "timm", 1.0, 1.4),
+    real_size("resnet_1", "timm", 1.15, 1.5),
+    real_size("resnet_32", "timm", 1.1, 1.3),
+    real_size("unet", "diffusers", 0.85, 1.3),
+    real_size("gat", "torch_geometric", 1.0, 1.5),
+    real_size("train_resnet", "timm", 1.05, 1.3),
+    real_size("train_gpt", "transformers", 0.9, 1.2),
+)
+# For the geometric mean of all of those.
+MEAN_TARGET = 1.0
+MEAN_FAST_TARGET = 1.35
 
 WORKLOADS = (
     Workload("inference", "ensemble", "Ensemble forces", 5, (*WITH_INDUCTOR, BMM), fast_target=5),
@@ -108,15 +150,18 @@ WORKLOADS = (
         for name, target, who in (("host", 3, USUAL), ("back_to_back", 1.3, (HAND, BARE, REPRISE)))
         for n in (1, 4, 16)
     ),
+    *REAL_SIZE_WORKLOADS,
 )
 
 
 @dataclass(frozen=True)
 class Selection:
     workloads: list[Workload]
+    """Those that have a program in benchmarks/."""
     suites: list[tuple[str, str]]
     """Programs, each with the workload to run, or "" for all."""
     compile_time: bool
+    real_sizes: list[Workload]
 
     @property
     def programs(self) -> list[str]:
@@ -138,5 +183,6 @@ def select(names: Sequence[str]) -> Selection:
         elif not found and name != "compile_time":
             known = [each.key for each in WORKLOADS if each.part == part] or PARTS
             raise ValueError(f"there is no benchmark {name}; choose from {', '.join(known)}")
-    workloads = [each for each in WORKLOADS if each in chosen]
-    return Selection(workloads, suites, "compile_time" in (names or PARTS))
+    workloads = [each for each in WORKLOADS if each in chosen and each.part != REAL_SIZES]
+    real_sizes = [each for each in REAL_SIZE_WORKLOADS if each in chosen]
+    return Selection(workloads, suites, "compile_time" in (names or PARTS), real_sizes)

@@ -98,6 +98,10 @@ def fingerprint(tensors: Sequence[Tensor]) -> list[list[float]]:
     return [each.flatten()[:: each.numel() // 256 | 1].double().tolist() for each in tensors]
 
 
+def machine() -> Message:
+    return {"card": torch.cuda.get_device_name(), "libtorch": torch.__version__.split("+")[0]}
+
+
 def say(message: Message, to: TextIO = sys.stdout) -> None:
     print(json.dumps(message), file=to, flush=True)
 
@@ -110,8 +114,7 @@ def compete(
     **facts: float,
 ) -> None:
     """Reports the facts and `results`, and then obeys until its input ends."""
-    machine = {"card": torch.cuda.get_device_name(), "libtorch": torch.__version__.split("+")[0]}
-    say({**machine, **facts, "fingerprint": fingerprint(results)}, to)
+    say({**machine(), **facts, "fingerprint": fingerprint(results)}, to)
     commands: dict[str, Callable[[], Message]] = {
         "time": lambda: {"samples": turn(call, calls=calls)},
         "probe": lambda: {"node_us": node_time()},

@@ -16,7 +16,10 @@ import math
 import statistics
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,10 @@ class ContenderError(Exception):
 
 
 class Process:
-    """A contender. Used as a context manager, it does not outlive the block."""
+    """A contender. Used as a context manager, it does not outlive the block.
+
+    A deadline is a value of time.monotonic(). A process that has not answered by then is killed.
+    """
 
     def __init__(self, command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> None:
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
@@ -42,6 +48,7 @@ class Process:
             command, stdin=pipe, stdout=pipe, stderr=self.log, env=env, text=True
         )
         self.loaded = False
+        self.overdue = False
 
     def __enter__(self) -> "Process":
         return self
@@ -50,23 +57,37 @@ class Process:
         with contextlib.suppress(BrokenPipeError), self.log, self.child:
             self.child.kill()
 
-    def wait_until_loaded(self) -> None:
+    def wait_until_loaded(self, deadline: float | None = None) -> None:
         if not self.loaded:
-            self.receive()
+            self.receive(deadline)
             self.loaded = True
 
-    def ask(self, command: str) -> Message:
+    def ask(self, command: str, deadline: float | None = None) -> Message:
         assert self.child.stdin
         with contextlib.suppress(BrokenPipeError):  # `receive` finds the reason.
             print(command, file=self.child.stdin, flush=True)
-        return self.receive()
+        return self.receive(deadline)
 
-    def receive(self) -> Message:
+    def receive(self, deadline: float | None) -> Message:
         assert self.child.stdout
-        for line in self.child.stdout:
-            if line.startswith("{"):  # Libraries print here too.
-                return accepted(line)
-        raise self.ending(self.child.wait())
+        with contextlib.nullcontext() if deadline is None else self.killed_at(deadline):
+            for line in self.child.stdout:
+                if line.startswith("{"):  # Libraries print here too.
+                    return accepted(line)
+            raise self.ending(self.child.wait())
+
+    @contextlib.contextmanager
+    def killed_at(self, deadline: float) -> Iterator[None]:
+        def kill() -> None:
+            self.overdue = True
+            self.child.kill()
+
+        timer = threading.Timer(deadline - time.monotonic(), kill)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def finish(self) -> None:
         """Ends the process, which may have a last check to make."""
@@ -79,7 +100,25 @@ class Process:
 
     def ending(self, status: int) -> ContenderError:
         self.log.seek(0)
-        return ContenderError(f"exit status {status}\n{self.log.read()[-2000:]}".strip())
+        cause = "its process did not answer in time" if self.overdue else f"exit status {status}"
+        return ContenderError(f"{cause}\n{self.log.read()[-2000:]}".strip())
+
+
+def wait_for(processes: Mapping[str, Process], deadline: float | None = None) -> None:
+    """Waits until each has loaded its workload or has failed, and says when that happens."""
+    if not processes:
+        return
+    print(f"Waiting for {len(processes)} processes to load and compile", flush=True)
+    start = time.monotonic()
+    pool = ThreadPoolExecutor(len(processes))
+    waits = {
+        pool.submit(process.wait_until_loaded, deadline): name
+        for name, process in processes.items()
+    }
+    pool.shutdown(wait=False)
+    for done in as_completed(waits):
+        outcome = done.exception() or "ready"  # A failure shows again in its contest.
+        print(f"{time.monotonic() - start:5.0f} s  {waits[done]}: {outcome}", flush=True)
 
 
 def accepted(line: str) -> Message:

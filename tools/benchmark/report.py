@@ -1,6 +1,7 @@
 """From what the contenders measured to tables."""
 
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,12 @@ from .catalog import (
     FAST,
     HAND,
     INDUCTORS,
+    MEAN_FAST_TARGET,
+    MEAN_TARGET,
     ON_DEVICE,
     PREFETCH,
+    REAL_SIZE_WORKLOADS,
+    REAL_SIZES,
     REPRISE,
     Workload,
 )
@@ -119,6 +124,29 @@ def with_fast(results: Sequence[Result]) -> Table:
     return table
 
 
+def real_sizes(results: Sequence[Result]) -> Table:
+    """A mean has a target only if every workload is in it."""
+    columns = [HAND, "Inductor", REPRISE, FAST, "over Inductor", "fast over Inductor"]
+    table = Table("Models at real sizes, us", columns)
+    for each in results:
+        names = [HAND, each.inductor, REPRISE, FAST]
+        gains = [ratio(each.get(each.inductor), each.get(name)) for name in (REPRISE, FAST)]
+        fast_target = Target(5, ">=", each.workload.fast_target)
+        table.rows.append(each.row(names, gains, each.target(4), fast_target))
+
+    means: list[float | None] = [None] * len(columns)
+    targets = []
+    for target in (Target(4, ">=", MEAN_TARGET), Target(5, ">=", MEAN_FAST_TARGET)):
+        known = [gain for row in table.rows if (gain := row.figures[target.column]) is not None]
+        if len(known) > 1:
+            means[target.column] = statistics.geometric_mean(known)
+        if len(known) == len(REAL_SIZE_WORKLOADS):
+            targets.append(target)
+    if any(means):
+        table.rows.append(Row("Geometric mean", means, targets))
+    return table
+
+
 def fast_costs(results: Sequence[Result]) -> Table:
     columns = ["nodes", "seconds", "frozen, MiB", "more above hand-written, MiB"]
     table = Table("Capture with fast numerics and frozen weights", columns)
@@ -199,6 +227,7 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
         against_hand("Latency of one bucket, us", of("serving:buckets")),
         against_hand("Host time per call, us", of("overhead:host")),
         back_to_back(of("overhead:back_to_back")),
+        real_sizes(of(REAL_SIZES)),
     ]
     return [table for table in tables if table.rows]
 

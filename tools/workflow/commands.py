@@ -44,13 +44,16 @@ def test(options: argparse.Namespace) -> int:
 
 def bench(options: argparse.Namespace) -> int:
     """Build the chosen benchmarks with optimization, and hand the arguments to tools/bench.py."""
-    chosen = benchmarks.parse(options.rest).selection.programs
+    chosen = benchmarks.parse(options.rest)
     libtorch = setup.libtorch()
     target = build.Build("bench", libtorch, build.OPTIMIZED)
     if not target.has_cuda:
         raise StepError("The benchmarks need a CUDA libtorch and CUDA's headers.")
-    if chosen:
-        target.compile([f"benchmarks/{name}" for name in chosen])
+    targets = [f"benchmarks/{name}" for name in chosen.selection.programs]
+    if chosen.needs_bridge:
+        targets += target.bridge_targets()
+    if targets:
+        target.compile(targets)
     script = [str(libtorch.python), str(ROOT / "tools/bench.py")]
     return subprocess.call([*script, "--build-dir", str(target.directory), *options.rest])
 
