@@ -7,6 +7,7 @@
 
 #include "reprise/cache/tape.hpp"
 #include "reprise/cache/weights.hpp"
+#include "support/checkpoint.hpp"
 #include "support/test.hpp"
 
 namespace autograd_test {
@@ -22,7 +23,7 @@ struct Traced {
   template <class F>
   Traced(F function, Tensor input, ResultSet seeded = 0)
       : example(std::move(input)), body(make_body<Tensor>(std::move(function))) {
-    TracedBody traced{*body, seeded};
+    TracedBody traced{*body, seeded, reprise::detail::SeedLayouts{}};
     const Flat in = flat_of(example);
     const Signature signature = signature_of("input", in, body->input_paths, at::kCPU);
     const reprise::CaptureOptions options;
@@ -36,15 +37,17 @@ struct Traced {
   }
 
   /// The body without grad mode does what a graph of inference would.
-  Tensor call(const Tensor& x) const {
+  Tensors results(const Tensor& x) const {
     const Taping taping{shared, lineage, flat_of(x), nullptr, nullptr};
-    const Bundled out = [&] {
+    Bundled out = [&] {
       const at::NoGradGuard no_grad;
       return body->run({x}, {});
     }();
-    taping.attach(out);
-    return out.tensors[0];
+    taping.attach(flat_of(x), out);
+    return out.tensors;
   }
+
+  Tensor call(const Tensor& x) const { return results(x)[0]; }
 
   Tensor example;
   std::shared_ptr<Body> body;
@@ -60,7 +63,8 @@ TEST_CASE("the backward pass of seeded results is appended and leaves grad alone
   const Traced traced{
       [&](const Tensor& x) { return std::vector{x * first, x * second, x.detach()}; }, leaf(5),
       0b001};
-  CHECK(traced.lineage->tracked == std::vector{true, true, false});
+  CHECK(std::ranges::equal(traced.lineage->results, std::vector{true, true, false}, {},
+                           &Lineage::Result::tracked));
   REQUIRE_EQ(traced.lineage->sources.size(), 3);
   REQUIRE_EQ(traced.outputs.size(), 5);
   CHECK(test::close(traced.outputs[3] / 2, traced.outputs[4] / 5));
@@ -82,6 +86,53 @@ TEST_CASE("a saved call is repeated with its own state and has no second effect"
     return at::cat({slope.detach(), x.grad(), weight.grad(), state});
   };
   CHECK(test::close(train(true), train(false)));
+}
+
+TEST_CASE("a result from which another is computed gets that one's gradient too") {
+  const auto body = [](const Tensor& x) {
+    const Tensor h = x * 2;
+    const Tensor g = h.square();
+    return std::vector{(g * 3) + h, g, h, h};
+  };
+  const Traced traced{body, leaf(1)};
+  const auto observe = [](const auto& block, bool looks) {
+    const Tensor x = leaf(1.5);
+    const auto y = block(x);
+    const Tensor loss = (y[0] + y[1] + y[3]).sum();
+    if (!looks) return torch::autograd::grad({loss}, {x})[0];
+    const Tensor asked = torch::autograd::grad({loss}, {y[2]}, {}, true)[0];
+    y[2].retain_grad();
+    y[1].register_hook([](const Tensor& gradient) { return gradient * 10; });
+    loss.backward();
+    return at::cat({asked, y[2].grad(), x.grad()});
+  };
+  for (const bool looks : {false, true}) {
+    CHECK(same(observe([&](const Tensor& x) { return traced.results(x); }, looks),
+               observe(body, looks)));
+    CHECK_EQ(traced.shared->observed, looks);
+  }
+}
+
+TEST_CASE("an input that the body writes gets the history of that write") {
+  const Tensor weight = leaf(3);
+  const auto body = [&](const Tensor& x) { return x.mul_(weight).relu_() * 3; };
+  const Traced traced{body, leaf(1) * 1};
+  const auto gradients = [&](const auto& block) {
+    const Tensor x = at::tensor({1.0F, -2.0F, 3.0F, 4.0F}).requires_grad_();
+    const Tensor whole = x * 2;
+    const Tensor loss = block(whole.slice(0, 0, 2)).sum();
+    return at::cat(torch::autograd::grad({loss + whole.square().sum()}, {x, weight}));
+  };
+  CHECK(same(gradients([&](const Tensor& x) { return traced.call(x); }), gradients(body)));
+}
+
+TEST_CASE("the made-up gradients of a re-entrant backward pass reach no weight") {
+  const Tensor weight = leaf(2);
+  const Traced traced{[&](const Tensor& x) { return test::checkpointed(x, weight); }, leaf(5), 0b1};
+  CHECK_FALSE(weight.grad().defined());
+  REQUIRE_EQ(traced.lineage->accumulations.size(), 1);
+  REQUIRE_EQ(traced.outputs.size(), 3);
+  CHECK(test::close(traced.outputs[1] / 2, traced.outputs[2] / 5));
 }
 
 TEST_CASE("a call that cannot be repeated throws in backward") {

@@ -68,6 +68,28 @@ TEST_CASE("padding that enters a result is found even from an example of zeros")
   CHECK_ERROR(padded([](const Tensor& x) { return x.flip(0); }, rows()), replay_mismatch);
 }
 
+TEST_CASE("padding that is neutral only for the values of the example is found") {
+  const auto highest = [](const Tensor& x) { return x.amax(0); };
+  const auto lowest = [](const Tensor& x) { return x.amin(0); };
+  CHECK_ERROR(padded(highest, rows()), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded(highest, at::ones({3, 2})), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded(highest, rows().to(at::kLong)), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded(highest, rows(), -100), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded(lowest, -rows()), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded(lowest, rows(), 100), replay_mismatch, "another sign or size");
+  CHECK_ERROR(padded([](const Tensor& x) { return x.softmax(0); }, rows() + 50), replay_mismatch);
+  CHECK(padded(highest, rows(), -INFINITY));
+}
+
+TEST_CASE("masks and values outside the domain of a body are not held against its padding") {
+  CHECK(padded([](const Tensor& x) { return x.log().sum(0); }, rows(), 1));
+  const auto attend = [](const std::tuple<Tensor, Tensor>& in) {
+    const auto& [x, mask] = in;
+    return (x + ((1 - mask) * -1e4)).softmax(0);
+  };
+  CHECK(checked(attend, std::tuple{rows(), at::ones({3, 2})}, Buckets{.dim = 0, .sizes = {8}}));
+}
+
 TEST_CASE("padding that enters only the state is found and the state is left as it was") {
   const Tensor seen = at::zeros({});
   CHECK_ERROR(padded([&](const Tensor& x) { return seen.add_((x + 1).sum()), x * 2; }, rows()),

@@ -31,9 +31,10 @@ CacheKey key_of(const In& in, const reprise::BucketList& buckets = {}) {
   return key;
 }
 
-TEST_CASE("shape and dtype and structure select a graph but values and strides do not") {
+TEST_CASE("shape and dtype and structure and layout select a graph but values do not") {
   const Tensor x = at::ones({2, 3});
-  CHECK(key_of(x) == key_of(at::zeros({3, 2}).t()));
+  CHECK(key_of(x) == key_of(at::zeros({2, 3})));
+  CHECK(key_of(x) != key_of(at::zeros({3, 2}).t()));
   CHECK(key_of(reprise::Value{1}) == key_of(reprise::Value{2}));
   CHECK(key_of(x) != key_of(x.t()));
   CHECK(key_of(x) != key_of(x.to(at::kHalf)));

@@ -173,6 +173,8 @@ GPU_TEST(
 }
 
 GPU_TEST("the libraries' algorithms are as accurate as eager's") {
+  // cuBLASLt's ReLU turns NaN into zero, so it is tried and rejected.
+  const test::ExpectFailedChecks expected{"library's kernel for aten::mm, aten::clamp_min has NaN"};
   const Forced forced{Means::library};
   for (const auto dtype : {at::kFloat, at::kHalf}) {
     CHECK(fuses(check_uses(test::product_uses(), dtype), "aten::addmm", "cuBLASLt"));
@@ -181,6 +183,8 @@ GPU_TEST("the libraries' algorithms are as accurate as eager's") {
 }
 
 GPU_TEST("an activation joins a product of cuBLASLt's without losing a NaN") {
+  // cuBLASLt's GELU uses a rough tanh, which is not good enough for float32.
+  const test::ExpectFailedChecks expected{"library's kernel for aten::mm, aten::gelu had"};
   const Forced forced{Means::library};
   const Tensors inputs{at::randn({2, 96, 256}, gpu()), at::randn({128, 256}, gpu()) / 16,
                        at::randn({128}, gpu())};

@@ -197,6 +197,20 @@ GPU_TEST("a recheck follows another route, and still notices a change before the
   CHECK_ERROR(net(signs(1)), host_value_changes, "mul");
 }
 
+GPU_TEST("a first call that finds nothing does not stand in the way of later ones") {
+  const std::vector<std::function<Tensor(const Tensor&)>> bodies{
+      [](const Tensor& x) { return (x > 0).nonzero() + 1; },
+      [](const Tensor& x) { return x.masked_select(x > 0) * 2; },
+      [](const Tensor& x) { return x.index({x > 0}).sum(); },
+      [](const Tensor& x) { return std::get<0>(at::_unique(x.index({x > 0}))) + 1; },
+      [](const Tensor& x) { return x.index_select(0, at::where(x > 0)[0]); }};
+  for (const auto& body : bodies) {
+    const auto net = graphed<Tensor>(body);
+    check_like_twin(net, body, {signs(0), signs(0), signs(8), signs(3), signs(0)});
+    CHECK_GE(net.stats().replays, 2);
+  }
+}
+
 GPU_TEST("padded calls take each route") {
   const auto body = [](const Tensor& x) {
     return (x.sum() > 0).item<bool>() ? x * 2 : (x * 3).unsqueeze(1);
@@ -207,7 +221,8 @@ GPU_TEST("padded calls take each route") {
     check_like_twin(net, body,
                     {signs(7), signs(1), signs(1), signs(7).slice(0, 0, 5), signs(0).slice(0, 2),
                      signs(6), signs(2)});
-    CHECK_GE(net.stats().replays, 3);
+    INFO("recheck ", recheck, ", eager calls ", net.stats().eager_calls);
+    CHECK_GE(net.stats().replays, 4);
   }
 }
 

@@ -77,8 +77,9 @@ std::vector<Direction> directions_of(const Use& use) {
   return {Direction::forward, Direction::backward, Direction::through};
 }
 
-/// Empty if there is none. It allows for rounding, as some backward kernels add with atomics.
-std::string difference(const Tensors& actual, const Tensors& eager) {
+/// Empty if there is none. Every bit counts, unless eager calls do not repeat their own: then that
+/// `varies`.
+std::string difference(const Tensors& actual, const Tensors& eager, bool varies) {
   if (actual.size() != eager.size())
     return c10::str(actual.size(), " tensors instead of ", eager.size());
   for (std::size_t i = 0; i < eager.size(); ++i) {
@@ -94,7 +95,7 @@ std::string difference(const Tensors& actual, const Tensors& eager) {
     if (!e.is_floating_point() && !e.is_complex()) return c10::str("tensor ", i, " differs");
     const auto error = (a - e).abs().max().item<double>();
     const auto magnitude = e.abs().max().item<double>();
-    if (!(error <= 1e-4 * magnitude))
+    if (!(varies && error <= 1e-4 * magnitude))
       return c10::str("tensor ", i, " is off by ", error, " at a magnitude of ", magnitude);
   }
   return {};
@@ -103,19 +104,21 @@ std::string difference(const Tensors& actual, const Tensors& eager) {
 /// The first difference of `instance` from an eager twin, in four calls and in the state they
 /// leave.
 std::string unlike_twin(const everyday::Instance& instance, const Use& use, Direction direction,
-                        c10::Device device) {
+                        c10::Device device, const std::function<bool()>& varies) {
   const everyday::Instance twin = instance_of(use, direction, device);
   std::uint64_t call = 0;
   for (const Tensor& x : inputs_of(use, device)) {
     at::manual_seed(++call);
     const Tensors actual = instance.body(x);
     at::manual_seed(call);
-    if (const std::string found = difference(actual, twin.body(x)); !found.empty())
+    if (const std::string found = difference(actual, twin.body(x), varies()); !found.empty())
       return c10::str("in call ", call, ", ", found);
   }
-  if (const std::string found = difference(instance.parameters, twin.parameters); !found.empty())
+  if (const std::string found = difference(instance.parameters, twin.parameters, varies());
+      !found.empty())
     return "of the parameters, " + found;
-  if (const std::string found = difference(instance.buffers, twin.buffers); !found.empty())
+  if (const std::string found = difference(instance.buffers, twin.buffers, varies());
+      !found.empty())
     return "of the buffers, " + found;
   return {};
 }
@@ -143,7 +146,13 @@ Outcome run_graphed(const Use& use, Direction direction, c10::Device device,
         return reprise::or_throw(std::move(result));
       };
     };
-    outcome.fault = unlike_twin(instance_of(use, direction, device, wrap), use, direction, device);
+    // The first backward of a block is eager, so only the graph of a later call can tell of it.
+    const auto varies = [&] {
+      const std::optional<reprise::Report> report = graphed->report();
+      return report && (report->eager_varies || (direction == Direction::through && call == 1));
+    };
+    outcome.fault =
+        unlike_twin(instance_of(use, direction, device, wrap), use, direction, device, varies);
     outcome.replays = graphed->stats().replays;
   } catch (const std::exception& error) {
     outcome.fault = c10::str(outcome.refused ? "graphed" : "eager code", " failed in call ", call,

@@ -36,6 +36,7 @@ Tensor not_a_minimum(const Tensor& x, at::IntArrayRef /*dim*/, bool /*keep*/) {
 }
 
 ISOLATED_GPU_TEST("a kernel that fails its check is dropped and the report says so") {
+  const test::ExpectFailedChecks expected;
   const Forced forced;
   torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__};
   library.impl("amin", not_a_minimum);
@@ -48,6 +49,7 @@ ISOLATED_GPU_TEST("a kernel that fails its check is dropped and the report says 
 }
 
 GPU_TEST("exact numerics serve for a body that magnifies rounding") {
+  const test::ExpectFailedChecks expected;
   const Forced forced;
   const Tensor x = at::randn({64, 512}, gpu());
   const auto body = [](const Tensor& in) { return (in.mm(in.t()).cumsum(1) * 1e7).sin(); };
@@ -108,6 +110,81 @@ ISOLATED_GPU_TEST("random programs stay within rounding of eager") {
       CHECK(test::close(or_throw(exec(x)), program(x, twin), 1e-3));
       CHECK(test::close(state, twin, 1e-3));
     }
+  }
+}
+
+ISOLATED_GPU_TEST("TF32 is used as libtorch would use it for each product") {
+  const Forced forced;
+  const Tensor weight = at::randn({256, 256}, gpu()), x = at::randn({64, 256}, gpu());
+  const auto error = [&](const Tensor& y) {
+    return (y - x.to(at::kDouble).mm(weight.to(at::kDouble))).abs().mean().item<double>();
+  };
+  const auto body = [&](const Tensor& in) {
+    const Tensor rounded = in.mm(weight);
+    const at::NoTF32Guard precise;
+    return Tensors{rounded, in.mm(weight)};
+  };
+  at::globalContext().setFloat32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL,
+                                          at::Float32Precision::TF32);
+  const Tensors actual = or_throw(captured(body, x, fast)(x)), expected = body(x);
+  CHECK_LE(error(actual[1]), 2 * error(expected[1]));
+  CHECK_GT(error(actual[0]), 100 * error(expected[1]));
+}
+
+ISOLATED_GPU_TEST("reductions over more than 2 GiB are right") {
+  const Tensor big = at::randn({140000, 4096}, gpu());
+  const auto body = [&](const Tensor& limit) {
+    return Tensors{(big > limit).any(0), (big < limit).all(1)};
+  };
+  const Tensor limit = at::full({}, 4.5, gpu());
+  CHECK(std::ranges::equal(or_throw(captured(body, limit, fast)(limit)), body(limit), test::same));
+}
+
+ISOLATED_GPU_TEST("a fault on the device is reported where it arises") {
+  const Tensor x = at::randn({64, 80}, gpu());
+  const auto body = [](const Tensor& in) { return in.softmax(1); };
+  // The check of the generated kernel is the only caller that passes float64.
+  torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__};
+  const reprise::detail::Muted overriding;
+  library.impl("_softmax", [](const Tensor& in, std::int64_t dim, bool widen) {
+    if (in.dtype() == at::kDouble) at::_assert_async(at::zeros({}, in.options()));
+    Tensor out = at::empty(in.sizes(), in.options());
+    return at::_softmax_out(out, in, dim, widen);
+  });
+  CHECK_ERROR(reprise::capture(body, x, fast), cuda_error, "a kernel for aten::_softmax", "assert");
+}
+
+GPU_TEST("a group norm between convolutions is not lost with their layout") {
+  for (const auto dtype : {at::kHalf, at::kFloat}) {
+    const Forced forced;
+    const Tensor filters = at::randn({64, 64, 3, 3}, gpu(dtype)) / 24;
+    const auto body = [&](const Tensor& x) {
+      const auto convolved = [&](const Tensor& in) { return at::conv2d(in, filters, {}, 1, 1); };
+      return convolved(at::silu(at::group_norm(convolved(x), 8)));
+    };
+    const Tensor x = at::randn({2, 64, 16, 16}, gpu(dtype));
+    auto exec = captured(body, x, fast);
+    CHECK(fuses(exec.report(), "aten::native_group_norm"));
+    CHECK(test::close(or_throw(exec(x)), body(x), 0.02));
+  }
+}
+
+ISOLATED_GPU_TEST("tuning leaves the bits of eager convolutions alone") {
+  const Forced forced{test::Means::library};
+  at::globalContext().setDeterministicCuDNN(true);
+  const auto last = [](const Tensor& x) { return x.contiguous(at::MemoryFormat::ChannelsLast); };
+  for (const std::int64_t channels : {32, 64, 256}) {
+    const Tensor x = last(at::randn({4, channels, 14, 14}, gpu()));
+    const Tensor filters = last(at::randn({channels, channels, 3, 3}, gpu()));
+    const auto body = [&](const Tensor& in) { return at::conv2d(in, filters, {}, 1, 1); };
+    const Tensor untouched = test::on_another_thread([&] { return body(x); });
+    // The graph's convolution differs from the body's in its layout, so it has a plan of its own.
+    const Tensor plain = filters.contiguous();
+    const auto chain = [&](const Tensor& in) { return at::conv2d(in * 2, plain, {}, 1, 1) * 2; };
+    const reprise::CaptureOptions fastest{.numerics = reprise::Numerics::fast, .freeze = true};
+    CHECK(fuses(captured(chain, x.contiguous(), fastest).report(), "aten::cudnn_convolution",
+                "cuDNN"));
+    CHECK(test::same(body(x), untouched));
   }
 }
 

@@ -196,7 +196,7 @@ GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuar
     return torch::autograd::grad({y.sum()}, {layer->weight})[0];
   };
   for (int call = 0; call < 6; ++call)
-    CHECK(test::close(gradient(or_throw(lenient(job(call)))), gradient(body(job(call)))));
+    CHECK(same(gradient(or_throw(lenient(job(call)))), gradient(body(job(call)))));
   CHECK_GT(lenient.stats().fallbacks, 0);
 }
 

@@ -100,6 +100,37 @@ GPU_TEST("eager steps of reprise's optimizers are noticed") {
   check(reprise::AdamW{{weight}, torch::optim::AdamWOptions{0.1}});
 }
 
+GPU_TEST("writes that leave the version of a weight alone are noticed") {
+  const Tensor flat = at::ones({128}, gpu());
+  const Tensor weight = at::empty({0}, gpu()).set_(flat.storage(), 64, {64}, {1});
+  const auto body = [&](const Tensor& x) { return x * (weight * 2); };
+  const Tensor x = at::ones({64}, gpu());
+  auto exec = captured(body, x, frozen);
+  REQUIRE_EQ(exec.report().frozen_operators, 1);
+
+  const Tensor parameter = weight.variable_data().requires_grad_();
+  parameter.mutable_grad() = at::ones_like(weight);
+  torch::optim::SGD optimizer{{parameter}, 0.25};
+  auto other = captured([&](const Tensor& in) { flat.slice(0, 64).add_(in); }, x);
+  const std::vector<std::function<void()>> writes{
+      [&] { at::_foreach_lerp_({weight}, {weight * 9}, 0.5); },
+      [&] { flat.mul_(3); },
+      [&] { optimizer.step(); },
+      [&] { at::from_blob(weight.data_ptr(), {8}, gpu()).add_(1); },
+      [&] { test::on_another_thread([&] { return flat.sub_(2).sum().item<float>(); }); },
+      [&] {
+        at::batch_norm(at::randn({5, 64}, gpu()), {}, {}, weight, x.clone(), true, 0.5, 1e-5, true);
+      },
+      [&] { or_throw(other(x)); },
+  };
+  for (std::size_t i = 0; i < writes.size(); ++i) {
+    const Tensor before = or_throw(exec(x));
+    writes[i]();
+    CHECK_MESSAGE(or_throw(exec(x)).equal(body(x)), "write ", i);
+    CHECK_FALSE_MESSAGE(before.equal(body(x)), "write ", i);
+  }
+}
+
 GPU_TEST("indices that the body makes are not kept alive by freezing") {
   const Tensor table = at::randn({32, 8}, gpu());
   const auto body = [&](const Tensor& in) {

@@ -78,6 +78,7 @@ GPU_TEST_WITH_ENV("without NVRTC the captured nodes stay and the report says why
 
 GPU_TEST(
     "an operator whose kernel differs from its rule is left alone even on an example of zeros") {
+  const test::ExpectFailedChecks expected{"aten::frac"};
   torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__,
                          __LINE__};
   const reprise::detail::Muted overriding;
@@ -323,6 +324,7 @@ ISOLATED_GPU_TEST("random programs have eager's bits when fused") {
 }
 
 ISOLATED_GPU_TEST("random programs show when the check of legality is missing") {
+  const test::ExpectFailedChecks expected;
   reprise::detail::legality_for_testing() = [](const std::vector<reprise::detail::Loop>&) {
     return true;
   };

@@ -133,33 +133,6 @@ TEST_CASE("bad options of a Graphed are named") {
               "progress", "full");
 }
 
-TEST_CASE("a Value that is rounded to 16 bits gets one warning with the operator") {
-  struct Warnings : c10::WarningHandler {
-    void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
-    std::vector<std::string> texts;
-  };
-  using In = std::pair<Tensor, reprise::Value<float>>;
-  const auto warnings_of = [](at::ScalarType dtype,
-                              const std::function<Tensor(const Tensor&, const Tensor&)>& f) {
-    Warnings warnings;
-    const c10::WarningUtils::WarningHandlerGuard listening{&warnings};
-    const auto body = [&](const In& in) { return f(in.first, in.second.tensor()); };
-    CHECK(reprise::check(body, In{at::ones({4}, dtype), 1.0038F}).empty());
-    return c10::Join("|", warnings.texts);
-  };
-  const auto scale = [](const Tensor& x, const Tensor& v) { return x * v * v; };
-  const std::string text = warnings_of(at::kBFloat16, scale);
-  CHECK(text.starts_with("reprise: aten::mul rounds a Value to BFloat16"));
-  CHECK_EQ(text.find('|'), std::string::npos);
-  CHECK(warnings_of(at::kHalf, [](auto& x, auto& v) {
-          return x / v.sqrt();
-        }).starts_with("reprise: aten::div"));
-  CHECK_EQ(warnings_of(at::kFloat, scale), "");
-  CHECK_EQ(warnings_of(at::kHalf,
-                       [](auto& x, auto& v) { return (x.to(at::kFloat) * v).to(at::kHalf) * 2; }),
-           "");
-}
-
 #if REPRISE_HAS_CUDA
 Tensor row(std::int64_t size = 8) { return at::randn({size}, gpu()); }
 

@@ -15,6 +15,7 @@ unit_sources += files(
   'freeze_test.cpp',
   'fusion_rules_test.cpp',
   'fusion_test.cpp',
+  'gradients_test.cpp',
   'graphed_test.cpp',
   'host_state_test.cpp',
   'host_tensors_test.cpp',
@@ -29,14 +30,22 @@ unit_sources += files(
   'recovery_test.cpp',
   'resume_test.cpp',
   'serving_test.cpp',
+  'settings_test.cpp',
   'sharing_test.cpp',
   'silent_test.cpp',
+  'special_values_test.cpp',
   'staging_large.cpp',
   'staging_test.cpp',
   'state_test.cpp',
   'static_test.cpp',
+  'value_test.cpp',
   'windows_test.cpp',
   'zero_grad_test.cpp',
 )
+
+# Freed memory is overwritten, so that a use of it at exit crashes in every run.
+at_exit = executable('exit', 'exit.cpp', dependencies: program_dep)
+test('static objects at exit', at_exit, env: ['MALLOC_PERTURB_=165'], suite: 'gpu')
+test('a static process group at exit', at_exit, args: 'group', env: ['MALLOC_PERTURB_=165'], suite: 'gpu')
 
 subdir('libraries')

@@ -171,8 +171,7 @@ GPU_TEST("a kernel node's pointers are read unless a struct could hide some") {
   std::array<void*, 3> arguments{pair.data(), &number, &pair[1]};
   const auto pointers_of = [&](std::size_t kernel) {
     const Graph graph = test::bare_graph([&](cudaStream_t stream) {
-      const void* function = compiled.kernel(kernel);
-      C10_CUDA_CHECK(cudaLaunchKernel(function, 1, 1, arguments.data(), 0, stream));
+      KernelLaunch{compiled.function(kernel), 1, 1, arguments.data()}.enqueue(stream);
     });
     return pointer_arguments(graph.node(0));
   };

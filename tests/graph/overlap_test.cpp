@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "reprise/capture/backend.hpp"
+#include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/kernel.hpp"
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
@@ -55,8 +56,8 @@ void raw_late_copy(const Tensor& to, const Tensor& from, std::int64_t microsecon
   int count = static_cast<int>(from.numel());
   int cycles = static_cast<int>(microseconds * 2000);
   std::array<void*, 4> arguments{&to_data, &from_data, &count, &cycles};
-  C10_CUDA_CHECK(cudaLaunchKernel(static_cast<const void*>(module.kernel(0)), dim3{1}, dim3{256},
-                                  arguments.data(), 0, c10::cuda::getCurrentCUDAStream()));
+  reprise::detail::KernelLaunch{module.function(0), dim3{1}, dim3{256}, arguments.data()}.enqueue(
+      c10::cuda::getCurrentCUDAStream());
 }
 
 /// Memory that two operators share without their schemas saying so.

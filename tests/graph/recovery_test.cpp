@@ -2,11 +2,13 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "reprise/reprise.hpp"
@@ -291,6 +293,30 @@ ISOLATED_GPU_TEST("another thread may allocate and pin and sync and draw and rep
   CHECK(loaded);
   CHECK(same(or_throw(exec(x)), affine(x.sin())));
   CHECK_LT(exec.report().pool_bytes, 32 * mebibyte);
+}
+
+ISOLATED_GPU_TEST("another thread may free pinned memory at any time of a capture") {
+  const auto pin_and_free = [] {
+    void* memory = nullptr;
+    const cudaError_t pinned = cudaMallocHost(&memory, mebibyte);
+    return pinned != cudaSuccess ? pinned : cudaFreeHost(memory);
+  };
+  const auto body = [&](const Tensor& in) {
+    const Tensor y = in.sin();
+    CHECK_EQ(test::on_another_thread(pin_and_free), cudaSuccess);
+    return affine(y);
+  };
+  const Tensor x = at::randn({8}, gpu());
+  std::atomic<int> failures = 0;
+  const std::jthread loader{[&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      failures += pin_and_free() == cudaSuccess ? 0 : 1;
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+  }};
+  for (int round = 0; round < 8; ++round)
+    CHECK(same(or_throw(captured(body, x)(x)), affine(x.sin())));
+  CHECK_EQ(failures.load(), 0);
 }
 
 ISOLATED_GPU_TEST("threads capture and replay and destroy at the same time") {

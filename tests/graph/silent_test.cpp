@@ -45,6 +45,32 @@ struct SyncsInBackward : torch::autograd::Function<SyncsInBackward> {
   }
 };
 
+GPU_TEST("state that only raw launches see gives an error unless it is named") {
+  const Tensor state = at::zeros({32}, gpu());
+  const auto body = [&](const Tensor& x) {
+    const Tensor before = at::empty_like(x);
+    test::raw_copy(before, state);
+    const Tensor sum = before + x;
+    test::raw_copy(state, sum);
+    return sum;
+  };
+  const Tensor x = at::ones({32}, gpu());
+  CHECK_ERROR(reprise::capture(body, x), replay_mismatch, "from the same state",
+              "CaptureOptions::state");
+  state.zero_();
+  auto exec = test::captured(body, x, {.state = {state}});
+  for (int call = 1; call < 4; ++call) CHECK(test::same(reprise::or_throw(exec(x)), x * call));
+  CHECK_FALSE(exec.report().eager_varies);
+}
+
+GPU_TEST("the report says that eager calls do not repeat their own bits") {
+  const Tensor places = at::randint(4, {100000}, gpu(at::kLong));
+  const auto body = [&](const Tensor& x) { return x.new_zeros({4}).index_add_(0, places, x); };
+  const reprise::Report report = test::captured(body, at::randn({100000}, gpu())).report();
+  CHECK((report.verified && report.eager_varies));
+  CHECK_NE(c10::str(report).find("can differ between eager calls"), std::string::npos);
+}
+
 ISOLATED_GPU_TEST("a host sync is refused by the name of its operator") {
   const std::vector<std::pair<std::string, Body>> bodies{
       {"item", [](const Tensor& x) { return x * x.sum().item<float>(); }},

@@ -149,14 +149,14 @@ GPU_TEST("strided and expanded and overlapping inputs give the right answer") {
   check_round_trips(awkward_layouts);
 }
 
-GPU_TEST("a channels-last example keeps its format whatever later calls pass") {
+GPU_TEST("a channels-last example gives the graph its format, but not the results of other calls") {
   constexpr auto format = at::MemoryFormat::ChannelsLast;
   auto exec = capture_echo({noise({2, 3, 5, 7}).contiguous(format)});
   CHECK(exec.inputs()[0].is_contiguous(format));
   for (const at::Tensor& in : {noise({2, 3, 5, 7}), noise({2, 3, 5, 7}).contiguous(format)}) {
     const Tensors out = or_throw(exec({in}));
     check_echoed(out, {in});
-    CHECK(out[0].is_contiguous(format));
+    CHECK(out[0].strides() == in.strides());
   }
 }
 

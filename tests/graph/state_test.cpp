@@ -328,11 +328,9 @@ GPU_TEST("backward through a replayed output throws instead of giving no gradien
   check_throws(or_throw(captured(test::affine, batch())(x)), x);
 }
 
-GPU_TEST("a gradient accumulated in a copied input is refused and one in an InPlace arrives") {
+GPU_TEST("a gradient accumulated in an InPlace arrives") {
   const Tensor x = batch().requires_grad_();
   const auto copied = [](const Tensor& in) { in.square().sum().backward(); };
-  CHECK_ERROR(reprise::capture(copied, x), invalid_argument, "gradient", "InPlace");
-
   x.mutable_grad() = at::zeros_like(x);
   auto exec =
       captured([&](const reprise::InPlace& in) { copied(in.tensor()); }, reprise::InPlace{x});

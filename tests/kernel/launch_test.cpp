@@ -308,7 +308,7 @@ GPU_TEST("a module is compiled once per process") {
   const std::vector<std::string> names{"scale<int>", "scale<double>"};
   const auto* first = &reprise::detail::load_module(kernels, names, 0);
   CHECK(first == &reprise::detail::load_module(kernels, names, 0));
-  CHECK(first->kernel(0) != first->kernel(1));
+  CHECK(first->function(0) != first->function(1));
 }
 
 GPU_TEST_WITH_ENV("a missing NVRTC is reported", "REPRISE_NVRTC=/nonexistent/libnvrtc.so") {

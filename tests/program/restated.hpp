@@ -20,7 +20,11 @@ namespace test::fast_programs {
 using namespace reprise::detail;
 using at::Tensor;
 
-inline constexpr Card hopper{90, 132};
+inline constexpr Card t4{75, 40, 64 << 10, false, 32};
+inline constexpr Card a100{80, 108, 163 << 10, false, 2};
+inline constexpr Card rtx_4090{89, 128, 99 << 10, false, 64};
+inline constexpr Card hopper{90, 132, 227 << 10, true, 2};
+inline constexpr Card rtx_5090{120, 170, 99 << 10, true, 64};
 
 inline Tensor convolve_on_cpu(const Tensor& x, const Tensor& weight, at::IntArrayRef padding,
                               at::IntArrayRef stride, at::IntArrayRef dilation, std::int64_t groups,
@@ -64,6 +68,18 @@ struct Fast {
   Program program;
   Schedule schedule;
 };
+
+/// Gives every operator of a program these habits.
+inline auto with_habits(Habits habits) {
+  return [habits](Program& program) {
+    for (Operation& operation : program) {
+      if (!operation.call) continue;
+      const auto call = std::make_shared<Call>(*operation.call);
+      call->habits = habits;
+      operation.call = call;
+    }
+  };
+}
 
 inline const test::FoldUse& use_named(const std::string& name) {
   static const std::vector<test::FoldUse> uses = test::fold_uses();

@@ -26,14 +26,59 @@ TEST_CASE("TF32 is used only where the call allows it and tactics fit the card")
   };
   CHECK_NE(source("linear").find("double sums"), std::string::npos);
   CHECK_NE(source("padded").find("float sums"), std::string::npos);
+}
 
-  const auto tactics = [](at::ScalarType dtype, int architecture) {
-    return tactics_for(Fast{use_named("linear"), dtype}.schedule[0].loops(), {architecture, 100});
+TEST_CASE("each card gets only the tactics that it runs well") {
+  const auto tactics = [](at::ScalarType dtype, const Card& card) {
+    return tactics_for(Fast{use_named("linear"), dtype}.schedule[0].loops(), card);
   };
-  CHECK(tactics(at::kFloat, 80).empty());
-  CHECK(tactics(at::kHalf, 75).empty());
-  REQUIRE_FALSE(tactics(at::kHalf, 80).empty());
-  for (const Tactic& tactic : tactics(at::kHalf, 80)) CHECK_EQ(tactic.tiling.value().cluster, 1);
+  // Floats go through the instructions for float64, which these cards lack or are slow at.
+  for (const Card& card : {t4, a100, rtx_4090, rtx_5090}) CHECK(tactics(at::kFloat, card).empty());
+  CHECK_FALSE(tactics(at::kFloat, hopper).empty());
+  CHECK(tactics(at::kHalf, t4).empty());
+
+  const Fast long_sums{[a = at::ones({16, 8192}, at::kHalf), b = at::ones({8192, 16}, at::kHalf)] {
+    return a.mm(b);
+  }};
+  const Card little_memory{80, 108, 8 << 10, false, 2};
+  for (const Card& card : {a100, rtx_4090, hopper, rtx_5090, little_memory}) {
+    INFO("architecture ", card.architecture);
+    const std::vector<Loop> loops = long_sums.schedule[0].loops();
+    const std::vector<Tactic> chosen = tactics_for(loops, card);
+    REQUIRE_FALSE(chosen.empty());
+    const auto in_cluster = [](const Tactic& tactic) { return tactic.tiling.value().cluster > 1; };
+    CHECK_EQ(std::ranges::any_of(chosen, in_cluster), card.clusters);
+    for (const Tactic& tactic : chosen)
+      CHECK_LE(plan_launch(loops, tactic).shared_bytes, card.shared_bytes);
+  }
+}
+
+TEST_CASE("floats are summed in float64 only on a card that is fast at it") {
+  const auto sums_in = [](at::ScalarType dtype, const Card& card) {
+    const Fast fast{[x = at::ones({8, 300}, dtype)] { return x.mean(1); },
+                    {},
+                    Means::generated,
+                    with_habits({.wide_sums = card.has_fast_float64()})};
+    const std::vector<Loop> loops = fast.schedule[0].loops();
+    return folds_of(loops[0]).at(0)->dtype;
+  };
+  for (const Card& card : {a100, hopper}) CHECK((sums_in(at::kFloat, card) == at::kDouble));
+  for (const Card& card : {t4, rtx_4090, rtx_5090}) {
+    CHECK((sums_in(at::kFloat, card) == at::kFloat));
+    CHECK((sums_in(at::kDouble, card) == at::kDouble));
+  }
+}
+
+TEST_CASE("a fold whose own indices reach over 2 GiB gets no kernel") {
+  const auto columns_of = [](std::int64_t rows) {
+    const Strided in{nullptr, 1U << 20U, at::kFloat, {rows, 4096}, {4096, 1}};
+    Reduction sum{{nullptr, 256, at::kFloat, {1, 4096}, {0, 1}}, {true, false}, {in}};
+    Statements statements;
+    sum.store(sum.sum(sum.each(in)), statements);
+    return statements;
+  };
+  CHECK(fits_kernel(columns_of(130000)));
+  CHECK_FALSE(fits_kernel(columns_of(140000)));
 }
 
 TEST_CASE("an error counts against eager's and so does a lost NaN or one wrong element") {
@@ -70,6 +115,26 @@ TEST_CASE("NVRTC compiles each kind of kernel with folds") {
   }
 }
 
+TEST_CASE(
+    "NVRTC compiles the likeliest kernels of other cards, and those that skip their padding") {
+  for (const Card& card : {t4, a100, rtx_4090, rtx_5090}) {
+    const Habits habits{.skips_padding = true, .wide_sums = card.has_fast_float64()};
+    for (const auto& [name, dtype] : {std::pair{"padded", at::kHalf}, {"layer norm", at::kFloat}}) {
+      const test::FoldUse& use = use_named(name);
+      const Fast fast{[&, tensors = use.tensors(dtype)] { return use.body(tensors); },
+                      {},
+                      Means::generated,
+                      with_habits(habits)};
+      const std::vector<Loop> loops = fast.schedule[0].loops();
+      const std::vector<Tactic> tactics = tactics_for(loops, card);
+      if (tactics.empty() && card.architecture == t4.architecture) continue;
+      const std::string source =
+          with_support(plan_launch(loops, tactics.at(0)).source, rule_helpers);
+      CHECK_NOTHROW(compile_source(source, {std::string{fused_kernel_name}}, card.architecture));
+    }
+  }
+}
+
 /// Of 37 queries, with a bias and a causal mask.
 Fast attention_in(at::ScalarType dtype) {
   return Fast{[x = at::ones({2, 37, 3, 72}, dtype), keys = at::ones({2, 37, 3, 72}, dtype),
@@ -102,13 +167,13 @@ void check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype)
   const c10::Device device{at::kCUDA, 0};
   const auto context = open_context(device);
   Sampler sampler{*context};
-  const Card card{architecture_of(0), device_attribute(cudaDevAttrMultiProcessorCount, 0)};
+  const Card card = card_of(0);
   std::vector<Fast> programs;
   std::vector<std::string> sources;
   for (const test::FoldUse& use : uses) {
     const Fast& fast = programs.emplace_back(
         [&, tensors = use.tensors(dtype)] { return use.body(tensors); }, Repack{}, Means::generated,
-        [&](Program& program) { settle_tf32(program, device); });
+        [&](Program& program) { learn_habits(program, device, card); });
     for (const Group& group : fast.schedule) {
       const std::vector<Loop> loops = group.loops();
       for (const Tactic& tactic :
@@ -124,12 +189,12 @@ void check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype)
       const std::vector<Loop> loops = group.loops();
       for (const Tactic& tactic :
            has_folds(loops) ? many_tactics(loops, card) : std::vector<Tactic>{}) {
-        const auto excess = excess_error(sampler, programs[i].program, group, [&](Rehearsal& on) {
+        const auto fault = inaccuracy(sampler, programs[i].program, group, [&](Rehearsal& on) {
           BoundKernel{plan_launch(on.loops(), tactic), 0}();
         });
         INFO(uses[i].name, " in ", c10::toString(dtype), " with ", tactic.threads,
              " threads, cluster ", tactic.tiling ? tactic.tiling->cluster : 0);
-        CHECK_EQ(excess.value_or(0), 0);
+        CHECK_EQ(fault.value_or(""), "");
       }
     }
   }
@@ -146,10 +211,10 @@ GPU_TEST("every tactic for attention is as accurate as libtorch") {
   for (const auto dtype : {at::kFloat, at::kHalf}) {
     const Fast fast = attention_in(dtype);
     const std::vector<Loop> loops = fast.schedule[0].loops();
-    for (const Tactic& tactic : tactics_for(loops, {architecture_of(0), 100})) {
+    for (const Tactic& tactic : tactics_for(loops, card_of(0))) {
       FusedKernels::compile({plan_launch(loops, tactic).source}, 0, 1, {});
       const auto launch = [&](Rehearsal& on) { BoundKernel{plan_launch(on.loops(), tactic), 0}(); };
-      CHECK_EQ(excess_error(sampler, fast.program, fast.schedule[0], launch).value_or(0), 0);
+      CHECK_EQ(inaccuracy(sampler, fast.program, fast.schedule[0], launch).value_or(""), "");
     }
   }
 }

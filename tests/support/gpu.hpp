@@ -2,6 +2,7 @@
 
 // Ways to disturb a capture, and to see what it left behind.
 
+#include "reprise/capture/plan.hpp"
 #include "reprise/reprise.hpp"
 #include "reprise/trace/interceptor.hpp"
 
@@ -26,6 +27,31 @@
 namespace test {
 
 inline constexpr std::int64_t mebibyte = std::int64_t{1} << 20;
+
+/// A kernel that fails its check is dropped, so the results of a test would still be right. The
+/// test fails all the same, unless it says that it expects this.
+inline const bool failed_checks_fail_tests = [] {
+  reprise::detail::failed_check_for_testing() = [](const std::string& what) {
+    FAIL_CHECK("a check has dropped a kernel: " << what);
+  };
+  return true;
+}();
+
+/// While it lives, a check may fail if its message contains `part`.
+class ExpectFailedChecks {
+ public:
+  explicit ExpectFailedChecks(std::string part = {}) {
+    reprise::detail::failed_check_for_testing() =
+        [this, part = std::move(part)](const std::string& what) {
+          if (what.find(part) == std::string::npos) before_(what);
+        };
+  }
+  ExpectFailedChecks(ExpectFailedChecks&&) = delete;
+  ~ExpectFailedChecks() { reprise::detail::failed_check_for_testing() = std::move(before_); }
+
+ private:
+  std::function<void(const std::string&)> before_ = reprise::detail::failed_check_for_testing();
+};
 
 /// Whether the current stream is being captured, as opposed to warming up or verifying.
 inline bool capturing() {

@@ -156,4 +156,18 @@ TEST_CASE("varied values differ from the original but stay in its range") {
   CHECK_FALSE(reprise::detail::is_bland(other));
 }
 
+TEST_CASE("runs that differ by more than rounding have drifted") {
+  const auto reference_of = [](const at::Tensor& first, const at::Tensor& second) {
+    reprise::detail::Reference reference;
+    reference.update({{"the output", first}}, false);
+    reference.update({{"the output", second}}, true);
+    return reference;
+  };
+  const at::Tensor x = at::arange(1000.0);
+  CHECK_FALSE(reference_of(x, x.clone()).varying());
+  CHECK(reference_of(x, x * 1.000001).varying());
+  CHECK_FALSE(reference_of(x, x * 1.000001).drift(1));
+  CHECK(reference_of(x, x.index_fill(0, at::tensor({7}, at::kLong), 8)).drift(1));
+}
+
 }  // namespace compare_test

@@ -93,6 +93,11 @@ class BucketPlan {
     }
   }
 
+  /// Whether the input at `index` is padded or narrowed. Its graph then has it without gaps.
+  [[nodiscard]] bool resizes(std::size_t index) const {
+    return !padded_by_[index].empty() || !narrowed_by_[index].empty();
+  }
+
   /// `exact` is the signature of `in`, and `buckets` has one for each axis.
   [[nodiscard]] Signature padded(Signature exact, const Flat& in, c10::IntArrayRef buckets) const {
     for (std::size_t i = 0; i < exact.slots.size(); ++i) {
@@ -104,7 +109,7 @@ class BucketPlan {
         slot.sizes[*dim] = buckets[axis];
         slot.pads.push_back({*dim, pad.value, pad.last});
       }
-      if (!slot.pads.empty()) slot.strides = dense_strides(*in.leaves[i].tensor, slot.sizes);
+      if (slot.kind == LeafKind::tensor && resizes(i)) slot.make_dense(*in.leaves[i].tensor);
     }
     return exact;
   }

@@ -8,7 +8,6 @@
 
 #include "reprise/cache/graph_maker.hpp"
 #include "reprise/cache/recheck.hpp"
-#include "reprise/cache/stride_check.hpp"
 
 namespace reprise::detail {
 
@@ -124,12 +123,12 @@ class GraphCache final : public GraphMaker {
                       c10::function_ref<void()> run_eagerly) {
     const bool recursive = call.move_outer_aside();
     if (replayable) {
-      append_call(request.key, request.in, request.plan.get(), request.fit);
       const std::uint64_t device = std::uint64_t{1} << (request.device.index() % 64);
-      if ((compiled_for_ & device) == 0) {
-        compile_ahead(request.device);
-        compiled_for_ |= device;
+      if ((set_up_ & device) == 0) {
+        set_up_device(request.device);
+        set_up_ |= device;
       }
+      append_call(request.key, request.in, request.plan.get(), request.fit);
     }
     Turn turn{std::unique_lock{mutex_}};
     const std::size_t index =
@@ -147,7 +146,8 @@ class GraphCache final : public GraphMaker {
     if (recursive) order.join(request.device);
 
     Outcome outcome = replayable ? Outcome::again : request.eagerly(Why::size);
-    if (tracks && differentiation_->twice) outcome = on_double_backward(request);
+    if (tracks && (differentiation_->twice || differentiation_->observed))
+      outcome = on_unusual_backward(request);
     for (bool fresh = false; outcome == Outcome::again; fresh = true)
       outcome = serve(request, turn, fresh);
     if (request.notice) {
@@ -175,7 +175,7 @@ class GraphCache final : public GraphMaker {
     const auto* found = has_routes_ || clear_due_ ? nullptr : table_.graphs.find(request.key);
     if (found == nullptr || !request.is_call) return false;
     const CachedGraph& entry = **found;
-    return entry.graph->simple && doubtful_layouts(*entry.graph, request.in).empty() &&
+    return entry.graph->simple && entry.graph->serves(request.in) &&
            (!request.fit.changed() || entry.history->rule_for(request.fit) != nullptr);
   }
 
@@ -198,6 +198,8 @@ class GraphCache final : public GraphMaker {
     if (entry && needs_rule) rule = entry->history->rule_for(request.fit, entry->kind);
     if (!entry || (needs_rule && rule == nullptr)) return on_miss(request, turn, entry);
     if (!request.is_call) return Outcome::served;
+    if (!fresh && entry->lineage && entry->lineage->outdated())
+      return start_anew(request, turn, *entry, "the gradients of the results change their layout");
 
     Executable& graph = *entry->graph;
     if (entry->kind && !request.routes) request.routes = table_.routes_of(request.key);
@@ -206,13 +208,8 @@ class GraphCache final : public GraphMaker {
       has_routes_ = has_routes_ || next;
       return next ? switch_graph(request, *next) : request.eagerly(Why::guard);
     }
-    const auto judge_strides = [&]() -> std::optional<bool> {
-      const EagerGate::Closed alone = instances_.quiesce(turn);
-      if (!alone) return std::nullopt;
-      return strides_are_harmless(graph, *body_, request.in, options_.capture);
-    };
-    if (unserved_layout(graph, request.in, judge_strides)) return request.eagerly(Why::arguments);
-
+    if (!graph.serves(request.in)) return request.eagerly(Why::arguments);
+    graph.set_input_flags(request.in);
     const Cuts sizes = padded ? rule->cuts(request.fit) : Cuts{};
     const Cuts* cuts = padded ? &sizes : nullptr;
     // A recheck does not wait for another thread's capture, but leaves it to a later call.
@@ -235,17 +232,18 @@ class GraphCache final : public GraphMaker {
       if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
       right.reset();
       effects.reset();
-      resume(turn);
-      drop_stale(*entry, thrown.what());
-      if (request.detours == 0) request.take_route(0);
-      return fresh && entry->replays == 0 ? request.eagerly(Why::early) : Outcome::again;
+      const Outcome next = start_anew(request, turn, *entry, thrown.what());
+      return fresh && entry->replays == 0 ? request.eagerly(Why::early) : next;
     }
     Outcome outcome = Outcome::served;
     if (due) outcome = run_recheck(request, *entry, cuts);
     if (detour) outcome = take_detour(request, graph, *detour, taping.is_early());
     if (outcome == Outcome::served && !due) {
-      if (!detour) effects->replayed();
-      taping.attach(request.out, /*resumed=*/detour.has_value());
+      if (!detour) {
+        effects->replayed();
+        graph.pass_input_gradients(request.in);
+      }
+      taping.attach(request.in, request.out, /*resumed=*/detour.has_value());
       ++entry->unchecked;
     }
     effects.reset();
@@ -254,6 +252,15 @@ class GraphCache final : public GraphMaker {
     ++entry->replays;
     budget_.on_replay(graph.pace.value_or(std::chrono::nanoseconds{}));
     return Outcome::served;
+  }
+
+  /// Drops the graph of `entry`, which can no longer serve for this `cause`.
+  Outcome start_anew(Request& request, Turn& turn, const CachedGraph& entry,
+                     const std::string& cause) {
+    resume(turn);
+    drop_stale(entry, cause);
+    if (request.detours == 0) request.take_route(0);
+    return Outcome::again;
   }
 
   /// Has another graph serve the call, or the body. Where a first backward pass may be `near`, that
@@ -281,16 +288,15 @@ class GraphCache final : public GraphMaker {
   }
 
   [[gnu::cold]] Outcome run_recheck(Request& request, CachedGraph& entry, const Cuts* cuts) {
-    const bool half = entry.lineage && entry.lineage->seeded != 0;
-    const Rechecked found = recheck(*entry.graph, entry.outline, half, *body_, request.in,
-                                    request.out, cuts, options_.capture.rollback, entry.unchecked);
+    const Rechecked found =
+        recheck(*entry.graph, entry.outline, entry.lineage.get(), *body_, request.in, request.out,
+                cuts, options_.capture.rollback, entry.unchecked);
     if (found.change) {
       forget();  // The other graphs have frozen the same state.
       throw Exception{*found.change};
     }
     entry.unchecked = 0;
-    if (found.no_memory) return Outcome::again;
-    if (found.undone) return request.eagerly(Why::guard);
+    if (found.replays) return Outcome::again;
     ++stats_.rechecks;
     differentiation_->watch(request.out);
     if (found.outdated) drop_stale(entry, "the body leaves new tensors behind at each recheck");
@@ -298,7 +304,7 @@ class GraphCache final : public GraphMaker {
   }
 
   BucketPlans plans_;
-  std::atomic<std::uint64_t> compiled_for_ = 0;  ///< A bit for each device.
+  std::atomic<std::uint64_t> set_up_ = 0;  ///< A bit for each device.
   bool has_routes_ = false;  ///< Some call has gone from one graph to another. Under `mutex_`.
 };
 

@@ -75,6 +75,7 @@ class GraphMaker : public AnyGraphed {
     if (request.seeded > seeded_) begin_training(request.seeded);
     const std::shared_ptr<History> history =
         entry ? entry->history : table_.history_of(request.key);
+    if (history->needs_originals) return request.eagerly(Why::arguments);
     const Miss miss{
         .graph = !entry,
         .rule = request.fit.changed() && !request.own_rule &&
@@ -118,12 +119,20 @@ class GraphMaker : public AnyGraphed {
     return accept(std::move(made), request, turn.instance->pool, history);
   }
 
-  /// No graph gives gradients that have a history.
-  [[gnu::cold]] Outcome on_double_backward(Request& request) {
-    const Obstacle obstacle{Errc::invalid_state,
-                            "backward through the body's results is asked for create_graph",
-                            "take those derivatives inside a body, as that of reprise::train_step"};
-    return fall_back(obstacle, request);
+  /// For a call in grad mode, once backward has asked for something that no graph gives.
+  [[gnu::cold]] Outcome on_unusual_backward(Request& request) {
+    if (differentiation_->twice) {
+      return fall_back(
+          {Errc::invalid_state, "backward through the body's results is asked for create_graph",
+           "take those derivatives inside a body, as that of reprise::train_step"},
+          request);
+    }
+    return fall_back(
+        {Errc::invalid_state,
+         "backward is asked for the gradient of a result from which another result is computed",
+         "remove the hook or retain_grad from that result, or give each part of the body a Graphed "
+         "of its own"},
+        request);
   }
 
   std::shared_ptr<Body> body_;
@@ -222,7 +231,8 @@ class GraphMaker : public AnyGraphed {
                    differentiation_,
                    entry != nullptr ? &entry->outline.allowances : nullptr,
                    weights_.all(),
-                   !history.tried && history.graphs_made == 0};
+                   !history.tried && history.graphs_made == 0,
+                   !history.values_tried};
     if (!instances_.stateful && options_.capture.state.empty() && table_.graphs.size() > 0) {
       capturing_ = in_company_ = true;
       turn.launch.unlock();
@@ -251,6 +261,10 @@ class GraphMaker : public AnyGraphed {
     if (request.trial) {
       request.checked = true;
       if (!made.verdict || made.verdict->doubtful) return Outcome::eager;
+    }
+    if (made.needs_originals) {
+      history->needs_originals = true;
+      return request.eagerly(Why::arguments);
     }
     if (made.verdict) {
       history->learn(*made.verdict);

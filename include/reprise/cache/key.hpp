@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "reprise/cache/buckets.hpp"
+#include "reprise/trace/settings.hpp"
 
 namespace reprise::detail {
 
@@ -68,23 +69,21 @@ inline HostWords append_host_state(CacheKey& key, const GraphedOptions& options)
 
 /// What the words of a key stand for, from `begin` to the next part.
 struct KeyPart {
-  enum Kind : std::uint8_t { modes, extents, type, sizes, place, buckets } kind;
+  enum Kind : std::uint8_t { modes, extents, type, sizes, layout, place, buckets } kind;
   std::size_t begin;
   std::size_t leaf;
 };
 
-/// Adds this thread's modes, the signature of `in` without the sizes that buckets decide, and then
+/// Adds libtorch's settings, the signature of `in` without the sizes that buckets decide, and then
 /// those buckets. It lists the `parts`, if those are wanted.
 inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, const Fit& fit,
                         std::vector<KeyPart>* parts = nullptr) {
   const auto begin = [&](KeyPart::Kind kind, std::size_t leaf = 0) {
     if (parts != nullptr) parts->push_back({kind, key.size(), leaf});
   };
-  const auto autocast = autocast_mode();
   key.push_back(std::ssize(key));
   begin(KeyPart::modes);
-  key.push_back((at::GradMode::is_enabled() ? 1 : 0) + (c10::InferenceMode::is_enabled() ? 2 : 0) +
-                (autocast ? 4 * (1 + static_cast<int>(*autocast)) : 0));
+  key.push_back(static_cast<std::int64_t>(Settings{}.digest()));
   key.push_back(0);  // For `set_variant`.
   begin(KeyPart::extents);
   key.append(in.extents.begin(), in.extents.end());
@@ -104,6 +103,11 @@ inline void append_call(CacheKey& key, const Flat& in, const BucketPlan* plan, c
       begin(KeyPart::place, i);
       key.append(tensor.strides().begin(), tensor.strides().end());
       key.push_back(static_cast<std::int64_t>(address_of(tensor.const_data_ptr())));
+    } else {
+      begin(KeyPart::layout, i);
+      const bool resized = plan != nullptr && plan->resizes(i);
+      key.push_back(
+          static_cast<std::int64_t>(resized ? order_class(tensor) : layout_class(tensor)));
     }
   }
   begin(KeyPart::buckets);

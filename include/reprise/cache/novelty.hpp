@@ -54,7 +54,7 @@ inline Obstacle too_costly(const std::string& cause, std::string remedy) {
   const auto name = [&] { return field_name("input", paths.leaves[part.leaf]); };
   switch (part.kind) {
     case KeyPart::modes:
-      return too_costly(word == 0 ? "grad mode or autocast varies"
+      return too_costly(word == 0 ? "grad mode, autocast or another setting of libtorch varies"
                                   : "it varies which weights require grad, or have a gradient",
                         prepare);
     case KeyPart::extents: {
@@ -74,6 +74,9 @@ inline Obstacle too_costly(const std::string& cause, std::string remedy) {
               ? "pass all of it, and have Buckets::by narrow it"
               : "pad it with GraphedOptions::buckets; or if it is a cache that "
                 "grows, pass a whole one as an InPlace, and have Buckets::by narrow it");
+    case KeyPart::layout:
+      return too_costly("the strides or the alignment of " + name() + " vary",
+                        "pass a contiguous clone");
     case KeyPart::place:
       return too_costly(
           name() + " is InPlace, and its address or strides vary",

@@ -11,6 +11,7 @@
 #include "reprise/cache/buckets.hpp"
 #include "reprise/cache/cut_rule.hpp"
 #include "reprise/cache/probe.hpp"
+#include "reprise/cache/trial_values.hpp"
 #include "reprise/capture/warm_up.hpp"
 
 namespace reprise::detail {
@@ -48,6 +49,8 @@ struct PaddingVerdict {
   CutRule rule;
   /// It holds for this call, but another's values could show more.
   bool doubtful;
+  /// Values of other signs and sizes have been tried, as far as the body allows that.
+  bool values_tried = false;
 };
 
 /// Compares a call as its graph sees it with the same call unpadded, and less narrowed. Running the
@@ -63,8 +66,9 @@ class PaddingCheck {
         whole_(std::move(whole)),
         fit_(std::move(fit)) {}
 
-  /// Throws if they differ. Gives nothing if others wrote to what the body reads meanwhile.
-  [[gnu::cold]] std::optional<PaddingVerdict> run(bool allow_random) {
+  /// Throws if they differ. With `tries_values` it also compares them on `TrialValues`. Gives
+  /// nothing if others wrote to what the body reads meanwhile.
+  [[gnu::cold]] std::optional<PaddingVerdict> run(bool allow_random, bool tries_values = true) {
     allow_random_ = allow_random;
     probe_->notes = true;
     warm_up_->body().gradients.emplace();
@@ -89,6 +93,8 @@ class PaddingCheck {
       mismatch = compare(pair_for(other.flat), writes_);
       if (mismatch) *mismatch += ", with other values than this call's in the inputs and the state";
     }
+    tries_values = tries_values && compares_ && fit_.padded();
+    if (!mismatch && tries_values) mismatch = compare_on_trial_values(call);
     if (mismatch && warm_up_->disturbance()) return std::nullopt;
     if (mismatch) refuse(*mismatch);
     if (fit_.narrowed && !fit_.at_edge) {
@@ -96,7 +102,8 @@ class PaddingCheck {
       plan_->set_lengths(edge, fit_.lengths);
       rule_->edge_holds = runs(edge);
     }
-    return PaddingVerdict{*std::move(rule_), writes_ && holds_pad_value(padded_, call.padded)};
+    return PaddingVerdict{*std::move(rule_), writes_ && holds_pad_value(padded_, call.padded),
+                          tries_values};
   }
 
  private:
@@ -140,6 +147,43 @@ class PaddingCheck {
     reference.update(checked(repeat, cuts), false);
     reference.update(checked(narrow, cuts), true);
     return reference.mismatch(results, rounding);
+  }
+
+  std::optional<std::string> compare_on_trial_values(const Pair& call) {
+    const Record record = warm_up_->last().record;
+    if (may_index_unchecked(record, call)) return std::nullopt;
+    for (const TrialValues kind : {TrialValues::beyond_pad, TrialValues::small}) {
+      const TrialCall trial{whole_, padded_, record, kind};
+      if (!trial.differs()) break;
+      const Pair other = pair_for(trial.flat);
+      if (!is_valid(other.exact)) continue;
+      if (const auto mismatch = compare(other, false))
+        return *mismatch + ", with values of another sign or size than this call's";
+    }
+    return std::nullopt;
+  }
+
+  /// Only libtorch's own operators are kept from failing on indices that come from made-up values.
+  bool may_index_unchecked(const Record& record, const Pair& call) {
+    const auto indexes = [&](const Step& step) { return has_indices(record, step); };
+    const auto foreign = [&](const Step& step) {
+      return !step.name.starts_with("aten::") && !step.writes.empty() && !step.marks &&
+             indexes(step);
+    };
+    return std::ranges::any_of(record.steps, foreign) ||
+           (exact_.device.is_cuda() && std::ranges::any_of(record.steps, indexes) &&
+            warm_up_->context().has_unseen_work(*warm_up_, {exact_, call.exact}));
+  }
+
+  /// Whether the body is defined for these inputs. Without padding it may throw, or take the
+  /// logarithm of a negative number.
+  bool is_valid(const Flat& in) {
+    const auto result = attempt(Errc::body_threw, "", [&] { warm_up_->run({exact_, in}, false); });
+    if (!result && result.error().code() != Errc::body_threw) throw Exception{result.error()};
+    const auto has_nan = [](const at::Tensor& output) {
+      return output.is_floating_point() && output.isnan().any().item<bool>();
+    };
+    return result && std::ranges::none_of(warm_up_->last().outputs.tensors, has_nan);
   }
 
   void run_padded(const Flat& in, bool vary_state) {
@@ -261,6 +305,12 @@ class PaddingCheck {
         state.label = exact_.name(i);
         if (is_unchecked(exact_.paths.leaves[i])) state.value.reset();
       }
+    }
+    for (const InputEffect& effect : run.input_effects) {
+      if (!effect.gradient.defined() || is_unchecked("gradients")) continue;
+      results.insert(results.begin() + static_cast<std::ptrdiff_t>(own),
+                     {"the gradient of " + exact_.name(effect.input),
+                      corner(effect.gradient, exact_.slots[effect.input].sizes)});
     }
     const bool unordered =
         std::ranges::any_of(run.record.steps, [](auto& step) { return step.unordered; });

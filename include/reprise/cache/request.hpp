@@ -98,6 +98,8 @@ struct Made {
   bool has_run = false;
   std::optional<Obstacle> failure{};
   bool padding_failed = false;
+  /// The body needs more of an input than a copy holds, so this kind of call has to be eager.
+  bool needs_originals = false;
   std::optional<KernelsMissing> missing{};
 };
 
@@ -131,6 +133,8 @@ struct CaptureJob {
   std::vector<WeakTensor> weights;
   /// No capture has been tried for this kind of call.
   bool is_first;
+  /// No check of its padding has tried other values than the call's own yet.
+  bool tries_values;
   /// Ends the replays that are under way. No other call may be.
   std::function<void()> be_alone{};
 };
@@ -140,7 +144,11 @@ struct CaptureJob {
                                        SharedPool& pool) {
   const Flat& in = request.in;
   std::optional<TracedBody> traced;
-  Body& body = at::GradMode::is_enabled() ? traced.emplace(job.body, request.seeded) : job.body;
+  if (at::GradMode::is_enabled()) {
+    traced.emplace(job.body, request.seeded,
+                   request.plan ? std::nullopt : std::optional{job.differentiation->layouts()});
+  }
+  Body& body = traced ? *traced : job.body;
   CaptureOptions options = job.options.capture;
   options.freeze = options.freeze && request.seeded == 0;
   Made made;
@@ -172,14 +180,17 @@ struct CaptureJob {
         made.graph = capture_graph(warm_up, {exact, in}, &pool);
       }
     } catch (const Exception&) {
+      made.needs_originals = !warm_up.first_run_stands() && warm_up.may_look_beyond(in);
+      if (made.needs_originals) return made;
       if (!request.is_call || !warm_up.first_run_stands()) throw;
       note_autograd();
+      for (const InputEffect& effect : warm_up.first().input_effects)
+        effect.set_flag(*in.leaves[effect.input].tensor);
       const Taping taping{job.differentiation, made.lineage, in, nullptr, nullptr};
       request.out = warm_up.commit_first_run(in);
       if (traced)
-        request.out.tensors.resize(
-            std::min(request.out.tensors.size(), made.lineage->tracked.size()));
-      taping.attach(request.out);
+        request.out.tensors.resize(std::min(request.out.tensors.size(), made.lineage->returned));
+      taping.attach(in, request.out);
       pool.order->join(request.device);
       made.has_run = true;
       return made;
@@ -188,7 +199,7 @@ struct CaptureJob {
       made.padding_failed = true;
       made.verdict =
           PaddingCheck{warm_up, probe, *request.plan, request.views.widened(in), request.fit}.run(
-              job.options.pad_random);
+              job.options.pad_random, job.tries_values);
       made.padding_failed = false;
       if (!made.verdict) return made;
     }

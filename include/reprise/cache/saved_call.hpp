@@ -23,7 +23,15 @@ namespace reprise::detail {
 class SavedCall {
  public:
   /// What is copied rather than referred to, since it may change before backward comes.
-  enum class Copies : std::uint8_t { nothing, written, all };
+  enum class Copies : std::uint8_t { nothing, written_inputs, written, all };
+
+  /// What a backward pass through the call has computed. Any entry may be undefined.
+  struct Gradients {
+    /// One for each source of the lineage.
+    std::vector<at::Tensor> of_sources;
+    /// One for each result, where the pass has ended at those.
+    std::vector<at::Tensor> of_results;
+  };
 
   /// Before the call.
   SavedCall(const Lineage& lineage, const Flat& in, Copies copies)
@@ -36,7 +44,7 @@ class SavedCall {
         if (!lineage.written[i]) in_place_.add(saved);
         continue;
       }
-      if (copies == Copies::all || (copies == Copies::written && lineage.written[i]))
+      if (copies == Copies::all || (copies != Copies::nothing && lineage.written[i]))
         saved = saved.clone();
       copied_.add(saved);
       bytes += saved.nbytes();
@@ -47,7 +55,7 @@ class SavedCall {
       at::Generator source{weak.lock()};
       starts_.push_back(source.defined() ? reserve(source, 0) : Philox{});
     }
-    for (std::size_t i = 0; copies != Copies::nothing && i < lineage.state.size(); ++i) {
+    for (std::size_t i = 0; copies >= Copies::written && i < lineage.state.size(); ++i) {
       const c10::Storage storage{lineage.state[i].lock()};
       if (!storage) continue;
       const at::Tensor memory =
@@ -66,14 +74,17 @@ class SavedCall {
   /// Whether the `InPlace` inputs that the body only reads are as they were.
   [[nodiscard]] bool in_place_intact() const { return in_place_.now() == in_place_then_; }
 
+  /// Whether all inputs and weights are as the call found them.
+  [[nodiscard]] bool is_intact() const {
+    return in_place_intact() && copied_.now() == copied_then_ && lineage_->read.now() == read_;
+  }
+
   /// Runs `body` again with no effect, and then its backward pass from `seeds`, one for each
-  /// result. Gives a gradient for each of the `edges`, which are those of the lineage's sources.
-  [[gnu::cold]] std::vector<at::Tensor> differentiate(Body& body,
-                                                      const torch::autograd::edge_list& edges,
-                                                      c10::ArrayRef<at::Tensor> seeds,
-                                                      bool create_graph) {
-    if (!in_place_intact() || copied_.now() != copied_then_ || lineage_->read.now() != read_)
-      refuse("an input or a weight has been modified in place since");
+  /// result. The `edges` are those of the lineage's sources. `cut_at_results` is as for `Subgraph`.
+  [[gnu::cold]] Gradients differentiate(Body& body, const torch::autograd::edge_list& edges,
+                                        c10::ArrayRef<at::Tensor> seeds, bool create_graph,
+                                        bool cut_at_results) {
+    if (!is_intact()) refuse("an input or a weight has been modified in place since");
     Tensors inputs = inputs_;
     for (std::size_t j = 0; j < edges.size(); ++j) {
       if (const auto i = lineage_->sources[j].input) inputs[*i] = linked(inputs[*i], edges[j]);
@@ -88,12 +99,23 @@ class SavedCall {
     const auto undo = finally([&] { call.undo(); });
     const BackwardOnThisThread backward_here;
     Tensors results(seeds.size());
+    Tensors whole_seeds(seeds.size());
     modes_.run([&] {
-      call.run(body, flat_, Example{signature, flat_}.copy_with_history());
-      for (const Given& given : results_) results[given.index] = matching(given, call);
+      const Tensors buffers = Example{signature, flat_}.copy_with_history();
+      call.run(body, flat_, buffers);
+      for (const Given& given : results_) {
+        const std::size_t i = given.index;
+        const auto input = i < lineage_->results.size() ? lineage_->results[i].input : std::nullopt;
+        const Tensors& outputs = call.outputs.tensors;
+        results[i] = input ? buffers[*input] : i < outputs.size() ? outputs[i] : at::Tensor{};
+        require_same(given, results[i], call.record);
+      }
     });
-    Subgraph graph{results, inputs, call.record};
-    return in_order(graph.sources(), graph.gradients(seeds, create_graph));
+    for (std::size_t i = 0; i < seeds.size(); ++i) {
+      if (seeds[i].defined()) whole_seeds[i] = padded_like(seeds[i], results[i]);
+    }
+    Subgraph graph{results, inputs, call.record, cut_at_results};
+    return in_order(graph.sources(), graph.gradients(whole_seeds, create_graph), seeds.size());
   }
 
   /// That it keeps alive.
@@ -141,35 +163,52 @@ class SavedCall {
     return past;
   }
 
-  /// What `call` has made for a result that the caller was `given`.
-  static at::Tensor matching(const Given& given, const RecordedCall& call) {
-    const Tensors& outputs = call.outputs.tensors;
-    const at::Tensor& value = given.value;
-    at::Tensor again = given.index < outputs.size() ? outputs[given.index] : at::Tensor{};
-    for (std::int64_t d = 0; again.defined() && d < std::min(again.dim(), value.dim()); ++d)
-      again = again.slice(d, 0, value.size(d));
-    const at::NoGradGuard no_grad;
-    if (!again.defined() || again.sizes() != value.sizes() || again.dtype() != value.dtype() ||
-        (value._version() == given.version &&
-         relative_gap(value, again.resolve_conj()) > 10 * precision_of(call.record))) {
-      refuse("that now gives other results, so something that it depends on has changed");
-    }
-    return again;
+  /// The part of a padded `tensor` that has the sizes of `like`.
+  static at::Tensor cut_like(at::Tensor tensor, const at::Tensor& like) {
+    for (std::int64_t d = 0; d < std::min(tensor.dim(), like.dim()); ++d)
+      tensor = tensor.slice(d, 0, like.size(d));
+    return tensor;
   }
 
-  /// The `gradients` of the sources that the run has `found`, in the order of the lineage's.
-  [[nodiscard]] std::vector<at::Tensor> in_order(const std::vector<Subgraph::Source>& found,
-                                                 const std::vector<at::Tensor>& gradients) const {
+  /// A seed with zeros for the padding of its `result`.
+  static at::Tensor padded_like(const at::Tensor& seed, const at::Tensor& result) {
+    if (seed.sizes() == result.sizes()) return seed;
+    const at::Tensor whole = seed.new_zeros(result.sizes());
+    cut_like(whole, seed).copy_(seed);
+    return whole;
+  }
+
+  /// Throws unless the body has `again` made the result that the caller was `given`.
+  static void require_same(const Given& given, at::Tensor again, const Record& record) {
+    const at::NoGradGuard no_grad;
+    const at::Tensor& value = given.value;
+    if (again.defined()) again = cut_like(again, value);
+    if (!again.defined() || again.sizes() != value.sizes() || again.dtype() != value.dtype() ||
+        (value._version() == given.version &&
+         relative_gap(value, again.resolve_conj()) > 10 * precision_of(record))) {
+      refuse("that now gives other results, so something that it depends on has changed");
+    }
+  }
+
+  /// Sorts the `gradients` of the sources that the run has `found`. The call has so many `results`.
+  [[nodiscard]] Gradients in_order(const std::vector<Subgraph::Source>& found,
+                                   const std::vector<at::Tensor>& gradients,
+                                   std::size_t results) const {
     const std::vector<Lineage::Source>& known = lineage_->sources;
-    std::vector<at::Tensor> ordered(known.size());
+    Gradients ordered{std::vector<at::Tensor>(known.size()), std::vector<at::Tensor>(results)};
     for (std::size_t k = 0; k < found.size(); ++k) {
+      if (const auto i = found[k].result) {
+        const at::Tensor& value = std::ranges::find(results_, *i, &Given::index)->value;
+        if (gradients[k].defined()) ordered.of_results[*i] = cut_like(gradients[k], value);
+        continue;
+      }
       const auto same = std::ranges::find_if(known, [&](const Lineage::Source& source) {
         return source.input == found[k].input &&
                (source.input ||
                 source.weight._unsafe_get_target() == found[k].tensor.unsafeGetTensorImpl());
       });
       if (same != known.end()) {
-        ordered[same - known.begin()] = gradients[k];
+        ordered.of_sources[same - known.begin()] = gradients[k];
       } else if (resumed) {
         refuse("after a guard that used a weight which the graph does not");
       }

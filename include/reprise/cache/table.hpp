@@ -31,6 +31,10 @@ struct History {
   std::optional<Obstacle> padding_failure{};
   std::vector<CutRule> rules{};
   std::size_t doubtful_checks = 0;
+  /// A check of its padding has tried values of other signs and sizes.
+  bool values_tried = false;
+  /// As in `Made`.
+  bool needs_originals = false;
   HostStateCheck host_state{};
   /// The calls of that check that have been counted as fallbacks.
   std::size_t counted = 0;
@@ -67,6 +71,7 @@ struct History {
   /// Keeps the rule for later calls, unless those are to be checked for themselves.
   void learn(const PaddingVerdict& verdict) {
     constexpr std::size_t most_doubtful_checks = 4;
+    values_tried |= verdict.values_tried;
     if (verdict.doubtful && ++doubtful_checks < most_doubtful_checks) return;
     if (rules.size() == 1024) rules.clear();
     rules.push_back(verdict.rule);

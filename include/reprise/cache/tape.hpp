@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cache/result_nodes.hpp"
 #include "reprise/cache/saved_call.hpp"
 
 namespace reprise::detail {
@@ -32,6 +33,8 @@ struct Differentiation : std::enable_shared_from_this<Differentiation> {
   std::atomic<ResultSet> seeded = 0;
   /// A backward pass has been asked for a history of its own.
   std::atomic<bool> twice = false;
+  /// A backward pass has shown the gradient of a result from which another result is computed.
+  std::atomic<bool> observed = false;
 
   /// Of the calls that are saved to be run again.
   std::atomic<std::size_t> calls = 0, bytes = 0;
@@ -43,20 +46,37 @@ struct Differentiation : std::enable_shared_from_this<Differentiation> {
     if (at::GradMode::is_enabled()) twice = true;
   }
 
+  void note_layout(std::size_t result, const at::Tensor& seed) {
+    const std::scoped_lock lock{mutex_};
+    if (const auto layout = SeedLayout::of(seed)) layouts_[result] = *layout;
+  }
+
+  /// The layouts that the seeds had last.
+  [[nodiscard]] SeedLayouts layouts() {
+    const std::scoped_lock lock{mutex_};
+    return layouts_;
+  }
+
   /// For the `results` of a call that the body has served.
   void watch(const Bundled& results) {
     for (std::size_t i = 0; i < results.tensors.size(); ++i) {
       const at::Tensor& result = results.tensors[i];
       if (!result.defined() || !result.grad_fn()) continue;
       result.register_hook([self = shared_from_this(), i](const at::Tensor& gradient) {
-        if (gradient.defined()) self->note(result_bit(i));
+        if (!gradient.defined()) return;
+        self->note(result_bit(i));
+        self->note_layout(i, gradient);
       });
     }
   }
+
+ private:
+  std::mutex mutex_;
+  SeedLayouts layouts_;
 };
 
 /// One replayed call in autograd's graph.
-class Tape final : public torch::autograd::Node {
+class Tape final : public CallNode {
  public:
   /// Before the call. `graph` is null unless it has both passes.
   Tape(std::shared_ptr<Differentiation> shared, std::shared_ptr<Lineage> lineage, const Flat& in,
@@ -66,12 +86,14 @@ class Tape final : public torch::autograd::Node {
     if (graph_) {
       rest_ = std::make_shared<Suspended>();
       if (cuts != nullptr) cuts_ = std::make_unique<Cuts>(*cuts);
-      saved_.emplace(*lineage_, in, Copies::nothing);
+      saved_.emplace(*lineage_, in, Copies::written_inputs);
     } else if (may_save_call(shared_->calls, shared_->bytes, shared_->overflowed)) {
       // Once a result has gone without backward, this is likely to be inference.
-      const Copies copies = shared_->any_released ? Copies::nothing
-                            : shared_->calls < 4  ? Copies::all
-                                                  : Copies::written;
+      const bool trains_on_inputs = lineage_->results.size() > lineage_->returned;
+      const Copies copies = shared_->any_released
+                                ? (trains_on_inputs ? Copies::written_inputs : Copies::nothing)
+                            : shared_->calls < 4 ? Copies::all
+                                                 : Copies::written;
       if (!lineage_->writes_tracked) saved_.emplace(*lineage_, in, copies);
     } else {
       shared_->overflowed = overflowed_ = true;
@@ -89,19 +111,42 @@ class Tape final : public torch::autograd::Node {
   /// For `Executable::call`.
   [[nodiscard]] Suspended* rest() const { return rest_.get(); }
 
-  /// Makes `self` the history of the call's results. Where the body has `resumed` the call, it
-  /// has marked those that have one.
-  void attach(const NodePointer& self, const Bundled& out, bool resumed) {
-    const Tensors& results = out.tensors;
+  /// Makes `self` the history of the call's results, and of the inputs that the body has written.
+  /// Where the body has `resumed` the call, it has marked the results that have a history.
+  void attach(const NodePointer& self, const Flat& in, Bundled& out, bool resumed) {
+    const std::vector<Lineage::Result>& known = lineage_->results;
+    // After a guard the body may return anything, of which the lineage knows nothing.
+    bool is_known = out.tensors.size() == lineage_->returned;
+    Tensors results = out.tensors;
+    for (std::size_t i = 0; resumed && i < results.size(); ++i) {
+      const bool tracked =
+          out.kinds[i] != LeafKind::in_place && results[i].defined() && results[i].requires_grad();
+      is_known = is_known && tracked == known[i].tracked && known[i].first == i;
+      if (!tracked) results[i].reset();
+    }
+    for (std::size_t i = results.size(); is_known && i < known.size(); ++i)
+      results.push_back(*in.leaves[*known[i].input].tensor);
+
     count_ = results.size();
+    torch::autograd::edge_list edges(count_);
     for (std::size_t i = 0; i < count_; ++i) {
-      const bool tracked = resumed ? out.kinds[i] != LeafKind::in_place && results[i].defined() &&
-                                         results[i].requires_grad()
-                                   : lineage_->tracked[i];
-      if (!tracked) continue;
+      if (is_known ? !known[i].tracked || known[i].first != i : !results[i].defined()) continue;
       if (saved_) saved_->add_result(i, results[i]);
-      set_gradient_function(results[i], self);
+      edges[i] = {self, add_input_metadata(results[i])};
       indices_.push_back(i);
+    }
+    if (is_known && lineage_->is_chained()) add_result_nodes(results, edges);
+
+    for (std::size_t i = 0; i < count_; ++i) {
+      const std::size_t first = is_known ? known[i].first : i;
+      if (!edges[first].is_valid()) continue;
+      if (i >= out.tensors.size()) {
+        replace_history(results[i], edges[first]);
+      } else if (first != i) {
+        out.tensors[i] = results[first];
+      } else {
+        torch::autograd::impl::set_gradient_edge(results[i], edges[i]);
+      }
     }
     versions_ = lineage_->saved.now();
     if (graph_ || overflowed_) return;
@@ -111,6 +156,17 @@ class Tape final : public torch::autograd::Node {
   }
 
   [[nodiscard]] std::string name() const override { return "ReplayBackward"; }
+  std::vector<at::Tensor> gradients_of_results(std::size_t index,
+                                               const at::Tensor& gradient) override {
+    const std::scoped_lock lock{mutex_};
+    shared_->observed = true;
+    cut_pass_ = torch::autograd::get_current_graph_task_id();
+    begin_pass(result_bit(index));
+    Tensors seeds(count_);
+    seeds[index] = gradient;
+    return run_again(seeds, /*cut_at_results=*/true).of_results;
+  }
+
   void will_release_variables() override { comes_again_ = false; }
   void release_variables() override {
     const std::scoped_lock lock{mutex_};
@@ -138,6 +194,30 @@ class Tape final : public torch::autograd::Node {
     return edges;
   }
 
+  /// Replaces the `edges` of the results that have to do with each other by edges to nodes of their
+  /// own.
+  void add_result_nodes(const Tensors& results, torch::autograd::edge_list& edges) const {
+    const std::vector<Lineage::Result>& known = lineage_->results;
+    const auto inner = std::make_shared<InnerResults>();
+    std::vector<bool> is_inner(known.size());
+    for (const Lineage::Result& result : known) {
+      for (const std::size_t other : result.behind) is_inner[other] = true;
+    }
+    // A node's edges have to be complete before another node leads to it.
+    const auto add = [&](const auto& self, std::size_t i) -> void {
+      if (edges[i].function.get() != this || (known[i].behind.empty() && !is_inner[i])) return;
+      torch::autograd::edge_list next{edges[i]};
+      for (const std::size_t other : known[i].behind) {
+        self(self, other);
+        next.push_back(edges[other]);
+      }
+      const NodePointer node = make_node<ResultNode>(i, known[i].behind, std::move(next), inner);
+      edges[i] = {node, node->add_input_metadata(results[i])};
+      if (is_inner[i]) inner->add(node.get());
+    };
+    for (std::size_t i = 0; i < known.size(); ++i) add(add, i);
+  }
+
   void release() {
     if (const auto bytes = std::exchange(counted_, std::nullopt)) {
       --shared_->calls;
@@ -158,6 +238,49 @@ class Tape final : public torch::autograd::Node {
       seeds[indices_[k]] = std::move(incoming[k]);
     }
     if (given == 0) return Gradients(num_outputs());
+    begin_pass(given);
+    const bool cut = cut_pass_ == torch::autograd::get_current_graph_task_id();
+    if (!cut && !at::GradMode::is_enabled() && graph_serves(seeds, given) && takes_layouts(seeds)) {
+      if (std::optional<Gradients> gradients = replay(seeds, given)) return *std::move(gradients);
+    }
+    return run_again(seeds, cut).of_sources;
+  }
+
+  /// Whether the graph's backward pass is right where only the results `given` have `seeds`.
+  [[nodiscard]] bool graph_serves(const Tensors& seeds, ResultSet given) const {
+    // Results that share the last bit cannot be told apart on the device.
+    const auto lacks_seed = [&](std::size_t i) {
+      return (given & result_bit(i)) != 0 && !seeds[i].defined();
+    };
+    const auto holds = [&](const SeedRule& rule) { return rule.holds_for(given); };
+    return graph_ && (given & ~lineage_->seeded) == 0 &&
+           std::ranges::none_of(indices_, lacks_seed) &&
+           std::ranges::all_of(lineage_->seed_rules, holds) &&
+           (lineage_->accumulations.empty() || given == lineage_->seeded);
+  }
+
+  /// Whether the graph is to serve `seeds` in the layouts that they have. If those are not its own,
+  /// it is replaced for later calls, and serves this pass only if the body cannot run again.
+  bool takes_layouts(const Tensors& seeds) {
+    bool same = true;
+    bool has_room = true;
+    for (const auto& [i, own] : lineage_->seed_layouts) {
+      if (!seeds[i].defined()) continue;
+      const std::optional<SeedLayout> given = SeedLayout::of(seeds[i]);
+      if (given == own) continue;
+      has_room = has_room && !own.is_expanded();
+      // No other graph would suit such a seed better.
+      if (!given || (given->is_expanded() && !lineage_->stateless)) continue;
+      same = false;
+      shared_->note_layout(i, seeds[i]);
+    }
+    if (!same) lineage_->outdated() = true;
+    return has_room &&
+           (same || !lineage_->stateless || !saved_->is_intact() || shared_->body.expired());
+  }
+
+  /// Throws unless backward can run through the results `given`.
+  void begin_pass(ResultSet given) {
     if (lineage_->writes_tracked) {
       raise(Errc::invalid_state,
             "reprise: cannot run backward through the result of a replayed graph whose body "
@@ -168,18 +291,20 @@ class Tape final : public torch::autograd::Node {
       throw Exception{backward_through_flow().error()};
     shared_->note(given);
     require_possible();
+  }
 
-    const bool twice = at::GradMode::is_enabled();
-    if (graph_ && !twice && (given & ~lineage_->seeded) == 0) {
-      if (std::optional<Gradients> gradients = replay(seeds, given)) return *std::move(gradients);
-    }
+  SavedCall::Gradients run_again(const Tensors& seeds, bool cut_at_results) {
     const std::shared_ptr<Body> body = shared_->body.lock();
     if (!body) {
       raise(Errc::invalid_state,
             "reprise: backward through this result of a replayed graph has to run its body again, "
             "but the Graphed is gone; keep it until then");
     }
-    return saved_->differentiate(*body, next_edges(), seeds, twice);
+    for (const std::size_t i : indices_) {
+      if (seeds[i].defined()) shared_->note_layout(i, seeds[i]);
+    }
+    return saved_->differentiate(*body, next_edges(), seeds,
+                                 /*create_graph=*/at::GradMode::is_enabled(), cut_at_results);
   }
 
   void require_possible() const {
@@ -208,8 +333,14 @@ class Tape final : public torch::autograd::Node {
     for (const std::size_t i : indices_) {
       if ((lineage_->seeded & result_bit(i)) != 0) wanted.push_back(seeds[i]);
     }
+    if (lineage_->gated)
+      wanted.push_back(at::scalar_tensor(static_cast<std::int64_t>(given), at::kLong));
     Tensors found;
     if (!graph_->finish(*rest_, wanted, cuts_.get(), comes_again_, found)) return std::nullopt;
+    for (const auto& [leaf, place] : lineage_->accumulations) {
+      if (const at::Tensor alive{leaf.lock()}; alive.defined())
+        torch::autograd::backward({alive}, {std::move(found[place])});
+    }
     Gradients gradients;
     gradients.reserve(num_outputs());
     for (const Lineage::Source& source : lineage_->sources) {
@@ -233,6 +364,8 @@ class Tape final : public torch::autograd::Node {
   /// Its share of `Differentiation::bytes`, while it counts among the `calls`.
   std::optional<std::size_t> counted_;
   bool comes_again_ = true;
+  /// The backward pass in which the nodes of the results have passed gradients to each other.
+  std::optional<int> cut_pass_;
 };
 
 /// Gives the results of one call their history. It does nothing without a `lineage`.
@@ -250,14 +383,20 @@ class Taping {
 
   [[nodiscard]] bool is_early() const { return node_ && tape().is_early(); }
 
-  void attach(const Bundled& out, bool resumed = false) const {
-    if (node_) return tape().attach(node_, out, resumed);
+  void attach(const Flat& in, Bundled& out, bool resumed = false) const {
+    if (node_) return tape().attach(node_, in, out, resumed);
     if (lineage_ == nullptr || resumed || !lineage_->any()) return;
     const NodePointer node = refusing_node(
         "reprise: the result of this replayed graph has a gradient only for tensors that its "
         "body made; pass those in");
-    for (std::size_t i = 0; i < out.tensors.size(); ++i) {
-      if (lineage_->tracked[i]) set_gradient_function(out.tensors[i], node);
+    for (std::size_t i = 0; i < lineage_->results.size(); ++i) {
+      const Lineage::Result& result = lineage_->results[i];
+      if (result.input) {
+        const at::Tensor& written = *in.leaves[*result.input].tensor;
+        replace_history(written, {node, node->add_input_metadata(written)});
+      } else if (result.tracked) {
+        set_gradient_function(out.tensors[i], node);
+      }
     }
   }
 

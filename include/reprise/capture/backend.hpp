@@ -9,6 +9,7 @@
 #include "reprise/capture/warm_up.hpp"
 #include "reprise/kernel/fused_kernels.hpp"
 #include "reprise/replay/executable.hpp"
+#include "reprise/trace/settings.hpp"
 
 #if REPRISE_HAS_CUDA
 #include "reprise/capture/open_capture.hpp"
@@ -22,8 +23,10 @@ inline std::unique_ptr<CaptureContext> open_context(c10::Device device) {
   return std::make_unique<CaptureContext>(device);
 }
 
-/// Compiles what every capture on `device` needs, which would otherwise happen under its locks.
-inline void compile_ahead(c10::Device device) {
+/// Does what has to come before the first capture on `device`, and before the `Settings` are read.
+/// Compiling would otherwise happen under the locks of that capture.
+inline void set_up_device(c10::Device device) {
+  settle_attention_order(device);
   quietly([&] { (void)CopyKernels::on(device.index()); });
 }
 
@@ -35,7 +38,7 @@ inline std::unique_ptr<CaptureContext> open_context(c10::Device device) {
   return std::make_unique<CaptureContext>(device);
 }
 
-inline void compile_ahead(c10::Device /*device*/) {}
+inline void set_up_device(c10::Device /*device*/) {}
 
 inline std::shared_ptr<Executable> capture_graph(WarmUp&, Example, SharedPool*) {
   require_cuda("a graph");

@@ -48,7 +48,6 @@ struct HiddenWait : Refusal {
     });
     options.allowances = warm_up.allowances;
     CapturedRun run{pool, example, options};
-    run.recorder().renew_accumulators(warm_up.last().record, capture_stream());
     // The body may ask a generator for its state before it draws.
     for (const auto& [source, distance] : warm_up.last().draws) run.stand_in_for(source);
     const Record& record = run.recorder().record();

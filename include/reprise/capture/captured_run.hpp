@@ -59,6 +59,8 @@ class CapturedRun final : public Hooks {
     recorder_->script = options.script;
     recorder_->allowances = options.allowances;
     if (!options.shared) inputs_ = example.copy();
+    recorder_->accumulators.begin_capture(c10::cuda::getCurrentCUDAStream(), capture_stream(),
+                                          options.script);
     capture_.emplace(*pool_);
     positions_.emplace(*capture_);
     id_ = capture_info(capture_->stream()).id;
@@ -66,6 +68,7 @@ class CapturedRun final : public Hooks {
     lanes_.emplace(pool_->lanes);
     lanes_->enter(capture_->stream());
     if (options.shared) inputs_ = example.allocate();
+    tracked_.emplace(*signature_, inputs_);
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       recorder_->add_input(inputs_[i], signature_->slots[i].kind, i);
     }
@@ -145,7 +148,8 @@ class CapturedRun final : public Hooks {
             std::move(attribution),
             std::move(program),
             std::move(positions_->cuts),
-            std::move(host_outputs)};
+            std::move(host_outputs),
+            std::exchange(tracked_, std::nullopt)->effects()};
   }
 
   /// What has gone wrong, if the body has caught that.
@@ -372,6 +376,7 @@ class CapturedRun final : public Hooks {
   std::optional<StreamCapture> capture_;
   unsigned long long id_ = 0;
   Tensors inputs_;
+  std::optional<TrackedInputs> tracked_;
   std::optional<WorkspaceLanes> lanes_;
   HeldBlocks held_;
   std::map<std::thread::id, Open> open_;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "reprise/capture/example.hpp"
 #include "reprise/cuda/backend.hpp"
@@ -45,8 +46,8 @@ class CaptureContext {
   /// The caller's stream as a number, even while the capture stream is current.
   [[nodiscard]] virtual std::int64_t stream_handle() const { return 0; }
 
-  /// The host waits for the caller's stream.
-  virtual void synchronize() const {}
+  /// The host waits for the caller's stream. `action` completes the message "could not ...".
+  void synchronize(std::string_view action = "run the body") const { wait_for_stream(action); }
 
   /// Uninitialized bytes that must not outlive this object.
   virtual at::Tensor scratch(std::size_t bytes, c10::Device device) {
@@ -65,6 +66,8 @@ class CaptureContext {
   virtual bool has_unseen_work(WarmUp& /*warm_up*/, Example /*example*/) { return true; }
 
  private:
+  virtual void wait_for_stream(std::string_view /*action*/) const {}
+
   c10::Device device_;
 };
 

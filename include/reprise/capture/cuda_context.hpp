@@ -19,15 +19,11 @@ class CudaContext final : public CaptureContext {
     // To autograd's threads that handle means another stream, which nothing orders with this one.
     if (stream() == cudaStreamPerThread) backward_here_.emplace();
   }
-  ~CudaContext() override {
-    quietly([&] { synchronize(); });
-  }
+  ~CudaContext() override { (void)succeeded(cudaStreamSynchronize(stream())); }
 
   [[nodiscard]] std::int64_t stream_handle() const override {
     return reinterpret_cast<std::intptr_t>(stream());
   }
-
-  void synchronize() const override { check_cuda(cudaStreamSynchronize(stream()), "run the body"); }
 
   at::Tensor scratch(std::size_t bytes, c10::Device on) override {
     const auto allocate = [&] { return CaptureContext::scratch(bytes, on); };
@@ -62,6 +58,10 @@ class CudaContext final : public CaptureContext {
   }
 
  private:
+  void wait_for_stream(std::string_view action) const override {
+    check_cuda(cudaStreamSynchronize(stream()), action);
+  }
+
   [[nodiscard]] cudaStream_t stream() const { return stream_.current_stream(); }
 
   CaptureLock lock_;

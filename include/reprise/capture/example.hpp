@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "reprise/replay/signature.hpp"
+#include "reprise/trace/autograd.hpp"
 #include "reprise/trace/interceptor.hpp"
 
 namespace reprise::detail {
@@ -27,9 +28,8 @@ struct Example {
         buffers.push_back(*values.leaves[i].tensor);
       } else {
         const auto options = at::device(signature.device_of(slot)).dtype(slot.dtype);
-        buffers.push_back(at::empty_strided(slot.sizes, slot.strides, options));
+        buffers.push_back(empty_at(slot.sizes, slot.strides, slot.misalignment, options));
         if (slot.host) filled(buffers.back(), slot, values.leaves[i]);
-        if (slot.requires_grad) buffers.back().set_requires_grad(true);
       }
     }
     return buffers;
@@ -49,13 +49,19 @@ struct Example {
     return buffers;
   }
 
-  /// As `copy`, and in grad mode their gradients go to the `values`.
+  /// As `copy`, and the gradients of the copies go to the `values`.
   [[nodiscard, gnu::cold]] Tensors copy_with_history() const {
     Tensors buffers = copy();
-    for (std::size_t i = 0; i < buffers.size() && at::GradMode::is_enabled(); ++i) {
-      if (signature.slots[i].kind == LeafKind::in_place || !buffers[i].requires_grad()) continue;
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      if (signature.slots[i].kind != LeafKind::tensor) continue;
       const at::Tensor& given = *values.leaves[i].tensor;
-      corner(buffers[i].set_requires_grad(false), given.sizes()).copy_(given);
+      if (!given.requires_grad()) continue;
+      if (given.sizes() == buffers[i].sizes()) {
+        buffers[i] = linked(buffers[i], torch::autograd::impl::gradient_edge(given));
+      } else {
+        const c10::AutoGradMode recorded{true};
+        corner(buffers[i], given.sizes()).copy_(given);
+      }
     }
     return buffers;
   }
@@ -90,11 +96,6 @@ struct Example {
 [[gnu::cold]] inline void require_inputs_intact(const Signature& signature, const Tensors& inputs) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Slot& slot = signature.slots[i];
-    if (slot.kind == LeafKind::tensor && slot.requires_grad && inputs[i].grad().defined()) {
-      raise(Errc::invalid_argument, "the body accumulates a gradient in ", signature.name(i),
-            ", of which a graph has only a copy; return torch::autograd::grad instead, or make the "
-            "input InPlace");
-    }
     if (inputs[i].sizes() == c10::IntArrayRef{slot.sizes} &&
         inputs[i].strides() == c10::IntArrayRef{slot.strides}) {
       continue;

@@ -5,9 +5,11 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -44,7 +46,7 @@ class BoundKernel {
   BoundKernel(BoundKernel&&) = delete;
 
   /// It points into this object.
-  cudaKernelNodeParams node() {
+  KernelLaunch node() {
     return function_->node(launch_.blocks, launch_.threads, &parameter_, launch_.shared_bytes);
   }
 
@@ -84,16 +86,37 @@ inline int rounds_for(const std::vector<Loop>& loops, int kinds) {
 /// Enqueues what computes the stores of these loops.
 using Candidate = c10::function_ref<void(Rehearsal&)>;
 
-/// None if `candidate` is accurate enough to stand for `group`, or else how many times eager's
-/// error it has. The host waits.
-[[gnu::cold]] inline std::optional<double> excess_error(Sampler& sampler, const Program& program,
-                                                        const Group& group, Candidate candidate) {
+/// Whether a kernel could be right for all finite numbers and still put NaN elsewhere than
+/// libtorch: a library's epilogue may lose one, and a mask or padding may or may not hide one.
+inline bool may_misplace_nan(const Program& program, const Group& group) {
+  const auto is_masked = [](const Term* fold) {
+    return fold->is_dot() ? fold->operands.size() > 2
+                          : fold->is_attention() && fold->operands.size() > 5;
+  };
+  const auto has_mask = [&](const Loop& loop) {
+    return std::ranges::any_of(folds_of(loop), is_masked);
+  };
+  return (group.operations().size() > 1 && group.library(program)) ||
+         std::ranges::any_of(group.loops(), has_mask);
+}
+
+/// What is wrong with `candidate` as a stand-in for `group`, if anything is. The host waits.
+[[gnu::cold]] inline std::optional<std::string> inaccuracy(Sampler& sampler, const Program& program,
+                                                           const Group& group,
+                                                           Candidate candidate) {
+  if (may_misplace_nan(program, group)) {
+    Rehearsal rehearsal{sampler, program, group, Sample::special, 0};
+    candidate(rehearsal);
+    const auto alike = [](const at::Tensor& a, const at::Tensor& b) {
+      return at::equal(a.isnan(), b.isnan());
+    };
+    if (!std::ranges::equal(rehearsal.results(), rehearsal.expected(), alike))
+      return "has NaN in other places than eager";
+  }
+
   std::vector<Errors> errors;
-  const int kinds = group.operations().size() > 1 && group.library(program)
-                        ? 3
-                        : 2;  // An epilogue may lose a NaN.
-  for (int round = 0; round < rounds_for(group.loops(), kinds); ++round) {
-    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % kinds), round};
+  for (int round = 0; round < rounds_for(group.loops(), 2); ++round) {
+    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 2), round};
     candidate(rehearsal);
     const std::vector<at::Tensor> own = rehearsal.results();
     const std::vector<at::Tensor> eager = rehearsal.expected();
@@ -103,7 +126,8 @@ using Candidate = c10::function_ref<void(Rehearsal&)>;
   }
   const auto bad =
       std::ranges::find_if(errors, [](const Errors& each) { return !each.acceptable(); });
-  return bad == errors.end() ? std::nullopt : std::optional{bad->ratio()};
+  if (bad == errors.end()) return std::nullopt;
+  return c10::str("had ", std::round(bad->ratio() * 10) / 10, " times eager's error");
 }
 
 }  // namespace reprise::detail

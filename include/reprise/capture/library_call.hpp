@@ -13,6 +13,7 @@
 
 #include "reprise/capture/rehearsal.hpp"
 #include "reprise/cuda/blas_lt.hpp"
+#include "reprise/cuda/cudnn_thread.hpp"
 #include "reprise/cuda/stopwatch.hpp"
 #include "reprise/cuda/stream_capture.hpp"
 
@@ -20,7 +21,7 @@ namespace reprise::detail {
 
 struct Algorithm {
   LtAlgorithm product{};
-  /// libtorch may time cuDNN's choices, if this thread has not made that convolution before.
+  /// libtorch may time cuDNN's choices, if reprise has not made that convolution before.
   bool searches = false;
 };
 
@@ -49,7 +50,8 @@ class LibraryCall {
     }
     std::optional<std::pair<double, Algorithm>> best;
     for (const Algorithm& algorithm : algorithms) {
-      const double time = device_time([&] { enqueue(algorithm); });
+      double time = 0;
+      on_its_thread([&] { time = device_time([&] { launch(algorithm); }); });
       if (!best || time < best->first) best = {time, algorithm};
       if (!searches) break;
     }
@@ -57,16 +59,7 @@ class LibraryCall {
   }
 
   void enqueue(const Algorithm& algorithm) {
-    if (product_) return product_->enqueue(algorithm.product);
-    const auto tensor = [&](const Strided& of) { return of.tensor_at(of.address, device_); };
-    const auto sizes = [&](std::string_view name) { return call_.find(name)->host.toDimVector(); };
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-    at::Tensor out = tensor(out_);
-    at::cudnn_convolution_out(out, tensor(call_.arguments[0].tensors[0]),
-                              tensor(call_.arguments[1].tensors[0]), sizes("padding"),
-                              sizes("stride"), sizes("dilation"),
-                              call_.find("groups")->host.toInt(), algorithm.searches,
-                              /*deterministic=*/true, call_.tf32);
+    on_its_thread([&] { launch(algorithm); });
   }
 
   /// The call as a graph. Its workspaces come from `pool`, and are added to `writes`.
@@ -80,9 +73,9 @@ class LibraryCall {
     cudaGraph_t graph = nullptr;
     check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed),
                "capture a library's call");
-    const Result<void> enqueued =
-        attempt(Errc::capture_failed, "capturing a library's call failed",
-                [&] { pool.with(device_.index(), [&] { enqueue(algorithm); }); });
+    const Result<void> enqueued = attempt(
+        Errc::capture_failed, "capturing a library's call failed",
+        [&] { on_its_thread([&] { pool.with(device_.index(), [&] { launch(algorithm); }); }); });
     const cudaError_t status = cudaStreamEndCapture(stream, &graph);
     UniqueGraph owned{graph};
     check_cuda(status, "capture a library's call");
@@ -91,6 +84,23 @@ class LibraryCall {
   }
 
  private:
+  void on_its_thread(c10::function_ref<void()> work) const {
+    product_ ? work() : CudnnThread::run(work);
+  }
+
+  void launch(const Algorithm& algorithm) {
+    if (product_) return product_->enqueue(algorithm.product);
+    const auto tensor = [&](const Strided& of) { return of.tensor_at(of.address, device_); };
+    const auto sizes = [&](std::string_view name) { return call_.find(name)->host.toDimVector(); };
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+    at::Tensor out = tensor(out_);
+    at::cudnn_convolution_out(out, tensor(call_.arguments[0].tensors[0]),
+                              tensor(call_.arguments[1].tensors[0]), sizes("padding"),
+                              sizes("stride"), sizes("dilation"),
+                              call_.find("groups")->host.toInt(), algorithm.searches,
+                              /*deterministic=*/true, call_.tf32);
+  }
+
   Call call_;
   Strided out_;
   c10::Device device_;

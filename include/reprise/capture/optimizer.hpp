@@ -12,7 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/capture/tf32.hpp"
+#include "reprise/capture/habits.hpp"
+#include "reprise/capture/plan.hpp"
 #include "reprise/capture/tuner.hpp"
 #include "reprise/program/restating.hpp"
 #include "reprise/replay/frozen.hpp"
@@ -50,7 +51,7 @@ class Optimizer {
   [[gnu::cold]] std::vector<Schedule> run(bool gathers) {
     constexpr int most_blames = 2;
     constexpr int most_rounds = 8;
-    if (fast_) settle_tf32(captured_, sampler_.device());
+    if (fast_) learn_habits(captured_, sampler_.device(), card_of(sampler_.device().index()));
     Schedule fused;
     std::vector<Group> wrong;
     for (int round = 1, blames = 0;; ++round) {
@@ -72,7 +73,8 @@ class Optimizer {
         break;
       }
     }
-    for (const Group& group : wrong) note(kernel_for(group), " did not give libtorch's bits");
+    for (const Group& group : wrong)
+      note_failed_check(kernel_for(group), " did not give libtorch's bits");
 
     std::vector<Schedule> schedules{fused};
     if (auto gathered = gathers ? gather(program_, fused) : std::nullopt) {
@@ -221,18 +223,25 @@ class Optimizer {
   /// have to beat libtorch's kernels.
   std::vector<Verdict> judge(Schedule& schedule, bool by_speed) {
     std::vector<Verdict> verdicts(schedule.size(), Verdict::fine);
-    const auto guarded = [&](c10::function_ref<Verdict()> work) {
+    const auto guarded = [&](const Group& group, c10::function_ref<Verdict()> work) {
       const Result<Verdict> verdict =
           attempt(Errc::cuda_error, "comparing a kernel with libtorch failed", work);
-      if (!verdict) note(verdict.error().message());
+      if (!verdict) {
+        sampler_.require_working_device(kernel_for(group));
+        const Error& error = verdict.error();
+        const bool could_run =
+            error.code() != Errc::out_of_memory && error.code() != Errc::library_not_found;
+        could_run ? note_failed_check(error.message()) : note(error.message());
+      }
       return verdict ? *verdict : Verdict::rejected;
     };
     for (const std::vector<std::size_t>& groups : by_cost(schedule)) {
       const Group& group = schedule[groups[0]];
       Tuned tuned;
-      const Verdict verdict = guarded([&] {
+      const Verdict verdict = guarded(group, [&] {
         tuned = tuner_.tune(program_, group);
-        if (!tuned.failure.empty()) note(kernel_for(group), " ", tuned.failure);
+        if (!tuned.obstacle.empty()) note(kernel_for(group), " ", tuned.obstacle);
+        if (!tuned.fault.empty()) note_failed_check(kernel_for(group), " ", tuned.fault);
         if (tuned.slower && by_speed) note(kernel_for(group), " was not the fastest");
         return (tuned.tactic || tuned.algorithm) && !(tuned.slower && by_speed) ? Verdict::fine
                                                                                 : Verdict::rejected;
@@ -244,7 +253,7 @@ class Optimizer {
     }
     for (std::size_t i = 0; i < schedule.size(); ++i) {
       if (!schedule[i].generated || schedule[i].folds()) continue;
-      verdicts[i] = guarded([&] { return judge_pointwise(schedule[i]); });
+      verdicts[i] = guarded(schedule[i], [&] { return judge_pointwise(schedule[i]); });
     }
     return verdicts;
   }
@@ -259,7 +268,9 @@ class Optimizer {
     const auto launch = [&](Rehearsal& on) {
       BoundKernel{plan_launch(on.loops()), sampler_.device().index()}();
     };
-    return excess_error(sampler_, program_, group, launch) ? Verdict::rejected : Verdict::fine;
+    const std::optional<std::string> fault = inaccuracy(sampler_, program_, group, launch);
+    if (fault) note_failed_check(kernel_for(group), " ", *fault);
+    return fault ? Verdict::rejected : Verdict::fine;
   }
 
   /// Tries each operation of the `wrong` groups alone, and gives those that fail their next rule.
@@ -282,7 +293,7 @@ class Optimizer {
       const at::ScalarType dtype = singles[i].regions[0].loops.back().stores[0].view.dtype;
       choose_rule(operation, operation.rule + 1);
       if (operation.statements.empty())
-        note("no rule gives libtorch's bits for ", operation.name, " in ", dtype);
+        note_failed_check("no rule gives libtorch's bits for ", operation.name, " in ", dtype);
     }
     return std::ranges::count(verdicts, Verdict::fine) < std::ssize(verdicts);
   }
@@ -298,6 +309,12 @@ class Optimizer {
     if (notes_.size() < 16 && std::find(notes_.begin(), notes_.end(), text) == notes_.end()) {
       notes_.push_back(std::move(text));
     }
+  }
+
+  template <class... Parts>
+  void note_failed_check(const Parts&... parts) {
+    note(parts...);
+    failed_check_for_testing()(c10::str(parts...));
   }
 
   Program captured_;

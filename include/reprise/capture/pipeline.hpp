@@ -21,6 +21,7 @@ namespace reprise::detail {
   Captured captured =
       guarded(record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared),
               warm_up, example.signature);
+  require_repeatable(captured, warm_up, plan);
   const bool fused = any_fused(captured.record.steps);
   const bool breaks_draw = std::ranges::any_of(captured.record.breaks, [](const BreakCall& call) {
     return call.draws && call.kind != BreakKind::region;
@@ -36,6 +37,7 @@ namespace reprise::detail {
   if (fused) draft.executable->liveness.watch(warm_up.first().record);
   draft = hoisted(std::move(draft));
   draft = optimize(std::move(draft), warm_up, plan);
+  if (draft.executable->frozen) draft.executable->frozen->watch_writes();
   draft = arrange(std::move(draft), plan);
   draft = fastest(std::move(draft), warm_up, example, plan, /*own_pool=*/!open);
   if (shared) draft = folded(std::move(draft));
@@ -72,10 +74,13 @@ inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
     } catch (const Setback& setback) {
       std::optional<Plan> next = revised(std::move(plan), setback);
       if (!next) throw;
+      if (setback.cause == Cause::fast_failed) failed_check_for_testing()(setback.what());
       plan = *std::move(next);
     }
   }
 
+  if (std::ranges::count(plan.known.notes, c10::str("not fused: ", fused_graph_differed)) > 0)
+    failed_check_for_testing()(fused_graph_differed);
   if (graph->report.unattributed_nodes > 0 && warm_up.options().rollback) {
     graph->report.notes.emplace_back(
         "rollback may be incomplete: name what raw kernels write in CaptureOptions::state");

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -80,8 +81,17 @@ struct Plan {
   }
 };
 
+/// The checks keep a wrong kernel out of a graph, and so would hide a fault of the generators from
+/// the tests. This is told of each check that fails.
+inline std::function<void(const std::string&)>& failed_check_for_testing() {
+  static std::function<void(const std::string&)> listener = [](const std::string& /*what*/) {};
+  return listener;
+}
+
 /// Passes that may be disturbed, and that may differ from eager, before the capture gives up.
 inline constexpr int most_comparisons = 3;
+
+inline constexpr const char* fused_graph_differed = "the fused graph differed from eager";
 
 inline std::string too_many_nodes() {
   return c10::str("the graph has more than ", overlap_node_limit, " nodes");
@@ -164,7 +174,7 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
     case Cause::mismatch:
       if (times == most_comparisons) return std::nullopt;
       if (times == 2 && fused) {
-        plan.drop_fusion("the fused graph differed from eager");
+        plan.drop_fusion(fused_graph_differed);
         --plan.setbacks.at(static_cast<std::size_t>(Cause::mismatch));  // Overlap gets its turn.
       } else if (times == 2 && setback.report.overlapped) {
         plan.drop_overlap(

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,12 @@ class Sampler {
   explicit Sampler(CaptureContext& context) : context_(&context) {}
 
   [[nodiscard]] c10::Device device() const { return context_->device(); }
+
+  /// Throws if a failure has ended CUDA's context, since every later call would fail too and get
+  /// the blame. `culprit` is what has just been tried.
+  void require_working_device(const std::string& culprit) const {
+    context_->synchronize("try " + culprit);
+  }
 
   /// At least `bytes`. Equal arguments give equal values.
   at::Tensor filled(std::size_t bytes, at::ScalarType dtype, Sample kind, std::uint64_t seed) {
@@ -119,6 +126,8 @@ class Rehearsal {
     Time last_use;
     /// How many terms the products have that take it as their weight.
     std::int64_t terms = 0;
+    /// An attention takes its values from it.
+    bool values = false;
   };
   using Extents = std::map<const void*, Extent>;
 
@@ -138,7 +147,8 @@ class Rehearsal {
                                      with_nan ? Sample::ordinary : owner->kind_,
                                      mix(mix(1, extent.number), owner->round_));
       // More would make every sum a NaN.
-      if (with_nan && extent.terms > 0) copy[-1].fill_(std::numeric_limits<double>::quiet_NaN());
+      if (with_nan && (extent.terms > 0 || extent.values))
+        copy[-1].fill_(std::numeric_limits<double>::quiet_NaN());
       // Sums stay near 1, as in a trained network. Otherwise activations would saturate.
       const auto terms = static_cast<double>(extent.terms);
       if (terms > 0) copy.mul_(0.5 / (owner->kind_ == Sample::positive ? terms : std::sqrt(terms)));
@@ -189,6 +199,8 @@ class Rehearsal {
       for (const Term* fold : folds_of(loop)) {
         const void* weight = fold->is_dot() ? loop.terms[fold->operands[1]].view.storage : nullptr;
         if (weight != nullptr) extents.at(weight).terms = count_of(fold->view.extents);
+        if (fold->is_attention())
+          extents.at(loop.terms[fold->operands[2]].view.storage).values = true;
       }
     }
     return extents;

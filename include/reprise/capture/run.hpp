@@ -8,9 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/replay/input_effects.hpp"
 #include "reprise/replay/signature.hpp"
 #include "reprise/trace/operators.hpp"
 #include "reprise/trace/record.hpp"
+#include "reprise/trace/settings.hpp"
 #include "reprise/trace/variation.hpp"
 
 namespace reprise::detail {
@@ -22,6 +24,7 @@ struct Run {
   std::optional<Signature> output_signature;
   /// The copied inputs that it wrote to; the others are undefined.
   Tensors inputs;
+  std::vector<InputEffect> input_effects;
   std::vector<at::Tensor> state;
   std::vector<std::pair<at::Generator, std::uint64_t>> draws;
   /// For each output, input and part of the state in turn, `Observed::unordered`.
@@ -51,9 +54,8 @@ inline double precision_of(const Record& record) {
   const auto reduced = [](const Step& step) {
     return has_any_of(step.name, {"conv", "lstm", "gru", "rnn"});
   };
-  bool tf32 = true;
-  quietly([&] { tf32 = at::globalContext().allowTF32CuBLAS(); });
-  tf32 = tf32 || std::any_of(record.steps.begin(), record.steps.end(), reduced);
+  const bool tf32 =
+      products_may_use_tf32() || std::any_of(record.steps.begin(), record.steps.end(), reduced);
   return tf32 && precision >= rounding_tolerance(at::kFloat) ? std::max(precision, 4e-3)
                                                              : precision;
 }

@@ -316,6 +316,24 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
   return draft;
 }
 
+/// Runs from the same state may differ by rounding. If they differ by more, and the body has work
+/// that no schema describes, that work keeps state which nothing has saved.
+[[gnu::cold]] inline void require_repeatable(const Captured& captured, WarmUp& warm_up,
+                                             const Plan& plan) {
+  const std::size_t outputs = warm_up.last().outputs.tensors.size();
+  const bool unseen =
+      captured.attribution.unattributed > 0 || has_foreign_operators(captured.record);
+  const auto drift = plan.verify && unseen ? warm_up.reference().drift(outputs) : std::nullopt;
+  if (!drift) return;
+  const Error error = make_error(
+      Errc::replay_mismatch, "two runs of the body from the same state differ in ", *drift,
+      ". Some raw launch has a changing argument, or updates memory that no operator uses, as an "
+      "AOTInductor package does its buffers. That memory keeps the effect of the runs so far; set "
+      "it anew and name it in CaptureOptions::state, or pass what changes in a tensor");
+  if (!warm_up.disturbance()) throw Exception{error};
+  if (plan.count(Cause::disturbed) + 1 < most_comparisons) throw Setback{Cause::disturbed, error};
+}
+
 /// Compares replays with the last eager run. Where the chosen form rounds otherwise, the captured
 /// chain shows that no work is missing, and that form only has to come close.
 [[gnu::cold]] inline Draft verified(Draft draft, WarmUp& warm_up, Example example,
@@ -330,6 +348,12 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
   const auto far =
       report.fast && !mismatch ? dry_run.beyond_rounding(draft.integers) : std::nullopt;
   report.verified = !mismatch && !far;
+  if (const auto varying = warm_up.reference().varying()) {
+    report.eager_varies = true;
+    report.notes.push_back(
+        "the bits of " + *varying +
+        " can differ between eager calls, so a replay equals an eager call only up to rounding");
+  }
   if (report.verified) return draft;
 
   const std::optional<std::string> disturbed = warm_up.disturbance();

@@ -39,18 +39,17 @@ struct Tuned {
   std::optional<Algorithm> algorithm{};
   /// The next `Means` is faster still.
   bool slower = false;
-  /// Why there is none, or why a faster one was dropped.
-  std::string failure{};
+  /// Why none could be tried.
+  std::string obstacle{};
+  /// How a candidate has failed its check.
+  std::string fault{};
 };
 
 /// Its choices are kept for the process, under the `CaptureLock`.
 class Tuner {
  public:
   explicit Tuner(Sampler& sampler)
-      : sampler_(&sampler),
-        device_(sampler.device().index()),
-        card_{architecture_of(device_), device_attribute(cudaDevAttrMultiProcessorCount, device_)} {
-  }
+      : sampler_(&sampler), device_(sampler.device().index()), card_(card_of(device_)) {}
 
   /// The sources that `tune` would like, the likeliest first. None if it needs no more.
   const std::vector<std::string>& sources_of(const Program& program, const Group& group) {
@@ -68,7 +67,7 @@ class Tuner {
       known = {.tuned = form ? tune_library(program, group, *form)
                              : tune_tactics(program, group, known)};
     } else if (known.tuned->algorithm) {
-      // Handles and cuDNN's plans are a thread's own, and cannot be made during a capture.
+      // Handles are a thread's own, and cannot be made during a capture.
       Rehearsal rehearsal{*sampler_, program, group, Sample::ordinary, 0};
       LibraryCall{*form, sampler_->device(), &rehearsal}.enqueue(*known.tuned->algorithm);
     }
@@ -91,10 +90,6 @@ class Tuner {
 
   [[nodiscard]] bool has_time() const { return Clock::now() < deadline_; }
 
-  static std::string too_far(double excess) {
-    return c10::str("had ", std::round(excess * 10) / 10, " times eager's error");
-  }
-
   Entry& entry(const Program& program, const Group& group) {
     static auto* const entries = new std::map<std::uint64_t, Entry>;
     const std::vector<Loop> loops = group.loops();
@@ -104,7 +99,7 @@ class Tuner {
     for (const Tactic& tactic :
          fresh && !library ? tactics_for(loops, card_) : std::vector<Tactic>{}) {
       FusedLaunch launch = plan_launch(loops, tactic);
-      if (launch.shared_bytes > max_shared_bytes ||
+      if (std::cmp_greater(launch.shared_bytes, card_.shared_budget()) ||
           std::ranges::count(known.sources, launch.source) > 0)
         continue;
       known.tactics.push_back(tactic);
@@ -114,18 +109,28 @@ class Tuner {
   }
 
   Tuned tune_tactics(const Program& program, const Group& group, const Entry& known) {
-    if (known.tactics.empty()) return {.failure = "needs tensor cores that this card lacks"};
+    if (known.tactics.empty()) return {.obstacle = "needs tensor cores that this card lacks"};
     std::vector<std::pair<double, Tactic>> timed;
     double plain = infinity;
+    std::string refusal;
     {
       Rehearsal rehearsal{*sampler_, program, group, Sample::ordinary, 0};
       for (std::size_t i = 0; i < known.tactics.size(); ++i) {
         const Result<DeviceFunction>* compiled = FusedKernels::find(known.sources[i], device_);
         if (i > 0 && (compiled == nullptr || !*compiled)) continue;
-        BoundKernel kernel{plan_launch(rehearsal.loops(), known.tactics[i]), device_};
-        timed.emplace_back(i == 0 || has_time() ? device_time([&] { kernel(); }) : infinity,
-                           known.tactics[i]);
+        // A variant that this card cannot launch leaves the others to choose from.
+        const Result<double> time = attempt(Errc::cuda_error, "", [&] {
+          BoundKernel kernel{plan_launch(rehearsal.loops(), known.tactics[i]), device_};
+          return timed.empty() || has_time() ? device_time([&] { kernel(); }) : infinity;
+        });
+        if (time) {
+          timed.emplace_back(*time, known.tactics[i]);
+        } else {
+          sampler_->require_working_device("a kernel for " + c10::Join(", ", group.names(program)));
+          refusal = time.error().message();
+        }
       }
+      if (timed.empty()) return {.obstacle = "could not be launched: " + refusal};
       // The regions of a gathered kernel have been compared one by one.
       const double best = std::ranges::min(timed, {}, &std::pair<double, Tactic>::first).first;
       if (group.regions.size() == 1) plain = time_apart(program, group, rehearsal, best);
@@ -133,12 +138,12 @@ class Tuner {
     std::ranges::stable_sort(timed, {}, &std::pair<double, Tactic>::first);
     Tuned tuned;
     for (const auto& [time, tactic] : timed) {
-      const auto excess =
-          excess_error(*sampler_, program, group, [&, own = tactic](Rehearsal& rehearsal) {
+      const auto fault =
+          inaccuracy(*sampler_, program, group, [&, own = tactic](Rehearsal& rehearsal) {
             BoundKernel{plan_launch(rehearsal.loops(), own), device_}();
           });
-      if (!excess) return {tactic, {}, std::isfinite(time) && time > plain, tuned.failure};
-      tuned.failure = too_far(*excess);
+      if (!fault) return {tactic, {}, std::isfinite(time) && time > plain, {}, tuned.fault};
+      tuned.fault = *fault;
     }
     return tuned;
   }
@@ -151,11 +156,11 @@ class Tuner {
       best = LibraryCall{form, sampler_->device(), &rehearsal}.fastest(has_time());
       plain = time_apart(program, group, rehearsal, 0);
     }
-    if (!best) return {.failure = "is not among cuBLASLt's"};
-    const auto excess = excess_error(*sampler_, program, group, [&](Rehearsal& rehearsal) {
+    if (!best) return {.obstacle = "is not among cuBLASLt's"};
+    const auto fault = inaccuracy(*sampler_, program, group, [&](Rehearsal& rehearsal) {
       LibraryCall{form, sampler_->device(), &rehearsal}.enqueue(best->second);
     });
-    if (excess) return {.failure = too_far(*excess)};
+    if (fault) return {.fault = *fault};
     // Its captured nodes would take the layout from its neighbours too.
     return {.algorithm = best->second,
             .slower = best->first > (form.call->captured ? 1.1 : 1) * plain};

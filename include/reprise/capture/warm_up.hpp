@@ -9,6 +9,7 @@
 
 #include "reprise/capture/run.hpp"
 #include "reprise/capture/unseen_writes.hpp"
+#include "reprise/replay/strides.hpp"
 
 namespace reprise::detail {
 
@@ -20,7 +21,10 @@ class WarmUp {
         context_(std::move(context)),
         body_(&body),
         options_(options),
-        state_(*context_, options) {}
+        state_(*context_, options) {
+    // A fault of that work would otherwise be blamed on the body.
+    context_->synchronize("finish the work that was enqueued before the capture");
+  }
 
   [[nodiscard]] Body& body() const { return *body_; }
   [[nodiscard]] const CaptureOptions& options() const { return options_; }
@@ -49,8 +53,6 @@ class WarmUp {
         break;
       }
     }
-    warn_of_rounding();
-
     std::vector<Obstacle> obstacles = last_->record.obstacles;
     for (const Error& change : changes) obstacles.push_back(Obstacle::of(change));
     if (const auto error = lasting_state()) {
@@ -120,6 +122,14 @@ class WarmUp {
   /// exactly the effect of one call.
   [[nodiscard]] bool first_run_stands() const { return first_run_stands_; }
 
+  /// Whether a run may have failed only because the body looked at the memory around an input of
+  /// `in`, which its copy lacks.
+  [[nodiscard]] bool may_look_beyond(const Flat& in) const {
+    return views_storage_ && std::ranges::any_of(in.leaves, [](const Leaf& leaf) {
+             return leaf.kind == LeafKind::tensor && !fills_its_storage(*leaf.tensor);
+           });
+  }
+
   /// Lets the first run count as a call with `in`.
   Bundled commit_first_run(const Flat& in) {
     const at::NoGradGuard no_grad;
@@ -129,6 +139,8 @@ class WarmUp {
     for (std::size_t i = 0; i < first_->inputs.size(); ++i) {
       if (first_->inputs[i].defined()) in.leaves[i].tensor->copy_(first_->inputs[i]);
     }
+    for (const InputEffect& effect : first_->input_effects)
+      effect.pass_gradient(*in.leaves[effect.input].tensor);
     for (auto [generator, distance] : first_->draws) reserve(generator, distance);
     return first_->outputs;
   }
@@ -235,6 +247,7 @@ class WarmUp {
                                                          Example example, bool vary_state) {
     const Signature& signature = example.signature;
     const Tensors inputs = example.copy();
+    const TrackedInputs tracked{signature, inputs};
     recorder->stack_top = __builtin_frame_address(0);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const LeafKind kind = signature.slots[i].kind;
@@ -262,6 +275,7 @@ class WarmUp {
       failure = current_error(Errc::body_threw, "the body threw");
     }
     result->record = recorder->finish();
+    views_storage_ |= std::ranges::any_of(result->record.steps, views_storage);
     if (state_.gradients) state_.gradients->end_run(&result->record, failure.has_value());
     state_.reseeds_rnn |= result->record.rnn_dropout_rebuilt;
     const bool reseeded = state_.generators.finish_run();
@@ -270,6 +284,10 @@ class WarmUp {
 
     require_inputs_intact(signature, inputs);
     observe(*result, example, inputs);
+    result->input_effects = tracked.effects();
+    for (InputEffect& effect : result->input_effects) {
+      if (effect.gradient.defined()) effect.gradient = effect.gradient.clone();
+    }
     review(result->record, reseeded);
     result->needs_own_pool =
         result->record.pause || std::ranges::any_of(result->record.buffers, is_leftover);
@@ -280,20 +298,9 @@ class WarmUp {
   /// there is no answer for a body that cannot be captured yet.
   std::optional<bool> look_for_unseen_work(Example example) {
     const Record& eager = last_->record;
-    const auto foreign = [](const Step& step) {
-      return !step.barrier.empty() && !step.barrier.starts_with("aten::") && !step.marks;
-    };
-    if (std::any_of(eager.steps.begin(), eager.steps.end(), foreign)) return true;
+    if (has_foreign_operators(eager)) return true;
     if (on_gpu() && !eager.obstacles.empty()) return std::nullopt;
     return context_->has_unseen_work(*this, example);
-  }
-
-  void warn_of_rounding() {
-    const auto& rounded = last_->record.rounded_value;
-    if (!rounded || std::exchange(body_->warned, true)) return;
-    TORCH_WARN("reprise: ", rounded->first, " rounds a Value to ", rounded->second,
-               " before it computes, which it does not do to a plain number; compute that step in "
-               "float32, as in (x.to(at::kFloat) * value.tensor()).to(x.dtype())");
   }
 
   void observe(Run& run, Example example, const Tensors& inputs) {
@@ -305,7 +312,10 @@ class WarmUp {
     for (std::size_t i = 0; i < run.outputs.tensors.size(); ++i) {
       at::Tensor& output = run.outputs.tensors[i];
       note(output.storage().unsafeGetStorageImpl());
-      if (run.outputs.kinds[i] != LeafKind::in_place) output = output.detach().clone();
+      if (run.outputs.kinds[i] == LeafKind::in_place) continue;
+      const at::Tensor copy =
+          empty_at(output.sizes(), compact_strides(output), 0, output.options());
+      copy_elements(copy, std::exchange(output, copy));
     }
     // A raw kernel's write to an input shows only in its contents.
     const Tensors pristine = example.copy();
@@ -378,6 +388,7 @@ class WarmUp {
   std::size_t runs_ = 0;
   bool first_run_stands_ = false;
   bool tried_gradients_ = false;
+  bool views_storage_ = false;
 };
 
 }  // namespace reprise::detail

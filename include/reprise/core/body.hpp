@@ -76,8 +76,6 @@ class Body {
 
   PathsOf input_paths;
   PathsOf output_paths;
-  /// The user has been told that it rounds a `Value`.
-  bool warned = false;
   /// Set while padding is checked. A training step then puts its gradients here, and does not
   /// update.
   std::optional<Tensors> gradients;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "reprise/core/result.hpp"
+#include "reprise/core/teardown.hpp"
 
 namespace reprise {
 
@@ -33,8 +34,11 @@ class Event {
     return detail::attempt(Errc::cuda_error, "could not record an event", [&] {
       Event event;
       if (stream.device().is_cpu()) return event;
-      event.recorded_ = std::make_shared<c10::Event>(stream.device_type());
+      event.recorded_ = {new c10::Event{stream.device_type()}, [](const c10::Event* dropped) {
+                           if (!detail::Teardown::of_process()) delete dropped;
+                         }};
       event.recorded_->record(stream);
+      detail::Teardown::watch_process();
       return event;
     });
   }

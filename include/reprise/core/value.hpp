@@ -15,6 +15,19 @@
 
 namespace reprise {
 
+namespace detail {
+
+/// Makes a 0-dim tensor act as a plain number. That takes libtorch's dispatcher, which a file that
+/// only calls graphs should not have to compile. So the code that makes graphs sets this pointer.
+inline void (*number_maker)(const at::Tensor&) = nullptr;
+
+inline at::Tensor as_number(at::Tensor tensor) {
+  if (number_maker != nullptr) number_maker(tensor);
+  return tensor;
+}
+
+}  // namespace detail
+
 /// A host number that may differ on every call. It cannot be read back as a number, because a graph
 /// would freeze whatever the body did with that.
 template <class T>
@@ -26,13 +39,15 @@ class Value {
   Value() = default;
   Value(T number) noexcept : number_(number) {}
 
-  /// The number as a 0-dim tensor of `T`'s dtype, on the graph's device. Where the body was called
-  /// directly, it is made on the current CUDA device, or on the CPU if there is none.
+  /// The number as a 0-dim tensor of `T`'s dtype, on the graph's device. Operators treat it as they
+  /// would the plain number. Where the body was called directly, it is made on the current CUDA
+  /// device, or on the CPU if there is none.
   [[nodiscard]] at::Tensor tensor() const {
     if (tensor_.defined()) return tensor_;
     const auto device = at::detail::getCUDAHooks().hasCUDA() ? at::kCUDA : at::kCPU;
-    return at::scalar_tensor(static_cast<typename detail::Canonical<T>::type>(number_),
-                             at::device(device).dtype(detail::dtype_for<T>));
+    return detail::as_number(
+        at::scalar_tensor(static_cast<typename detail::Canonical<T>::type>(number_),
+                          at::device(device).dtype(detail::dtype_for<T>)));
   }
 
  private:
@@ -50,9 +65,9 @@ struct detail::LeafTraits<Value<T>> {
     std::memcpy(&leaf.bits, &field.number_, sizeof(T));
     return leaf;
   }
-  static Value<T> bind(at::Tensor tensor) noexcept {
+  static Value<T> bind(at::Tensor tensor) {
     Value<T> field;
-    field.tensor_ = std::move(tensor);
+    field.tensor_ = as_number(std::move(tensor));
     return field;
   }
 };

@@ -69,7 +69,7 @@ class LtProduct {
     if (activation == LibraryForm::Activation::relu) epilogue |= CUBLASLT_EPILOGUE_RELU;
     if (activation == LibraryForm::Activation::tanh_gelu) epilogue |= CUBLASLT_EPILOGUE_GELU;
     if (epilogue != 0) set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
-    if (bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointer_to(added.address));
+    if (bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointer_to(bias_ = added.address));
   }
 
   /// Those that add in a fixed order, and keep partial sums as wide as they compute them.
@@ -85,7 +85,8 @@ class LtProduct {
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (int i = 0; i < 4; ++i) {
-      const std::uintptr_t starts = address_of(addresses_.at(i)) | 16U;
+      // An epilogue loads the bias as widely as it loads what is added and stores the result.
+      const std::uintptr_t starts = address_of(addresses_.at(i)) | (i >= 2 ? bias_ : 0) | 16U;
       wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i,
            static_cast<std::uint32_t>(starts & -starts));
     }
@@ -144,6 +145,7 @@ class LtProduct {
   /// Of the two factors, what is added, and the result.
   std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts_{};
   std::array<void*, 4> addresses_{};
+  std::uintptr_t bias_ = 0;
   double alpha_;
   double beta_;
   bool wide_;

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "reprise/cuda/capture_info.hpp"
+#include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/trace/marks.hpp"
 
 namespace reprise::detail {
@@ -130,10 +131,10 @@ class Graph {
   }
 
   /// Adds a kernel that runs before every other node.
-  NodeId add_first(const cudaKernelNodeParams& params) { return add_at_end(params, Role::first); }
+  NodeId add_first(const KernelLaunch& params) { return add_at_end(params, Role::first); }
 
   /// Adds a kernel that runs after every other node. It may be one that `waits` by itself.
-  NodeId add_last(const cudaKernelNodeParams& params, bool waits = false) {
+  NodeId add_last(const KernelLaunch& params, bool waits = false) {
     return add_at_end(params, waits ? Role::waits : Role::last);
   }
 
@@ -148,9 +149,9 @@ class Graph {
 
   /// Puts a kernel in a node's place. Its edges become ordinary ones, as the kernel knows no
   /// others.
-  void replace(NodeId id, const cudaKernelNodeParams& params) {
+  void replace(NodeId id, const KernelLaunch& params) {
     const auto touches = [id](Edge edge) { return edge.from == id || edge.to == id; };
-    cudaGraphNode_t replacement = new_kernel(params);
+    cudaGraphNode_t replacement = params.add_to(get());
     check_cuda(cudaGraphDestroyNode(node(id)), "remove a graph node");
     ids_.erase(std::exchange(nodes_[id], replacement));
     ids_[replacement] = id;
@@ -169,7 +170,7 @@ class Graph {
   }
 
   /// A kernel, or a graph of kernels, fills and copies.
-  using Substitute = std::variant<cudaKernelNodeParams, UniqueGraph>;
+  using Substitute = std::variant<KernelLaunch, UniqueGraph>;
 
   /// As `rewired`, with only the nodes `origins`, numbered in that order. `substitutes` take the
   /// place of those whose new ids they have, and the kernels may be ones that `wait` by themselves.
@@ -190,8 +191,8 @@ class Graph {
       const auto substitute = substitutes.find(id);
       if (substitute == substitutes.end()) {
         ids[origins[id]] = clone.enrol(twin(origins[id]), types_[origins[id]], roles_[origins[id]]);
-      } else if (const auto* kernel = std::get_if<cudaKernelNodeParams>(&substitute->second)) {
-        clone.enrol(clone.new_kernel(*kernel), cudaGraphNodeTypeKernel,
+      } else if (const auto* kernel = std::get_if<KernelLaunch>(&substitute->second)) {
+        clone.enrol(kernel->add_to(cloned), cudaGraphNodeTypeKernel,
                     wait ? Role::waits : Role::plain);
       } else {
         cudaGraphNode_t child = nullptr;
@@ -299,12 +300,6 @@ class Graph {
     return id;
   }
 
-  cudaGraphNode_t new_kernel(const cudaKernelNodeParams& params) {
-    cudaGraphNode_t handle = nullptr;
-    check_cuda(cudaGraphAddKernelNode(&handle, get(), nullptr, 0, &params), "add a kernel node");
-    return handle;
-  }
-
   /// For the only edge into a node, before it is connected.
   void start_early(Edge edge) {
     if (roles_[edge.to] != Role::waits || roles_[edge.from] >= Role::first ||
@@ -317,12 +312,12 @@ class Graph {
   }
 
   /// Links a new kernel to each node that has no other on that side.
-  NodeId add_at_end(const cudaKernelNodeParams& params, Role role) {
+  NodeId add_at_end(const KernelLaunch& params, Role role) {
     const auto old_side = role == Role::first ? &Edge::to : &Edge::from;
     const auto new_side = role == Role::first ? &Edge::from : &Edge::to;
     std::vector<bool> inner(size());
     for (const Edge& edge : topology_.edges) inner[edge.*old_side] = true;
-    const NodeId added = enrol(new_kernel(params), cudaGraphNodeTypeKernel, role);
+    const NodeId added = enrol(params.add_to(get()), cudaGraphNodeTypeKernel, role);
     std::vector<Edge> edges;
     for (NodeId id = 0; id < added; ++id) {
       if (inner[id]) continue;

@@ -1,7 +1,7 @@
 #pragma once
 
 // Reads a kernel node's arguments. The runtime cannot describe a kernel that was launched through
-// the driver, so this asks the driver, whose functions are looked up and never linked.
+// the driver, so this asks the driver.
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -12,35 +12,20 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/cuda/status.hpp"
+#include "reprise/cuda/driver_api.hpp"
 
 namespace reprise::detail {
-
-/// The driver's function as CUDA 12.4 defined it, or null.
-template <class Function>
-Function* driver_function([[maybe_unused]] const char* name) noexcept {
-  void* address = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaDriverEntryPointQueryResult found{};
-  if (!succeeded(
-          cudaGetDriverEntryPointByVersion(name, &address, 12040, cudaEnableDefault, &found)) ||
-      found != cudaDriverEntryPointSuccess) {
-    return nullptr;
-  }
-#endif
-  return reinterpret_cast<Function*>(address);
-}
 
 /// The values of a kernel node's 8-byte parameters, among which are all its pointers. Nothing if
 /// they cannot be read, or if a larger parameter could hide more.
 [[nodiscard]] inline std::optional<std::vector<std::uintptr_t>> pointer_arguments(
     cudaGraphNode_t node) {
   static auto* const get_params =
-      driver_function<CUresult(CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v2*)>(
-          "cuGraphKernelNodeGetParams");
+      find_driver_function<CUresult(CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v2*)>(
+          "cuGraphKernelNodeGetParams", 12040);
   static auto* const get_info =
-      driver_function<CUresult(CUfunction, std::size_t, std::size_t*, std::size_t*)>(
-          "cuFuncGetParamInfo");
+      find_driver_function<CUresult(CUfunction, std::size_t, std::size_t*, std::size_t*)>(
+          "cuFuncGetParamInfo", 12040);
   CUDA_KERNEL_NODE_PARAMS_v2 params{};
   if (get_params == nullptr || get_info == nullptr || get_params(node, &params) != CUDA_SUCCESS ||
       params.func == nullptr || params.kernelParams == nullptr) {

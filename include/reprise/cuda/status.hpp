@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "reprise/core/result.hpp"
+#include "reprise/core/teardown.hpp"
 #include "reprise/cuda/driver.hpp"
 
 namespace reprise::detail {
@@ -74,7 +75,10 @@ inline bool is_capturing(cudaStream_t stream) noexcept {
 
 /// Whether the current stream of `device` is being captured, by this library or by hand.
 inline bool is_capturing(c10::Device device) {
-  return device.is_cuda() && is_capturing(c10::cuda::getCurrentCUDAStream(device.index()).stream());
+  if (!device.is_cuda()) return false;
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index());
+  Teardown::watch_thread();
+  return is_capturing(stream);
 }
 
 }  // namespace reprise::detail

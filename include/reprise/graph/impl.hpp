@@ -6,11 +6,15 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cache/autocast_graphs.hpp"
+#include "reprise/cache/exec_graphs.hpp"
 #include "reprise/cache/graph_cache.hpp"
+#include "reprise/core/value.hpp"
 #include "reprise/graph/entry_points.hpp"
+#include "reprise/trace/process.hpp"
 
 namespace reprise::detail {
+
+inline const bool values_are_numbers = (number_maker = &make_number) != nullptr;
 
 class ThreadBoundCapture final : public AnyCapture {
  public:
@@ -24,8 +28,7 @@ class ThreadBoundCapture final : public AnyCapture {
   }
 
   std::unique_ptr<AnyExec> finish(const Flat& out, PathsOf paths) override {
-    return std::make_unique<AutocastGraphs>(nullptr, CaptureOptions{},
-                                            open_.finish(own(out), paths));
+    return std::make_unique<ExecGraphs>(nullptr, CaptureOptions{}, open_.finish(own(out), paths));
   }
 
  private:
@@ -45,8 +48,10 @@ class ThreadBoundCapture final : public AnyCapture {
 
 REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, const Flat& example,
                                                 CaptureOptions options) {
-  auto graph = capture_graph(*body, example, options);
-  return std::make_unique<AutocastGraphs>(std::move(body), std::move(options), std::move(graph));
+  const Signature signature =
+      signature_to_capture(example, body->input_paths, device_for(*body, example, options));
+  auto graph = capture_graph(*body, {signature, example}, options, /*may_decline=*/false);
+  return std::make_unique<ExecGraphs>(std::move(body), std::move(options), std::move(graph));
 }
 
 REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,

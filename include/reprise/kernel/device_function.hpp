@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/kernel/launch_config.hpp"
 #include "reprise/kernel/module.hpp"
 #include "reprise/program/device_code.hpp"
@@ -27,18 +28,20 @@ inline void check_compiles(std::string_view source, const std::string& name) {
 class DeviceFunction {
  public:
   DeviceFunction(std::string_view source, const std::string& name, c10::DeviceIndex device)
-      : loaded_(&load_module(source, {&name, 1}, device)),
-        function_(loaded_->kernel(0)),
-        device_(device) {
+      : loaded_(&load_module(source, {&name, 1}, device)), device_(device) {
     const c10::cuda::CUDAGuard on_device{device};
     const RelaxedCaptureMode relaxed;
-    cudaFuncAttributes attributes{};
-    check_cuda(cudaFuncGetAttributes(&attributes, function_), "load the kernel " + name);
-    max_threads_ = attributes.maxThreadsPerBlock;
+    function_ = loaded_->function(0);
+    const auto attribute = [&](CUfunction_attribute which) {
+      int value = 0;
+      driver().get_attribute("load the kernel " + name, &value, which, function_);
+      return value;
+    };
+    max_threads_ = attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
     const int shared = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
-                       static_cast<int>(attributes.sharedSizeBytes);
-    check_cuda(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize, shared),
-               "allow a kernel all shared memory");
+                       attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+    driver().set_attribute("allow a kernel all shared memory", function_,
+                           CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
     max_shared_bytes_ = static_cast<std::size_t>(shared);
   }
 
@@ -75,41 +78,27 @@ class DeviceFunction {
                   static_cast<unsigned>(extents.z)};
     };
     const c10::cuda::CUDAGuard on_device{device_};
-    check_cuda(cudaLaunchKernel(function_, narrow(config.grid), narrow(config.block), parameters,
-                                config.shared_bytes, c10::cuda::getCurrentCUDAStream(device_)),
-               "launch a kernel");
+    KernelLaunch{function_, narrow(config.grid), narrow(config.block), parameters,
+                 static_cast<unsigned>(config.shared_bytes)}
+        .enqueue(c10::cuda::getCurrentCUDAStream(device_));
   }
 
   /// As `launch`, for a kernel that waits for the one before it by itself.
-  void launch_early(const cudaKernelNodeParams& node) const {
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed =
-        architecture_of(device_) >= early_start_architecture ? 1 : 0;
-    const cudaLaunchConfig_t config{node.gridDim,
-                                    node.blockDim,
-                                    node.sharedMemBytes,
-                                    c10::cuda::getCurrentCUDAStream(device_),
-                                    &early,
-                                    1};
-    check_cuda(cudaLaunchKernelExC(&config, function_, node.kernelParams), "launch a kernel");
+  void launch_early(const KernelLaunch& node) const {
+    node.enqueue(c10::cuda::getCurrentCUDAStream(device_),
+                 architecture_of(device_) >= early_start_architecture);
   }
 
   /// A launch as a graph's node.
-  [[nodiscard]] cudaKernelNodeParams node(std::int64_t blocks, int threads, void** parameters,
-                                          std::size_t shared_bytes = 0) const {
-    cudaKernelNodeParams params{};
-    params.func = const_cast<void*>(function_);
-    params.gridDim = dim3{static_cast<unsigned>(blocks)};
-    params.blockDim = dim3{static_cast<unsigned>(threads)};
-    params.sharedMemBytes = static_cast<unsigned>(shared_bytes);
-    params.kernelParams = parameters;
-    return params;
+  [[nodiscard]] KernelLaunch node(std::int64_t blocks, int threads, void** parameters,
+                                  std::size_t shared_bytes = 0) const {
+    return {function_, dim3{static_cast<unsigned>(blocks)}, dim3{static_cast<unsigned>(threads)},
+            parameters, static_cast<unsigned>(shared_bytes)};
   }
 
  private:
   const Module* loaded_;
-  const void* function_;
+  CUfunction function_ = nullptr;
   std::size_t max_shared_bytes_ = 0;
   int max_threads_ = 0;
   c10::DeviceIndex device_;

@@ -28,6 +28,8 @@
 #include "reprise/kernel/snippet.hpp"
 #include "reprise/trace/call.hpp"
 #include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/numbers.hpp"
+#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 
@@ -74,11 +76,15 @@ class ElementwiseProgram {
     }
     const at::DimVector shape = lay_out(operands);
     for (const at::Tensor& output : given) {
-      if (output.defined()) output.unsafeGetTensorImpl()->bump_version();
+      if (!output.defined()) continue;
+      output.unsafeGetTensorImpl()->bump_version();
+      WriteWatch::notify(range_of(output));
     }
     if (std::find(shape.begin(), shape.end(), 0) == shape.end()) {
-      launch(inputs, operands, plan_elementwise(common, shape, operands.planned, inputs.size()),
-             device);
+      ElementwisePlan plan = plan_elementwise(common, shape, operands.planned, inputs.size());
+      for (std::size_t i = 0; i < inputs.size(); ++i)
+        plan.variant.device_numbers |= is_number(operands.tensors[i]) ? std::uint64_t{1} << i : 0;
+      launch(inputs, operands, std::move(plan), device);
     }
     operands.tensors.erase(operands.tensors.begin(), operands.tensors.begin() + inputs.size());
     return std::move(operands.tensors);
@@ -148,7 +154,7 @@ class ElementwiseProgram {
       }
       check_dtype(number ? number->type() : tensor.scalar_type(), who);
       promotion = number ? at::native::update_result_type_state(*number, promotion)
-                         : at::native::update_result_type_state(tensor, promotion);
+                         : with_operand(promotion, tensor);
       operands.tensors.push_back(on_host ? at::Tensor{} : tensor);
       operands.planned.push_back(on_host ? PlannedOperand{at::kFloat, Reach::number}
                                          : PlannedOperand{tensor.scalar_type(), Reach::packed});
@@ -192,15 +198,18 @@ class ElementwiseProgram {
   /// What lets the optimizer merge this call with its neighbours; null if it cannot, since it tries
   /// each kernel on arbitrary values.
   [[nodiscard]] std::shared_ptr<Call> call_of(c10::ArrayRef<ElementwiseInput> inputs,
-                                              const CallOperands& operands, at::ScalarType common,
+                                              const CallOperands& operands,
+                                              const KernelVariant& variant,
                                               c10::DeviceIndex device) const {
     if (!snippet_.harmless) return nullptr;
-    const auto run_again = [this](std::vector<c10::IValue>& stack) {
+    const auto run_again = [this,
+                            numbers = variant.device_numbers](std::vector<c10::IValue>& stack) {
       std::vector<ElementwiseInput> given;
       std::vector<at::Tensor> outputs;
       OutputSet skipped;
       for (const c10::IValue& value : std::exchange(stack, {})) {
         if (given.size() < snippet_.inputs.size()) {
+          if ((numbers >> given.size() & 1U) != 0) make_number(value.toTensor());
           given.push_back(value.isTensor() ? ElementwiseInput{value.toTensor()}
                                            : ElementwiseInput{{}, value.toScalar()});
         } else {
@@ -210,7 +219,12 @@ class ElementwiseProgram {
       }
       (void)run(given, outputs, skipped);
     };
-    Call call{name_, {}, {}, run_again, snippet_formula(snippet_, common), compute_dtype(common)};
+    Call call{name_,
+              {},
+              {},
+              run_again,
+              snippet_formula(snippet_, variant.common, variant.device_numbers),
+              compute_dtype(variant.common)};
     for (std::size_t i = 0; i < operands.tensors.size(); ++i) {
       const bool input = i < inputs.size();
       const c10::IValue value =
@@ -249,7 +263,7 @@ class ElementwiseProgram {
               .writes = writes,
               .host_bytes = host_bytes,
               .opaque = function.has_variables(),
-              .call = call_of(inputs, operands, plan.variant.common, device)},
+              .call = call_of(inputs, operands, plan.variant, device)},
              enqueue);
   }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "reprise/kernel/snippet.hpp"
 #include "reprise/program/source.hpp"
@@ -21,11 +22,17 @@ inline const std::string& elementwise_kernel_name() {
 }
 
 /// The snippet as the formula of a `Term`, for inputs that are promoted to `common`.
-inline std::string_view snippet_formula(const Snippet& snippet, at::ScalarType common) {
+/// `device_numbers` is as in `KernelVariant`.
+inline std::string_view snippet_formula(const Snippet& snippet, at::ScalarType common,
+                                        std::uint64_t device_numbers) {
   const at::ScalarType compute = compute_dtype(common);
-  std::string parameters;
-  for (const std::string& name : snippet.inputs) {
-    parameters += (parameters.empty() ? "reprise_compute " : ", reprise_compute ") + name;
+  std::vector<std::string> parameters, types, given, converted;
+  for (std::size_t i = 0; i < snippet.inputs.size(); ++i) {
+    const at::ScalarType rounded_to = (device_numbers >> i & 1U) != 0 ? compute : common;
+    parameters.push_back("reprise_compute " + snippet.inputs[i]);
+    types.push_back(c10::str("class A", i));
+    given.push_back(c10::str("A", i, " a", i));
+    converted.push_back(c10::str("operand<", device_type_name(rounded_to), ">(a", i, ")"));
   }
   const std::string user_line = c10::str("\n#line 1 \"", snippet.label, "\"\n");
   // clang-format off
@@ -35,11 +42,11 @@ inline std::string_view snippet_formula(const Snippet& snippet, at::ScalarType c
       "constexpr Real<T> M_PI = 3.141592653589793, M_E = 2.718281828459045,\n"
       "    M_SQRT2 = 1.4142135623730951, M_SQRT1_2 = 0.7071067811865476, M_LN2 = 0.6931471805599453;",
       user_line,
-      "__forceinline__ Results<T, ", snippet.outputs, "> reprise_evaluate(", parameters, ") {",
+      "__forceinline__ Results<T, ", snippet.outputs, "> reprise_evaluate(", c10::Join(", ", parameters), ") {",
       user_line, compute == at::kDouble ? snippet.body : snippet.float_body, "}\n"
       "#line 1 \"reprise\"\n"
-      "template <class... A> auto apply(A... a) {\n"
-      "  return reprise_evaluate(operand<", device_type_name(common), ">(a)...);\n"
+      "template <", c10::Join(", ", types), "> auto apply(", c10::Join(", ", given), ") {\n"
+      "  return reprise_evaluate(", c10::Join(", ", converted), ");\n"
       "}"));
   // clang-format on
 }
@@ -48,7 +55,7 @@ inline std::string elementwise_source(const Snippet& snippet, const KernelVarian
   const std::size_t inputs = snippet.inputs.size();
   Loop loop;
   Term call{Term::Kind::apply, at::ScalarType::Undefined};
-  call.formula = snippet_formula(snippet, variant.common);
+  call.formula = snippet_formula(snippet, variant.common, variant.device_numbers);
   for (std::size_t i = 0; i < inputs; ++i) {
     call.operands.push_back(variant.reach.at(i) == Reach::number
                                 ? loop.add({Term::Kind::number, compute_dtype(variant.common)})

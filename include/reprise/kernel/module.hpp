@@ -17,8 +17,10 @@
 #include <vector>
 
 #include "reprise/core/once.hpp"
+#include "reprise/cuda/driver_api.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/nvrtc.hpp"
+#include "reprise/program/card.hpp"
 
 namespace reprise::detail {
 
@@ -141,32 +143,28 @@ inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std:
 class Module {
  public:
   explicit Module(const CompiledSource& compiled) : has_variables_(compiled.has_variables) {
-#if CUDART_VERSION >= 12080
     const RelaxedCaptureMode relaxed;
-    cudaLibrary_t library = nullptr;
-    check_cuda(cudaLibraryLoadData(&library, compiled.image.data(), nullptr, nullptr, 0, nullptr,
-                                   nullptr, 0),
-               "load a compiled kernel");
-    for (const std::string& symbol : compiled.symbols) {
-      const cudaError_t status =
-          cudaLibraryGetKernel(&kernels_.emplace_back(), library, symbol.c_str());
-      if (status == cudaSuccess) continue;
-      (void)cudaLibraryUnload(library);
-      raise_cuda(status, "load the kernel " + symbol);
-    }
-#else
-    raise(Errc::library_not_found,
-          "kernels compiled at run time need the runtime library of CUDA 12.8 or later; use a "
-          "libtorch built for one");
-#endif
+    CUlibrary library = nullptr;
+    driver().load_library("load a compiled kernel", &library, compiled.image.data(), nullptr,
+                          nullptr, 0U, nullptr, nullptr, 0U);
+    for (const std::string& symbol : compiled.symbols)
+      driver().get_kernel("load the kernel " + symbol, &kernels_.emplace_back(), library,
+                          symbol.c_str());
   }
 
-  /// The kernel of the `index`th name expression.
-  [[nodiscard]] cudaKernel_t kernel(std::size_t index) const { return kernels_.at(index); }
+  /// The kernel of the `index`th name expression, loaded on the current device. Loading may wait
+  /// for the device.
+  [[nodiscard]] CUfunction function(std::size_t index) const {
+    const RelaxedCaptureMode relaxed;
+    CUfunction loaded = nullptr;
+    driver().get_function("load a compiled kernel", &loaded, kernels_.at(index));
+    return loaded;
+  }
+
   [[nodiscard]] bool has_variables() const noexcept { return has_variables_; }
 
  private:
-  std::vector<cudaKernel_t> kernels_;
+  std::vector<CUkernel> kernels_;
   bool has_variables_;
 };
 
@@ -179,6 +177,15 @@ inline int device_attribute(cudaDeviceAttr attribute, c10::DeviceIndex device) {
 inline int architecture_of(c10::DeviceIndex device) {
   return (10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device)) +
          device_attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+inline Card card_of(c10::DeviceIndex device) {
+  return {
+      .architecture = architecture_of(device),
+      .processors = device_attribute(cudaDevAttrMultiProcessorCount, device),
+      .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+      .clusters = device_attribute(cudaDevAttrClusterLaunch, device) != 0,
+      .float64_slowdown = device_attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio, device)};
 }
 
 /// Compiles once per process for each source, names and architecture. `names` are name expressions

@@ -11,6 +11,7 @@
 #include "reprise/kernel/backend.hpp"
 #include "reprise/kernel/checks.hpp"
 #include "reprise/kernel/typed_kernel.hpp"
+#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 
@@ -91,7 +92,10 @@ REPRISE_DECL void KernelCall::launch(const LaunchConfig& config, void** paramete
   const DeviceFunction& function = program_.on(device_);
   function.check(config, program_.name());
   if (config.grid.x == 0 || config.grid.y == 0 || config.grid.z == 0) return;
-  for (const at::Tensor& tensor : writes_) tensor.unsafeGetTensorImpl()->bump_version();
+  for (const at::Tensor& tensor : writes_) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+    WriteWatch::notify(range_of(tensor));
+  }
   if (recording_) {
     append_bytes(host_bytes_, config);
     append_bytes(host_bytes_, &program_);

@@ -101,7 +101,9 @@ inline Statements attention_statements(const Call& call) {
                                                       : statement.number(0, at::kFloat)};
   if (how.causal) operands.push_back(statement.coordinate(0, 1, 1, {0, -1, 0}, extents[1]));
   Statements statements;
-  statement.store(statement.fold(Fold::attention, at::kFloat, extents, operands), statements);
+  statement.store(
+      statement.fold(Fold::attention, at::kFloat, extents, operands, call.habits.causal_block),
+      statements);
   for (std::size_t i = 1; i < call.results.size(); ++i) {
     if (call.results[i].is_tensor()) add_unknown(statements, call.results[i].tensors[0]);
   }

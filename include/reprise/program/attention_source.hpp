@@ -169,6 +169,13 @@ class AttentionSource {
     // clang-format on
   }
 
+  /// How many values a block reads. A masked one gets the weight 0, so reading it matters only if
+  /// it is not finite.
+  [[nodiscard]] std::string values_read() const {
+    if (fold_->bits == 0) return c10::str(keys_);
+    return c10::str("min(int(top / ", fold_->bits, " + 1) * ", fold_->bits, ", ", keys_, ")");
+  }
+
   [[nodiscard]] std::string mixture() const {
     // clang-format off
     return c10::str(
@@ -180,7 +187,7 @@ class AttentionSource {
         "    for (int u = 0; u < ", column_tiles_, "; ++u) {\n"
         "    const uint32_t column = left + 8 * u + lane / 4;\n", code_->indices(matrix_.columns, "column"),
         "    b[u] = words<", type_, ", ", chunk_, ", ", operand(2).view.along[1], ">(", address(2),
-        ", column < ", columns_, ", ", keys_, " - k1);\n"
+        ", column < ", columns_, ", ", values_read(), " - k1);\n"
         "    }\n"
         "#pragma unroll\n"
         "    for (int u = 0; u < 2; ++u) a[u] = chunk_of<", type_, ">(scores + (8 * u + lane / 4) * ", pitch_, " + k1);\n"

@@ -153,9 +153,17 @@ inline bool needs_tiles(const Loop& loop) {
 
 /// Whether 32 bits count its elements and their offsets, as they do in a kernel with folds.
 inline bool is_narrow(Loop loop) {
-  bool narrow = loop.elements() <= INT32_MAX / 2;
-  loop.for_each_view(
-      [&](const View& view) { narrow = narrow && span_of(loop.shape, view.strides) <= INT32_MAX; });
+  constexpr std::int64_t most_indices = INT32_MAX / 2;
+  const auto is_short = [](const Term* fold) {
+    return count_of(fold->view.extents) <= most_indices;
+  };
+  bool narrow = loop.elements() <= most_indices && std::ranges::all_of(folds_of(loop), is_short);
+  loop.for_each_view([&](const View& view) {
+    std::int64_t span = span_of(loop.shape, view.strides);
+    for (std::size_t k = 0; k < view.along.size(); ++k)
+      span += (view.extents[k] - 1) * view.along[k];
+    narrow = narrow && span <= INT32_MAX;
+  });
   return narrow;
 }
 

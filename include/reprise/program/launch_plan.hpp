@@ -48,6 +48,9 @@ struct KernelVariant {
   /// Inputs, then outputs.
   std::array<at::ScalarType, max_kernel_operands> dtypes{};
   std::array<Reach, max_kernel_operands> reach{};
+  /// A bit for each input of an `Elementwise` that is the tensor of a `Value`, and so is not
+  /// rounded.
+  std::uint64_t device_numbers = 0;
 
   friend bool operator==(const KernelVariant&, const KernelVariant&) = default;
 };

@@ -35,7 +35,8 @@ struct Term {
     apply,
     alias,
     /// Over the `extents` of its view. Its operands are its values and then any coordinates, and it
-    /// skips the indices where one of those is out of range. It depends on no outer fold's indices.
+    /// skips the indices where one of those is out of range, unless it `multiplies_padding`. It
+    /// depends on no outer fold's indices.
     fold,
     /// The address of its view, as a number that has to be below `bits`.
     coordinate,
@@ -47,6 +48,8 @@ struct Term {
   /// Undefined for the results of an `Elementwise`, which come as one.
   at::ScalarType dtype = at::kFloat;
   View view{};
+  /// The value of a number, or the limit of a coordinate. For a dot it is `Habits::skips_padding`,
+  /// and for an attention `Habits::causal_block`.
   std::uint64_t bits = 0;
   /// Interned source that defines `apply`.
   std::string_view formula{};
@@ -58,6 +61,8 @@ struct Term {
   [[nodiscard]] bool has_view() const { return kind == Kind::load || kind == Kind::coordinate; }
   [[nodiscard]] bool is_attention() const { return fold == Fold::attention; }
   [[nodiscard]] bool is_dot() const { return kind == Kind::fold && fold >= Fold::dot; }
+  /// Where a coordinate is out of range, its first operand counts as zero.
+  [[nodiscard]] bool multiplies_padding() const { return is_dot() && bits == 0; }
   [[nodiscard]] bool equals(const Term& other) const {
     return kind == other.kind && dtype == other.dtype && bits == other.bits &&
            is_index == other.is_index && fold == other.fold &&
@@ -151,7 +156,7 @@ inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
     for (const Term& term : loop.terms) {
       const bool coordinate = term.kind == Term::Kind::coordinate;
       add(term.kind, term.dtype, term.fold, address_of(term.formula.data()),
-          coordinate ? term.bits : 0);
+          term.kind == Term::Kind::number ? 0 : term.bits);
       add_view(term.view, coordinate);
       for (const std::uint32_t operand : term.operands) add(operand);
     }

@@ -130,8 +130,8 @@ class LoopCode {
     return run || axis.width == 1 ? 0 : step;
   }
 
-  /// For the terms `roots`. Loads happen if `ok`, into element `u` of arrays of `count`. The result
-  /// of fold `n` is `fold<n>`.
+  /// For the terms `roots`. Loads happen if `ok`, and those of a window if it is `inside` its
+  /// tensor. They go into element `u` of arrays of `count`. The result of fold `n` is `fold<n>`.
   [[nodiscard]] Stage stage(c10::ArrayRef<std::uint32_t> roots, const Axis& axis,
                             std::int64_t count) const {
     std::vector<bool> needed(loop.terms.size());
@@ -150,9 +150,9 @@ class LoopCode {
         const std::int64_t width = stride_of(term.view, axis) == 0 ? 1 : axis.width;
         const std::string run = c10::str(device_type_name(term.dtype), ", ", width);
         stage.arrays += c10::str("  Words<", run, "> in", i, "[", count, "];\n");
-        stage.loads +=
-            c10::str("    in", i, "[u] = words<", run, ", ", step_of(term.view, axis), ">(from", i,
-                     " + (", offset(term.view), fold_offset(term.view), "), ok);\n");
+        stage.loads += c10::str("    in", i, "[u] = words<", run, ", ", step_of(term.view, axis),
+                                ">(from", i, " + (", offset(term.view), fold_offset(term.view),
+                                "), ", term.view.bounds.empty() ? "ok" : "inside", ");\n");
         stage.registers += count * ceil_div(width * term.view.item(), 4);
         value =
             c10::str("element<", device_type_name(term.dtype), ">(in", i, "[u], e % ", width, ")");

@@ -25,6 +25,10 @@ inline Fold dot_for(at::ScalarType dtype, bool tf32) {
 
 /// For `mm`, `bmm`, `mv`, and the forms that add to the result.
 inline Statements product_statements(const Call& call) {
+  // Some of libtorch's kernels then leave the product out, and with it any NaN. Others do not.
+  if (const CallArgument* alpha = call.find("alpha");
+      alpha != nullptr && alpha->number().toDouble() == 0)
+    return {};
   const auto [left_at, right_at] = factors_of(call);
   Strided left = call.arguments[left_at].tensors.at(0);
   Strided right = call.arguments[right_at].tensors.at(0);
@@ -119,7 +123,7 @@ struct Window {
 inline Statements convolution_statements(const Call& call) {
   const Strided& in = call.arguments[0].tensors.at(0);
   const Strided& weight = call.arguments[1].tensors.at(0);
-  if (in.sizes.size() != 4) return {};
+  if (in.sizes.size() != 4 || call.habits.loses_nan) return {};
   const std::int64_t channels = weight.sizes[1];
   const std::int64_t groups = in.sizes[1] / channels;
   const auto grouped = [&](Strided tensor, std::size_t dim) {
@@ -146,7 +150,8 @@ inline Statements convolution_statements(const Call& call) {
                   {window.load(statement, grouped(in, 1).narrow(2, 0, 1), out,
                                operands.empty() ? Range{} : in.range(), channels, in.strides[1]),
                    statement.load(by_channel(weight), weight_along, extents)});
-  std::uint32_t value = statement.fold(dot_for(in.dtype, call.tf32), compute, extents, operands);
+  std::uint32_t value = statement.fold(dot_for(in.dtype, call.tf32), compute, extents, operands,
+                                       call.habits.skips_padding ? 1 : 0);
   if (const Strided* bias = tensor_named(call, "bias")) {
     value = statement.apply("sum + bias", compute,
                             {{"sum", value}, {"bias", statement.load(by_channel(*bias))}});

@@ -2,6 +2,7 @@
 
 // What rules with folds are written with.
 
+#include <ATen/TensorUtils.h>
 #include <c10/core/WrapDimMinimal.h>
 #include <c10/util/strides.h>
 
@@ -122,14 +123,11 @@ inline Strided with_axes(Strided result, const Reduction::Axes& axes) {
   return result;
 }
 
-/// A contiguous tensor with other sizes.
+/// A view of `tensor` with other sizes. Throws if no strides can give it.
 inline Strided reshaped(Strided tensor, c10::IntArrayRef sizes) {
-  const auto dense = [](c10::IntArrayRef of) { return at::DimVector{c10::contiguous_strides(of)}; };
-  const at::DimVector expected = dense(tensor.sizes);
-  for (std::size_t d = 0; d < expected.size(); ++d)
-    TORCH_CHECK(tensor.sizes[d] == 1 || tensor.strides[d] == expected[d], "not contiguous");
-  tensor.sizes.assign(sizes.begin(), sizes.end());
-  tensor.strides = dense(sizes);
+  const at::DimVector wanted{sizes};
+  tensor.strides = at::detail::computeStride(tensor.sizes, tensor.strides, wanted).value();
+  tensor.sizes = wanted;
   return tensor;
 }
 

@@ -119,11 +119,12 @@ inline Statements norm_statements(const Call& call) {
   const auto mean = [&](Reduction& r) {
     return centres ? r.mean(r.each(in)) : r.number(0, r.compute());
   };
+  const std::string_view square = call.habits.spreads_infinity ? "x * x + (x - x)" : "x * x";
   const auto inverse = [&](Reduction& r) {
     const CallArgument& eps = *call.find("eps");
     const double smallest = r.compute() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
     return r("rsqrt(v + eps)",
-             {{"v", centres ? r.variance(in) : r.mean(r("x * x", {{"x", r.each(in)}}))},
+             {{"v", centres ? r.variance(in) : r.mean(r(square, {{"x", r.each(in)}}))},
               {"eps", r.number(eps.is_none() ? smallest : eps.number(), r.compute())}});
   };
 

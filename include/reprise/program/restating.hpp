@@ -33,12 +33,15 @@ inline void restate(Operation& operation, std::shared_ptr<const Call> call) {
     operation.statements.clear();
     quietly([&] { operation.statements = fold_statements(*operation.call); });
   }
-  const Region alone{{}, operation.statements};
   operation.name = operation.call->name;
+  operation.restated = true;
+  // If the rule does not fit these strides, the operation gets its captured nodes back later. It
+  // keeps its task until then, or it would count as dead and be left out.
+  if (operation.statements.empty()) return;
+  const Region alone{{}, operation.statements};
   operation.task.reads = alone.reads();
   operation.task.writes = alone.writes();
   operation.scratch.clear();
-  operation.restated = true;
 }
 
 /// Calls `change` for each tensor of the operation, and restates it if any `changed`.
@@ -101,9 +104,12 @@ inline Program restated(Program program, const std::vector<Means>& means,
     restate(tried, operation.call);
     tried.library =
         means[now] == Means::library || std::ranges::any_of(tried.statements, is_too_large);
-    if (tried.statements.empty() ||
-        (tried.library && !(has_folds(tried.statements) && library_form(program, {now}))))
-      continue;
+    // cuDNN's kernels for the new layout multiply the padding.
+    const auto suits_library = [&] {
+      return has_folds(tried.statements) && library_form(program, {now}) &&
+             !operation.call->habits.skips_padding;
+    };
+    if (tried.statements.empty() || (tried.library && !suits_library())) continue;
     operation = std::move(tried);
     const auto has_dot = [](const Loop& loop) {
       return std::ranges::any_of(loop.terms, [](const Term& term) { return term.is_dot(); });

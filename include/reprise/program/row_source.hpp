@@ -104,7 +104,9 @@ class RowSource {
       const auto rest = std::stable_partition(waiting.begin(), waiting.end(), [&](std::uint32_t i) {
         return dependences[i].depth == dependences[lead].depth &&
                loop_->terms[i].view.extents == loop_->terms[lead].view.extents &&
-               coordinates_of(loop_->terms[i]) == coordinates_of(loop_->terms[lead]);
+               coordinates_of(loop_->terms[i]) == coordinates_of(loop_->terms[lead]) &&
+               (coordinates_of(loop_->terms[i]).empty() ||
+                loop_->terms[i].multiplies_padding() == loop_->terms[lead].multiplies_padding());
       });
       folds += pass({waiting.begin(), rest}, head);
       waiting.erase(waiting.begin(), rest);
@@ -167,13 +169,15 @@ class RowSource {
     std::string each =
         c10::str("#pragma unroll\n  for (uint32_t u = 0; u < ", batch,
                  "; ++u) {\n    const uint32_t at = (g + (start + u) * ", group_, ") * ", width,
-                 ";\n", LoopCode::indices(extents, "at"), "    const bool ok = ",
+                 ";\n", LoopCode::indices(extents, "at"), "    const bool exists = ",
                  batches * batch * group_ * width == count_of(extents)
                      ? "true"
                      : c10::str("at < ", count_of(extents)));
+    each += ";\n    const bool inside = exists";
     for (const std::uint32_t i : coordinates_of(lead))
       each += LoopCode::in_range(loop_->terms[i], code_->offset(loop_->terms[i].view));
-    each += ";\n";
+    each +=
+        c10::str(";\n    const bool ok = ", lead.multiplies_padding() ? "exists" : "inside", ";\n");
 
     std::string begin;
     std::string add;

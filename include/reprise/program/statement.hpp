@@ -46,12 +46,13 @@ class Statement {
         {Term::Kind::coordinate, at::kInt, std::move(view), static_cast<std::uint64_t>(limit)});
   }
 
-  /// It adds in `dtype`.
+  /// It adds in `dtype`. `habit` is what `Term::bits` says of this kind of fold.
   std::uint32_t fold(Fold how, at::ScalarType dtype, const Along& extents,
-                     c10::ArrayRef<std::uint32_t> operands) {
+                     c10::ArrayRef<std::uint32_t> operands, std::uint64_t habit = 0) {
     return loop_.add({.kind = Term::Kind::fold,
                       .dtype = dtype,
                       .view = {.extents = extents},
+                      .bits = habit,
                       .operands = {operands.begin(), operands.end()},
                       .fold = how});
   }

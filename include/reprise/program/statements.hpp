@@ -44,6 +44,17 @@ inline bool has_rule(std::string_view name, bool fast) {
          (fast && fold_rule(name) != nullptr);
 }
 
+/// Has the sums in float64 that give a result in float32 add in float32. What is done once for each
+/// sum, such as a division, stays as it is.
+inline void narrow_sums(Statements& statements) {
+  for (Loop& loop : statements) {
+    if (loop.stores.front().view.dtype == at::kDouble) continue;
+    for (Term& term : loop.terms) {
+      if (term.kind == Term::Kind::fold && term.dtype == at::kDouble) term.dtype = at::kFloat;
+    }
+  }
+}
+
 /// What `call` computes, by its `fold_rule`. Empty if that does not fit it.
 inline Statements fold_statements(const Call& call) {
   const FoldRule* rule = fold_rule(call.name);
@@ -57,7 +68,10 @@ inline Statements fold_statements(const Call& call) {
     });
   };
   if (!std::ranges::all_of(call.arguments, suits) || !suits(call.results.at(0))) return {};
-  return rule->statements(call);
+  Statements statements = rule->statements(call);
+  if (!call.habits.wide_sums && call.arguments[0].tensors.at(0).dtype != at::kDouble)
+    narrow_sums(statements);
+  return statements;
 }
 
 /// An `Elementwise` may write its first output over an input of its second, so all its outputs are

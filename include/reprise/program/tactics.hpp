@@ -9,17 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/program/card.hpp"
 #include "reprise/program/fold_source.hpp"
 
 namespace reprise::detail {
-
-struct Card {
-  int architecture = 0;
-  std::int64_t processors = 0;
-};
-
-/// Every card with these tensor cores gives a block this much.
-inline constexpr std::int64_t max_shared_bytes = 96 << 10;
 
 /// About how many cycles the `products` take with `tiling`, beyond those that any takes. None if
 /// the card cannot run that. The weights were fitted to times on an H100; they only choose what is
@@ -28,7 +21,7 @@ inline std::optional<double> cycles_of(const std::vector<std::pair<const Loop*, 
                                        const Tiling& tiling, const Card& card) {
   const auto real = [](std::int64_t n) { return static_cast<double>(n); };
   const std::int64_t tile = tiling.rows() * tiling.columns();
-  if (tiling.cluster > 1 && card.architecture < 90) return std::nullopt;
+  if (tiling.cluster > 1 && !card.clusters) return std::nullopt;
   std::int64_t blocks = 0;
   std::int64_t registers = 0;
   std::int64_t waits = 0;
@@ -46,7 +39,7 @@ inline std::optional<double> cycles_of(const std::vector<std::pair<const Loop*, 
     std::int64_t shared = 0;
     for (const Term* dot : folds_of(*loop)) {
       const WarpWork work{*loop, *dot, tiling};
-      if (card.architecture < (work.wide ? 90 : 80)) return std::nullopt;
+      if (!card.has_tensor_cores(work.item, work.wide)) return std::nullopt;
       const auto load = [&](std::size_t side) {
         const std::int64_t step =
             chunk_step(loop->terms[dot->operands[side]].view, *dot, work.chunk);
@@ -65,7 +58,8 @@ inline std::optional<double> cycles_of(const std::vector<std::pair<const Loop*, 
       shared += (tiling.rows() + 4) * (tiling.columns() + 8) * (tiling.deep + 1) *
                 std::max<std::int64_t>(4, work.item);
     }
-    if (shared > max_shared_bytes || registers > std::min<std::int64_t>(240, 2048 / tiling.warps()))
+    if (shared > card.shared_budget() ||
+        registers > std::min<std::int64_t>(240, 2048 / tiling.warps()))
       return std::nullopt;
     blocks += count;
     busy += real(count) * block;
@@ -123,8 +117,9 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
       tactics.push_back({32 * tiling.warps(), full, tiling});
   };
   if (const auto found = std::ranges::find_if(loops, has_attention); found != loops.end()) {
-    const bool wide = found->terms[folds_of(*found)[0]->operands[0]].dtype == at::kFloat;
-    if (card.architecture >= (wide ? 90 : 80)) tactics = {{512, full}, {256, full}, {128, full}};
+    const std::int64_t item = found->terms[folds_of(*found)[0]->operands[0]].view.item();
+    if (card.has_tensor_cores(item, /*in_full=*/true))
+      tactics = {{512, full}, {256, full}, {128, full}};
     return tactics;
   }
   if (std::ranges::any_of(loops, needs_tiles)) {

@@ -116,7 +116,7 @@ class TileSource {
                        " + own)");
         used += t.cluster * share;
       }
-      results += c10::str("    const auto fold", i, " = ", sum, ";\n");
+      results += c10::str("    auto fold", i, " = ", sum, ";\n", without_padding(i, axis.width));
     }
 
     // clang-format off
@@ -158,6 +158,37 @@ class TileSource {
   }
 
  private:
+  /// Tensor cores multiply the padding like any other element. For a dot `i` that is to skip it,
+  /// this code takes each sum that has come out as NaN again, one term at a time.
+  [[nodiscard]] std::string without_padding(std::size_t i, std::int64_t width) const {
+    const Term& term = loop_->terms[i];
+    if (term.multiplies_padding() || term.operands.size() == 2) return "";
+    std::string inside = "true";
+    for (const std::uint32_t o : c10::ArrayRef<std::uint32_t>{term.operands}.slice(2))
+      inside += LoopCode::in_range(loop_->terms[o], code_->offset(loop_->terms[o].view));
+    const auto factor = [&](std::size_t side) {
+      const View& view = loop_->terms[term.operands[side]].view;
+      return c10::str("widen(*reinterpret_cast<const ", device_type_name(view.dtype), "*>(from",
+                      term.operands[side], " + (", code_->offset(view), LoopCode::fold_offset(view),
+                      ")))");
+    };
+    // clang-format off
+    return c10::str(
+        "#pragma unroll\n"
+        "    for (int e = 0, corner0 = i0; e < ", width, "; ++e) {\n"
+        "      auto& sum = fold", i, ".at[e];\n"
+        "      if (sum == sum) continue;\n"
+        "      const int i0 = corner0 + e;\n"
+        "      sum = 0;\n"
+        "#pragma unroll 1\n"
+        "      for (uint32_t tap = 0; tap < ", count_of(term.view.extents), "; ++tap) {\n",
+        LoopCode::indices(term.view.extents, "tap"),
+        "        if (", inside, ") sum += ", factor(0), " * ", factor(1), ";\n"
+        "      }\n"
+        "    }\n");
+    // clang-format on
+  }
+
   /// The code that leaves a warp's part of the dot `i` in `sums<i>`. What is added to `ahead` finds
   /// each lane's rows and columns, and fetches weights into the cache, before the previous kernel
   /// has ended.

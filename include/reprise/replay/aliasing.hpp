@@ -15,31 +15,6 @@
 
 namespace reprise::detail {
 
-/// Notes in `graph` the inputs for which a view and a copy are not the same to the body.
-[[gnu::cold]] inline void find_stride_followers(GraphBuffers& graph, const Record& record) {
-  std::vector<bool> follows = graph.written;
-  std::vector<bool> reshaped(follows.size());
-  for (std::size_t s = 0; s < record.steps.size(); ++s) {
-    const Step& step = record.steps[s];
-    const bool raw = step.name == "aten::as_strided";
-    if (!raw && !is_any_of(step.name, {"aten::reshape", "aten::reshape_as", "aten::flatten",
-                                       "aten::ravel", "aten::contiguous"})) {
-      continue;
-    }
-    for (const std::uint32_t index : step.buffers) {
-      if (record.buffers[index].origin != Origin::input) continue;
-      const std::size_t i = ~record.buffers[index].identity;
-      reshaped[i] = true;
-      follows[i] = follows[i] || raw || !step.writes.empty();
-    }
-  }
-  for (std::size_t i = 0; i < follows.size(); ++i) {
-    if (!follows[i] || graph.input.slots[i].kind != LeafKind::tensor) continue;
-    graph.follows_strides.push_back(i);
-    graph.reshapes = graph.reshapes || reshaped[i];
-  }
-}
-
 [[noreturn, gnu::cold]] inline void refuse_overlap(const std::string& name,
                                                    const std::string& other) {
   raise(Errc::invalid_argument, name, " shares memory with ", other,
@@ -64,7 +39,7 @@ inline bool is_view_of(const at::Tensor& tensor, const at::Tensor& buffer) {
 class AliasRules {
  public:
   [[gnu::cold]] AliasRules(const GraphBuffers& graph, const Record& record) : graph_(&graph) {
-    const RangeSet lasting = map_outside(record);
+    map_outside(record);
     std::vector<Range> buffers;
     for (std::size_t i = 0; i < graph.input_buffers.size(); ++i) {
       const at::Tensor& buffer = graph.input_buffers[i];
@@ -83,7 +58,7 @@ class AliasRules {
         buffers.push_back(range_of(result));
         continue;
       }
-      if (result.numel() > 0 && !lasting.overlaps(range_of(result))) {
+      if (result.numel() > 0 && !is_outside(range_of(result))) {
         raise(Errc::invalid_argument, graph.output.name(i),
               " is InPlace but lies in the graph's own memory; return it as a plain tensor");
       }
@@ -96,6 +71,10 @@ class AliasRules {
   }
 
   [[nodiscard]] bool writes_state() const { return !outside_written_.empty(); }
+  [[nodiscard]] const RangeSet& written_state() const { return outside_written_; }
+  /// Whether `range` lies in a storage that outlasts a call.
+  [[nodiscard]] bool is_outside(Range range) const { return outside_.overlaps(range); }
+
   /// Whether the body uses `range` as memory that outlasts a call.
   [[nodiscard]] bool lasts(Range range) const { return outside_used_.overlaps(range); }
   /// The inputs whose version the body changes, `InPlace` ones included.
@@ -184,16 +163,16 @@ class AliasRules {
     return tensors;
   }
 
-  /// Gives all the memory that outlasts a call.
-  RangeSet map_outside(const Record& record) {
+  /// Finds all the memory that outlasts a call.
+  void map_outside(const Record& record) {
     std::vector<Range> outside;
     for (const Buffer& buffer : record.buffers) {
       if (buffer.origin >= Origin::in_place) outside.push_back(buffer.range);
     }
-    RangeSet lasting{std::move(outside)};
+    outside_ = RangeSet{std::move(outside)};
     std::vector<Range> used;
     std::vector<Range> written;
-    const auto lasts = [&](Range range) { return lasting.overlaps(range); };
+    const auto lasts = [&](Range range) { return is_outside(range); };
     for (const Step& step : record.steps) {
       std::copy_if(step.reads.begin(), step.reads.end(), std::back_inserter(used), lasts);
       std::copy_if(step.writes.begin(), step.writes.end(), std::back_inserter(written), lasts);
@@ -201,12 +180,12 @@ class AliasRules {
     used.insert(used.end(), written.begin(), written.end());
     outside_used_ = RangeSet{std::move(used)};
     outside_written_ = RangeSet{std::move(written)};
-    return lasting;
   }
 
   const GraphBuffers* graph_;
   std::vector<std::size_t> changed_inputs_, versioned_inputs_;
   std::vector<std::optional<std::size_t>> passed_through_;
+  RangeSet outside_;
   RangeSet outside_used_;
   RangeSet outside_written_;
   RangeSet own_inputs_;

@@ -8,6 +8,7 @@
 #include "reprise/program/program.hpp"
 #include "reprise/replay/frozen.hpp"
 #include "reprise/replay/guards.hpp"
+#include "reprise/replay/input_effects.hpp"
 #include "reprise/trace/attribution.hpp"
 
 namespace reprise::detail {
@@ -27,6 +28,7 @@ struct Captured {
   /// As `Draws` and `Segments` take them.
   std::vector<std::vector<std::uint64_t>> cuts{};
   Tensors host_outputs{};
+  std::vector<InputEffect> input_effects{};
   Exits exits{};
 };
 

@@ -189,7 +189,7 @@ class CopyTable {
     Dimensions given;
     for (std::int64_t d = 0; d < to.dim(); ++d) {
       const auto size = static_cast<Word>(to.size(d));
-      if (size == 1) continue;
+      if (size == 1 || to.stride(d) == 0) continue;  // An expanded target is written once.
       const Word present = no_source ? size : std::min(size, static_cast<Word>(from.size(d)));
       padded = padded || present < size;
       given.push_back({size, present, static_cast<Word>(to.stride(d)) * element,

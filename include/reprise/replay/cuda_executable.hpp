@@ -20,6 +20,7 @@
 #include "reprise/replay/segments.hpp"
 #include "reprise/trace/dot.hpp"
 #include "reprise/trace/liveness.hpp"
+#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 
@@ -46,7 +47,9 @@ class CudaExecutable final : public Executable {
       const bool copied = input.slots[i].kind != LeafKind::in_place;
       input_buffers.push_back(copied ? captured.inputs[i].detach() : captured.inputs[i]);
     }
-    captured.inputs.clear();  // Their gradients go with them.
+    captured.inputs.clear();
+    input_effects = std::move(captured.input_effects);
+    layout_uses = detail::layout_uses(captured.record, input, written);
     liveness.watch(captured.record);
     report.breaks = breaks_of(captured.record);
     const auto on_host = [](const Slot& slot) { return slot.host; };
@@ -58,12 +61,18 @@ class CudaExecutable final : public Executable {
     }
     hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
     aliases_.emplace(*this, captured.record);
+    // A result has eager's strides. Only a slice of outside memory, which costs an eager call
+    // nothing however large its gaps are, gets compact ones.
+    for (std::size_t i = 0; i < output_buffers.size(); ++i) {
+      const at::Tensor& result = output_buffers[i];
+      if (output.slots[i].staged() && !aliases_->is_outside(range_of(result)))
+        output.slots[i].strides = result.strides();
+    }
     report.unattributed_nodes = captured.attribution.unattributed;
     report.pool_bytes = pool_->bytes();
     report.staging_bytes = input.copied_bytes() + (segments ? segments->upload_bytes() : 0);
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
     simple = !segments && draws.numbers() == 0 && !draws.enqueues();
-    find_stride_followers(*this, captured.record);
     const CopyKernels* kernels = add_copy_nodes(captured.graph, captured.attribution.labels);
     if (const auto& pause = captured.record.pause)
       halves_.emplace(*pause, segments->breaks(), input.device, kernels);
@@ -72,6 +81,7 @@ class CudaExecutable final : public Executable {
   ~CudaExecutable() override {
     quietly([&] { order->drain(); });
     input_buffers.clear();  // They are the base class's, and would outlive the pool.
+    input_effects.clear();
     output_buffers.clear();
   }
 
@@ -99,7 +109,8 @@ class CudaExecutable final : public Executable {
   /// The buffers that calls copy to, or those that they copy from, with an empty range for each
   /// other leaf. None if the copy nodes of that side do more than a kernel could take over.
   [[nodiscard]] std::optional<std::vector<Range>> foldable(bool outputs) const {
-    if (segments || std::ranges::count(written, true) > 0 || (!outputs && draws.numbers() > 0))
+    if (segments || std::ranges::count(written, true) > 0 || !input_effects.empty() ||
+        (!outputs && draws.numbers() > 0))
       return std::nullopt;
     return foldable_buffers(*this, *aliases_, outputs);
   }
@@ -201,7 +212,7 @@ class CudaExecutable final : public Executable {
       copy_plainly({out.leaves[i].tensor, &arrived(result)});
     });
     if (detour) return detour;
-    for (const Leaf& leaf : out.leaves) bump_version(*leaf.tensor);
+    for (const Leaf& leaf : out.leaves) announce_write(*leaf.tensor);
     if (!at::GradMode::is_enabled()) return std::nullopt;
     guard_outputs(output, hid_gradients_, in, [&](std::size_t i) {
       const at::Tensor* to = out.leaves[i].tensor;
@@ -242,7 +253,8 @@ class CudaExecutable final : public Executable {
   }
 
   [[nodiscard]] bool is_stale() const override {
-    return !attempt(Errc::stale_tensor, "", [&] { liveness.check(), draws.check(); });
+    return !attempt(Errc::stale_tensor, "",
+                    [&] { liveness.check(/*follows=*/false), draws.check(); });
   }
 
   [[nodiscard]] std::string dot() const override {
@@ -332,6 +344,7 @@ class CudaExecutable final : public Executable {
       enqueue(exec, stream);
       if (!segments) copies_->after();
     });
+    if (aliases_->writes_state()) WriteWatch::notify(aliases_->written_state().ranges());
     if (segments) {
       cut_ = 0;
       const std::size_t end = rest != nullptr ? halves_->at : segments->breaks().size();
@@ -345,7 +358,7 @@ class CudaExecutable final : public Executable {
       segments->finish(in, rest != nullptr ? halves_->results : output.slots.size(), take);
     }
     for (const std::size_t i : aliases_->versioned_inputs()) {
-      bump_version(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
+      announce_write(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
     }
     return std::nullopt;
   }

@@ -112,12 +112,11 @@ class DirectForm {
       for (const Relocation& each : kernel.outputs) set(each, out[each.buffer]);
       if (!changed) continue;
       void* argument = kernel.launch.words.data();
-      const cudaKernelNodeParams launch = kernel.function->node(
-          kernel.launch.blocks, kernel.launch.threads, &argument, kernel.launch.shared_bytes);
-      const cudaError_t status =
-          cudaGraphExecKernelNodeSetParams(exec(), graph_->node(kernel.node), &launch);
-      pointed_ = pointed_ && status == cudaSuccess;
-      check_cuda(status, "point a kernel at a call's tensors");
+      const bool others_pointed = std::exchange(pointed_, false);  // In case the update fails.
+      kernel.function
+          ->node(kernel.launch.blocks, kernel.launch.threads, &argument, kernel.launch.shared_bytes)
+          .assign_to(exec(), graph_->node(kernel.node));
+      pointed_ = others_pointed;
     }
     pointed_ = true;
   }

@@ -8,9 +8,12 @@
 #include <vector>
 
 #include "reprise/cuda/backend.hpp"
+#include "reprise/replay/input_effects.hpp"
 #include "reprise/replay/report.hpp"
 #include "reprise/replay/signature.hpp"
+#include "reprise/replay/strides.hpp"
 #include "reprise/trace/generators.hpp"
+#include "reprise/trace/settings.hpp"
 
 namespace reprise::detail {
 
@@ -28,12 +31,32 @@ struct GraphBuffers {
   Tensors output_buffers{};
   /// For each input, whether it is a copied one that the body writes.
   std::vector<bool> written{};
-  /// The copied inputs whose strides may decide what is written.
-  std::vector<std::size_t> follows_strides{};
-  /// One of those goes through an operator that gives a view or a copy.
-  bool reshapes = false;
-  /// For other layouts of those, whether the graph serves them.
-  std::map<std::vector<std::int64_t>, bool> layouts{};
+  std::vector<LayoutUse> layout_uses{};
+  std::vector<InputEffect> input_effects{};
+
+  /// The first input that the body would treat otherwise than its copy, because of its layout.
+  /// `cautious` is as for `stands_in_for`.
+  [[nodiscard]] std::optional<std::size_t> unserved_layout(const Flat& in, bool cautious) const {
+    for (const LayoutUse& use : layout_uses) {
+      if (!stands_in_for(input_buffers[use.input], *in.leaves[use.input].tensor, use, cautious))
+        return use.input;
+    }
+    return std::nullopt;
+  }
+
+  /// Whether the copies of `in` do as well as the tensors themselves. If not, the call is eager.
+  [[nodiscard]] bool serves(const Flat& in) const {
+    const auto holds = [&](const InputEffect& effect) {
+      return effect.holds_for(input.slots[effect.input], *in.leaves[effect.input].tensor);
+    };
+    // A write to a tensor that requires grad changes its history, which the copy could not show.
+    const auto hides_history = [&](const LayoutUse& use) {
+      return use.written && !input.slots[use.input].requires_grad &&
+             in.leaves[use.input].tensor->requires_grad() && at::GradMode::is_enabled();
+    };
+    return !unserved_layout(in, /*cautious=*/true) && std::ranges::all_of(input_effects, holds) &&
+           std::ranges::none_of(layout_uses, hides_history);
+  }
 };
 
 /// A call has left its graph, and has to be finished another way.
@@ -95,7 +118,22 @@ class Executable : public GraphBuffers {
   virtual void guard_gradients(const Flat& in, const Tensors& out) const = 0;
   [[nodiscard]] virtual std::string dot() const = 0;
 
-  std::optional<at::ScalarType> autocast = autocast_mode();
+  /// Before a call, does to `requires_grad` of its inputs what the body would.
+  void set_input_flags(const Flat& in) const {
+    for (const InputEffect& effect : input_effects)
+      effect.set_flag(*in.leaves[effect.input].tensor);
+  }
+
+  /// After a call that the graph has served, gives its inputs the gradients that it has computed.
+  void pass_input_gradients(const Flat& in) const {
+    if (input_effects.empty()) return;
+    for (const InputEffect& effect : input_effects)
+      effect.pass_gradient(*in.leaves[effect.input].tensor);
+    order->join(input.device);
+  }
+
+  /// Those under which it was captured.
+  Settings settings;
   Report report;
   bool shares_pool = false;
   /// Shared by all graphs whose calls may use the same memory.

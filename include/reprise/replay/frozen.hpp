@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <tuple>
 #include <unordered_set>
 #include <utility>
@@ -20,6 +21,7 @@
 #include "reprise/program/program.hpp"
 #include "reprise/trace/record.hpp"
 #include "reprise/trace/sharing.hpp"
+#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 
@@ -62,6 +64,14 @@ class Frozen {
                                        [&](const Source& s) { return !s.range.overlaps(range); });
     watched_.insert(watched_.end(), wanted, unwatched_.end());
     unwatched_.erase(wanted, unwatched_.end());
+  }
+
+  /// Call this once all is derived. From now on, writes that leave the versions alone are noticed
+  /// too.
+  [[gnu::cold]] void watch_writes() {
+    std::vector<Range> ranges;
+    for (const Source& source : watched_) ranges.push_back(source.range);
+    if (!ranges.empty()) writes_.emplace(RangeSet{std::move(ranges)});
   }
 
   void run_ahead(UniqueExec graph) { graph_ = std::move(graph); }
@@ -109,8 +119,10 @@ class Frozen {
     return total;
   }
 
-  /// Enqueues all the work that is done ahead, the first time and whenever a version has changed.
+  /// Enqueues all the work that is done ahead, the first time and whenever a weight has been
+  /// written.
   void refresh(cudaStream_t stream) {
+    if (writes_ && writes_->take_written()) current_ = false;
     for (Source& source : watched_) {
       const std::uint32_t now = source.counter.current_version();
       current_ = std::exchange(source.version, now) == now && current_;
@@ -141,6 +153,7 @@ class Frozen {
   c10::Device device_;
   std::vector<Source> unwatched_;
   std::vector<Source> watched_;
+  std::optional<WriteWatch> writes_;
   UniqueExec graph_;
   std::vector<std::shared_ptr<const Copy>> copies_;
   bool current_ = false;

@@ -60,16 +60,22 @@ class Halves {
     if (again) save(call);
 
     c10::SmallVector<at::Tensor, 4> given;
+    given.reserve(seeds_.size());
+    copies_in_.clear();
     for (std::size_t i = 0; i < seeds_.size(); ++i) {
       const at::Tensor& seed = seeds[i];
+      if (seeds_[i].scalar_type() == at::kLong) {  // It tells which results have gradients.
+        copies_in_.add_number(seeds_[i].mutable_data_ptr(), *seed.const_data_ptr<std::int64_t>(),
+                              8);
+        continue;
+      }
       const bool plain = seed.defined() && seed.is_cuda() && is_plain(seed) && !seed.is_conj() &&
                          !seed.is_neg() && !seed._is_zerotensor();
       given.push_back(plain            ? seed
                       : seed.defined() ? seed.to_dense().to(device_).clone()
                                        : at::zeros({}, seeds_[i].options()).expand_as(seeds_[i]));
+      copies_in_.add({&seeds_[i], &given.back()});
     }
-    copies_in_.clear();
-    for (std::size_t i = 0; i < seeds_.size(); ++i) copies_in_.add({&seeds_[i], &given[i]});
     copies_in_.launch(device_.index());
   }
 

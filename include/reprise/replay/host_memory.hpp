@@ -58,7 +58,9 @@ class HostMemory {
                           !leaf.tensor->is_conj() && !leaf.tensor->is_neg() &&
                           leaf.tensor->sizes() == buffer.sizes() &&
                           leaf.tensor->strides() == buffer.strides();
-      const at::Tensor tensor = usable ? *leaf.tensor : filled(at::empty_like(buffer), slot, leaf);
+      const at::Tensor tensor =
+          usable ? *leaf.tensor
+                 : filled(empty_at(slot.sizes, slot.strides, 0, buffer.options()), slot, leaf);
       bindings[s] = {tensor.storage(), tensor.storage_offset() * tensor.element_size()};
       if (slots_[s].exposed) route = mix(route, digest_values(tensor));
     }

@@ -79,6 +79,9 @@ struct Report {
   /// How many `while_loop`s and `cond`s the device decides.
   std::size_t loops = 0;
   std::size_t conds = 0;
+  /// Eager calls do not repeat their own bits, as when an operator adds with atomics. A replay then
+  /// equals an eager call only up to rounding.
+  bool eager_varies = false;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {

@@ -16,6 +16,7 @@
 #include "reprise/replay/loans.hpp"
 #include "reprise/replay/upload.hpp"
 #include "reprise/trace/obstacles.hpp"
+#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 
@@ -180,9 +181,8 @@ class Segments {
       inputs.push_back(slot.kind == LeafKind::in_place ? *in.leaves[i].tensor
                        : slot.host                     ? host_.input(i)
                                                        : loans.lend(graph_->input_buffers[i]));
-      if (slot.kind == LeafKind::tensor && slot.requires_grad)
-        inputs.back().set_requires_grad(true);
     }
+    std::optional<TrackedInputs> tracked{std::in_place, graph_->input, inputs};
     Tensors leaves = inputs;
     for (const WeakTensor& weight : weights_) {
       if (auto alive = weight.lock()) leaves.emplace_back(std::move(alive));
@@ -201,7 +201,11 @@ class Segments {
       const at::Tensor& given = *in.leaves[i].tensor;
       const bool written = graph_->written[i] || inputs[i]._version() > 0;
       if (written && !inputs[i].is_alias_of(given)) copy_back(given, inputs[i]);
-      if (written) bump_version(given);
+      if (written) announce_write(given);
+    }
+    for (const InputEffect& effect : std::exchange(tracked, std::nullopt)->effects()) {
+      effect.set_flag(*in.leaves[effect.input].tensor);
+      effect.pass_gradient(*in.leaves[effect.input].tensor);
     }
     inputs.clear();
     for (std::size_t i = 0; i < out.tensors.size(); ++i) {
@@ -224,7 +228,7 @@ class Segments {
   static void copy_back(const at::Tensor& to, const at::Tensor& from) {
     const c10::InferenceMode any_tensor;
     const at::AutoDispatchBelowADInplaceOrView unversioned;
-    to.copy_(to.sizes() == from.sizes() ? from : corner(from, to.sizes()));
+    copy_elements(to, to.sizes() == from.sizes() ? from : corner(from, to.sizes()));
   }
 
   void note_miss(const Detour& detour) {

@@ -4,7 +4,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/autocast_mode.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
 #include <optional>
@@ -15,14 +15,9 @@
 #include "reprise/core/body.hpp"
 #include "reprise/trace/extent.hpp"
 #include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/layouts.hpp"
 
 namespace reprise::detail {
-
-/// The dtype that CUDA operators are cast to on this thread, if any.
-inline std::optional<at::ScalarType> autocast_mode() {
-  if (!at::autocast::is_autocast_enabled(at::kCUDA)) return std::nullopt;
-  return at::autocast::get_autocast_dtype(at::kCUDA);
-}
 
 /// Where the `Value`s of a call go: to its first tensor that is not on the CPU. Without any tensor
 /// that is the current GPU, if there is one. The body runs there too, unless it uploads its inputs.
@@ -35,15 +30,6 @@ inline c10::Device device_for(const Flat& in) {
   }
   if (any || !at::hasCUDA()) return c10::kCPU;
   return c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
-}
-
-/// Dense strides for `sizes`, in the memory format of `like`.
-inline at::DimVector dense_strides(const at::Tensor& like, c10::IntArrayRef sizes) {
-  if (like.sizes() == sizes && like.is_non_overlapping_and_dense()) {
-    return at::DimVector{like.strides()};
-  }
-  if (like.is_contiguous()) return c10::contiguous_strides(sizes);
-  return at::DimVector{at::infer_dense_strides(sizes, like.strides())};
 }
 
 /// One dimension that a bucket pads.
@@ -66,9 +52,19 @@ struct Slot {
   std::vector<Pad> pads{};
   /// It is on the CPU, though the graph is not.
   bool host = false;
+  /// By how many elements the buffer of a copied input starts after an aligned address.
+  std::int64_t misalignment = 0;
+  /// The tensor is the result of an operation that autograd has recorded, and so is not a leaf.
+  bool has_history = false;
 
   /// Whether the graph has a buffer for it on the device, which each call copies to or from.
   [[nodiscard]] bool staged() const { return kind != LeafKind::in_place && !host; }
+
+  /// Takes the gaps, the repeats and the misalignment out of the layout that it has from `tensor`.
+  void make_dense(const at::Tensor& tensor) {
+    strides = dense_strides(tensor, sizes);
+    misalignment = 0;
+  }
 };
 
 struct Signature {
@@ -182,8 +178,10 @@ struct Signature {
     }
     slot.dtype = tensor.scalar_type();
     slot.sizes = tensor.sizes();
-    slot.strides = in_place ? at::DimVector{tensor.strides()} : dense_strides(tensor, slot.sizes);
+    slot.strides = in_place ? at::DimVector{tensor.strides()} : compact_strides(tensor);
+    slot.misalignment = in_place ? 0 : misalignment_of(tensor);
     slot.requires_grad = tensor.requires_grad();
+    slot.has_history = !tensor.is_leaf();
     slot.address = in_place ? tensor.const_data_ptr() : nullptr;
   }
   return signature;
@@ -207,10 +205,10 @@ inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
 
 /// Gives `buffer`, after filling it from `leaf` with ordinary operators.
 inline at::Tensor filled(const at::Tensor& buffer, const Slot& slot, const Leaf& leaf) {
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const at::Tensor from =
       leaf.tensor != nullptr ? *leaf.tensor : number_tensor(leaf, buffer.device());
-  corner(buffer, from.sizes()).copy_(from);
+  copy_elements(corner(buffer, from.sizes()), from);
   for (auto pad = slot.pads.rbegin(); pad != slot.pads.rend(); ++pad) {
     const std::int64_t size = from.size(pad->dim);
     const at::Tensor padding = buffer.slice(pad->dim, size);

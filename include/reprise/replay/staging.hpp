@@ -19,9 +19,11 @@
 #include <tuple>
 #include <vector>
 
+#include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/module.hpp"
 #include "reprise/replay/copy_table.hpp"
+#include "reprise/trace/layouts.hpp"
 
 namespace reprise::detail {
 
@@ -48,7 +50,7 @@ inline void copy_plainly(const Copy& copy) {
   if (to.numel() != copy.to->numel()) {
     copy.pad != nullptr ? copy.to->fill_(*copy.pad) : copy.to->zero_();
   }
-  to.copy_(from, /*non_blocking=*/true);
+  copy_elements(to, from, /*non_blocking=*/true);
 }
 
 /// The copy kernel in each of its sizes, loaded on one device.
@@ -63,37 +65,27 @@ class CopyKernels {
   [[nodiscard]] c10::DeviceIndex device() const noexcept { return device_; }
 
   /// A launch that runs a table. It points to that, by way of `argument`.
-  [[nodiscard]] cudaKernelNodeParams params(CopyTable& work, void*& argument) const {
+  [[nodiscard]] KernelLaunch params(CopyTable& work, void*& argument) const {
     // CUDA only reads it.
     argument = const_cast<CopyTable::Word*>(work.finish().data());
-    cudaKernelNodeParams launch{};
-    launch.func = kernels_[work.size_class()];
-    launch.gridDim = dim3{work.blocks()};
-    launch.blockDim = dim3{copy_kernel::threads};
-    launch.kernelParams = &argument;
-    return launch;
+    return {kernels_[work.size_class()], dim3{work.blocks()}, dim3{copy_kernel::threads},
+            &argument};
   }
 
  private:
   explicit CopyKernels(c10::DeviceIndex device) : device_(device) {
     // Side by side, since one after another they would take longer than most captures.
-    std::vector<std::future<cudaKernel_t>> compiled;
+    std::vector<std::future<const Module*>> compiled;
     for (const std::string& name : copy_kernel::names()) {
       compiled.push_back(std::async(std::launch::async, [name, device] {
-        return load_module(copy_kernel::source(), {&name, 1}, device).kernel(0);
+        return &load_module(copy_kernel::source(), {&name, 1}, device);
       }));
     }
     const c10::cuda::CUDAGuard on_device{device};
-    const RelaxedCaptureMode relaxed;
-    for (std::size_t i = 0; i < kernels_.size(); ++i) {
-      kernels_[i] = compiled[i].get();
-      // CUDA loads a kernel at its first use and may wait for the device then; no call should.
-      cudaFuncAttributes attributes{};
-      check_cuda(cudaFuncGetAttributes(&attributes, kernels_[i]), "load the copy kernel");
-    }
+    for (std::size_t i = 0; i < kernels_.size(); ++i) kernels_[i] = compiled[i].get()->function(0);
   }
 
-  std::array<void*, copy_kernel::capacities.size()> kernels_{};
+  std::array<CUfunction, copy_kernel::capacities.size()> kernels_{};
   c10::DeviceIndex device_;
 };
 
@@ -158,7 +150,7 @@ class CopyStage {
   [[nodiscard]] std::size_t nodes() const noexcept { return parts_.size(); }
 
   /// The launch of one node, for the items added so far. Valid until the next call.
-  [[nodiscard]] cudaKernelNodeParams params(std::size_t index) {
+  [[nodiscard]] KernelLaunch params(std::size_t index) {
     return kernels_->params(parts_.at(index).table, argument_);
   }
 
@@ -175,8 +167,7 @@ class CopyStage {
       const c10::ArrayRef<CopyTable::Word> words = part.table.finish();
       if (!wanted || words.equals(part.sent)) continue;
       part.sent.clear();
-      const cudaKernelNodeParams launch = params(i);
-      check_cuda(cudaGraphExecKernelNodeSetParams(exec, handles[i], &launch), "point a copy node");
+      params(i).assign_to(exec, handles[i]);
       part.sent.assign(words.begin(), words.end());
     }
   }
@@ -203,12 +194,8 @@ class CopyStage {
   /// Enqueues the items on the current stream, as no part of a graph.
   void launch(c10::DeviceIndex device) {
     run_plainly(device);
-    for (std::size_t i = 0; i < parts_.size() && !parts_[i].table.empty(); ++i) {
-      const cudaKernelNodeParams node = params(i);
-      check_cuda(cudaLaunchKernel(node.func, node.gridDim, node.blockDim, node.kernelParams, 0,
-                                  c10::cuda::getCurrentCUDAStream(device)),
-                 "launch the copy kernel");
-    }
+    for (std::size_t i = 0; i < parts_.size() && !parts_[i].table.empty(); ++i)
+      params(i).enqueue(c10::cuda::getCurrentCUDAStream(device));
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <memory>
@@ -28,39 +29,27 @@ Pointer make_node(Args&&... args) {
   }
 }
 
-template <class Pointer>
-void set_accumulator(const at::Tensor& leaf, const Pointer& node) {
-  if constexpr (requires { typename Pointer::weak_type; }) {
-    torch::autograd::impl::set_grad_accumulator(leaf, node);
-  } else {
-    using Weak = c10::weak_intrusive_ptr<typename Pointer::element_type>;
-    torch::autograd::impl::set_grad_accumulator(leaf, Weak{node});
-  }
-}
-
-/// A leaf's gradient accumulator remembers the stream it was made on, and lives as long as any loss
-/// computed from the leaf. One from before a capture would break it, and one from within would draw
-/// later eager work onto the capture stream. So leaves get new accumulators until `restore`.
-class FreshAccumulators {
+/// Points edges of autograd's graph somewhere else, until `restore`. Their nodes have to live that
+/// long.
+class RedirectedEdges {
  public:
-  void renew(const at::Tensor& tensor, c10::Stream stream) {
-    if (!tensor.requires_grad() || !tensor.is_leaf()) return;
-    NodePointer old = torch::autograd::impl::try_get_grad_accumulator(tensor);
-    if (old && old->stream() == stream) return;
-    if (old) set_accumulator(tensor, NodePointer{});
-    replaced_.emplace_back(tensor, std::move(old));
+  void redirect(torch::autograd::Node& node, std::size_t index, const torch::autograd::Edge& to) {
+    torch::autograd::Edge& edge = node.next_edges()[index];
+    originals_.emplace_back(&edge, std::exchange(edge, to));
+    // The node of a write to a view holds the operator's own node, whose later edges have to agree.
+    const auto* slices = dynamic_cast<torch::autograd::CopySlices*>(&node);
+    if (slices != nullptr && slices->fn && index > 0)
+      redirect(*inner_.emplace_back(slices->fn), index, to);
   }
 
   void restore() {
-    // Backwards, as a leaf may have been renewed twice.
-    for (; !replaced_.empty(); replaced_.pop_back()) {
-      const auto& [leaf, old] = replaced_.back();
-      if (torch::autograd::impl::try_get_grad_accumulator(leaf) != old) set_accumulator(leaf, old);
-    }
+    for (auto& [edge, original] : std::exchange(originals_, {})) *edge = std::move(original);
   }
 
  private:
-  std::vector<std::pair<at::Tensor, NodePointer>> replaced_;
+  std::vector<std::pair<torch::autograd::Edge*, torch::autograd::Edge>> originals_;
+  /// A backward pass would free these.
+  std::vector<NodePointer> inner_;
 };
 
 /// Keeps backward off autograd's own threads while it lives.
@@ -105,13 +94,33 @@ inline at::Tensor linked(const at::Tensor& tensor, torch::autograd::Edge edge) {
   return alias;
 }
 
+/// Makes `edge` the history of a `tensor` that has been overwritten, as an operator that writes in
+/// place would.
+inline void replace_history(const at::Tensor& tensor, const torch::autograd::Edge& edge) {
+  if (!tensor.is_view()) return torch::autograd::impl::rebase_history(tensor, edge);
+  // The base of a view needs a new history too. A copy onto the same memory gives it one, and moves
+  // no data.
+  const c10::AutoGradMode recorded{true};
+  const at::Tensor alias = tensor.tensor_data();
+  torch::autograd::impl::set_gradient_edge(alias, edge);
+  tensor.copy_(alias);
+}
+
+inline constexpr const char* no_backward_through_capture =
+    "reprise: cannot run backward through the output of a replayed graph that capture has made; "
+    "use reprise::graphed, call backward inside the body, or detach() the output";
+
 /// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.
 inline void forbid_backward(c10::ArrayRef<const at::Tensor*> outputs) {
   if (outputs.empty()) return;
-  const NodePointer node = refusing_node(
-      "reprise: cannot run backward through the output of a replayed graph that capture has made; "
-      "use reprise::graphed, call backward inside the body, or detach() the output");
+  const NodePointer node = refusing_node(no_backward_through_capture);
   for (const at::Tensor* output : outputs) set_gradient_function(*output, node);
+}
+
+/// The same for an input that a graph has written, whose old history would give wrong gradients.
+inline void forbid_backward_after_write(const at::Tensor& input) {
+  const NodePointer node = refusing_node(no_backward_through_capture, input);
+  replace_history(input, {node, node->add_input_metadata(input)});
 }
 
 }  // namespace reprise::detail

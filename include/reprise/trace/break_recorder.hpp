@@ -23,7 +23,6 @@ class BreakRecorder : public RecordBuilder {
     const Origin origin = kind == LeafKind::in_place ? Origin::in_place : Origin::input;
     const auto index = buffer_index_.enter(tensor, origin, "the inputs", ~std::uint64_t{position});
     Buffer& buffer = record_.buffers[index];
-    buffer.from_value = kind == LeafKind::value && tensor.dtype() != at::kBool;
     if (!hosts_.is_host(tensor) || origin != Origin::input) return;
     HostSlot& slot = hosts_.add(buffer, tensor, {}, allowances.exposed);
     slot.input = position;

@@ -3,6 +3,7 @@
 // A break is an operator that a graph cannot hold, and that runs between two of its segments. What
 // the host learns there is a guard: the rest of the graph is right only if that comes again.
 
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -44,12 +45,15 @@ struct Modes {
   bool inference = c10::InferenceMode::is_enabled();
   at::ScalarType autocast = at::autocast::get_autocast_dtype(at::kCUDA);
   bool autocast_cache = at::autocast::is_autocast_cache_enabled();
+  bool no_tf32 = at::NoTF32Guard::should_disable_tf32();
 
   /// Runs `work` under these, unrecorded.
   void run(c10::function_ref<void()> work) const {
     const auto back = c10::make_scope_exit([before = Modes{}] { before.apply(); });
     apply();
     c10::impl::tls_set_dispatch_key_included(recording_key, false);
+    std::optional<at::NoTF32Guard> precise;
+    if (no_tf32) precise.emplace();
     work();
   }
 

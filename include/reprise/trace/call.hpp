@@ -79,6 +79,25 @@ struct CallArgument {
   }
 };
 
+/// What a kernel that stands in for a call has to imitate, beyond the operator's definition. These
+/// differ between libtorch's kernels for one operator, and between cards, so they are found by
+/// trial.
+struct Habits {
+  /// A convolution leaves out the taps that lie over its padding. Otherwise it multiplies them by
+  /// zero, which gives NaN for a weight that is not finite.
+  bool skips_padding = false;
+  /// A convolution gives numbers for a weight that is NaN, as cuDNN's Winograd kernel for float16
+  /// does. No other kernel would give those numbers.
+  bool loses_nan = false;
+  /// In an RMS norm, one infinity makes its whole row NaN.
+  bool spreads_infinity = false;
+  /// A causal attention reads the values up to the end of a query's block of this many, even those
+  /// that it masks. With 0 it reads them all.
+  std::int64_t causal_block = 0;
+  /// Sums of floats are taken in float64.
+  bool wide_sums = true;
+};
+
 struct Call {
   std::string_view name;
   std::vector<CallArgument> arguments{};
@@ -91,6 +110,7 @@ struct Call {
   at::ScalarType compute = at::ScalarType::Undefined;
   /// It may multiply floats as TF32.
   bool tf32 = false;
+  Habits habits{};
   /// If the optimizer has given some tensors another place or layout, the call as it was.
   std::shared_ptr<const Call> captured{};
 

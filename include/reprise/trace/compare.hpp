@@ -169,6 +169,30 @@ class Reference {
     return std::any_of(noise_.begin(), noise_.end(), [](auto& noise) { return noise.error > 0; });
   }
 
+  /// The label of a result whose bits vary from run to run, or may.
+  [[nodiscard]] std::optional<std::string> varying() const {
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      if (noise_[i].error > 0 || (results_[i].unordered && results_[i].value.defined()))
+        return results_[i].label;
+    }
+    return std::nullopt;
+  }
+
+  /// Describes a result in which repeated runs differ by more than another order of their sums
+  /// explains. The first so many results are `outputs`, and the others state.
+  [[nodiscard]] std::optional<std::string> drift(std::size_t outputs) const {
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      const Observed& result = results_[i];
+      const bool is_state = i >= outputs;
+      // Rounding can tip a few outputs over a threshold, and turn any step of an optimizer round.
+      if (!result.value.defined() || (is_state && result.unordered)) continue;
+      const std::int64_t tipped = is_state || result.unordered ? result.value.numel() / 100 : 0;
+      if (noise_[i].beyond_rounding > tipped)
+        return c10::str(result.label, " by ", noise_[i].error);
+    }
+    return std::nullopt;
+  }
+
   /// Takes `results` as the reference. With `repeat`, they come from the same work as the last.
   void update(std::vector<Observed> results, bool repeat) {
     if (!repeat) noise_.clear();

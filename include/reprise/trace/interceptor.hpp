@@ -26,7 +26,7 @@ class OperatorHandle;
 namespace reprise::detail {
 
 /// Lies above autocast and autograd, is free in every libtorch, and is switched on per thread.
-inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
+inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 /// Lies below autograd, and has no kernels in libtorch. The recorder adds it to a call that it
 /// wants to answer in the backend's place.

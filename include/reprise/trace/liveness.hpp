@@ -60,8 +60,9 @@ class Liveness {
     return std::any_of(owners_.begin(), owners_.end(), [](auto& o) { return o.requires_grad; });
   }
 
-  /// Throws if a launch would use memory or values that an eager call would not.
-  void check() const {
+  /// Throws if a launch would use memory or values that an eager call would not. If that launch
+  /// `follows`, the tensors that it writes get a new version.
+  void check(bool follows = true) const {
     for (const Owner& owner : owners_) {
       // The weak reference keeps the object itself readable.
       c10::TensorImpl* tensor = owner.tensor._unsafe_get_target();
@@ -76,7 +77,7 @@ class Liveness {
         stale(owner.index, "changed its requires_grad flag");
       }
       // Autograd must notice the write, as it would in eager mode.
-      if (owner.versioned && tensor->version_counter().enabled()) tensor->bump_version();
+      if (follows && owner.versioned && tensor->version_counter().enabled()) tensor->bump_version();
     }
     for (const Unowned& entry : unowned_) {
       const auto storage = entry.storage.lock();

@@ -74,8 +74,6 @@ struct OperatorFacts {
   bool barrier = false;
   /// May add floating-point numbers with atomics, and so in no fixed order.
   bool unordered = false;
-  /// Computes by element, and casts a 0-dim operand to the dtype of the others first.
-  bool casts_scalars = false;
   /// A kernel of its own serves that backend, rather than other operators.
   bool cpu_kernel = false;
   bool cuda_kernel = false;
@@ -155,6 +153,19 @@ struct OperatorFacts {
   }
 };
 
+/// Whether the operator updates `argument` in training mode, although its schema does not say so.
+inline bool is_running_statistic(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  return is_any_of(argument.name(), {"running_mean", "running_var"}) &&
+         !has_any_of(schema.name(), {"backward"});
+}
+
+inline bool may_write(const c10::FunctionSchema& schema) {
+  const auto hidden = [&](const c10::Argument& argument) {
+    return is_running_statistic(schema, argument);
+  };
+  return schema.is_mutable() || std::ranges::any_of(schema.arguments(), hidden);
+}
+
 [[gnu::cold]] inline OperatorFacts facts_about(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   OperatorFacts facts;
@@ -197,13 +208,11 @@ struct OperatorFacts {
                         "ctc_loss", "nll_loss2d", "sparse", "conv_transpose", "n_transpose"}) ||
       (has_any_of(name, {"backward"}) && has_any_of(name, {"conv", "attention", "embedding", "pool",
                                                            "upsample", "pad", "grid_s", "rnn"}));
-  facts.casts_scalars = (op.hasTag(at::Tag::pointwise) || name.starts_with("multiply") ||
-                         name.starts_with("divide") || name.starts_with("subtract")) &&
-                        !has_any_of(name, {"where", "fill", "clone"});
   using Key = c10::DispatchKey;
   const auto has = [&](Key key) { return op.hasKernelForDispatchKey(key); };
   // Those that choose a backend, such as `_to_copy`, make a tensor and have another one fill it.
-  if (!facts.view && !has(Key::BackendSelect) && !name.starts_with("empty")) {
+  const bool chooses_backend = has(Key::BackendSelect) && !may_write(schema);
+  if (!facts.view && !chooses_backend && !name.starts_with("empty")) {
     const bool any =
         has(Key::CompositeExplicitAutograd) || has(Key::CompositeExplicitAutogradNonFunctional);
     facts.cpu_kernel = any || has(Key::CPU);
@@ -220,9 +229,8 @@ struct OperatorFacts {
       if (access == Access::write && (!builtin || takes("index") || takes("indices")))
         access = Access::write_part;
     }
-    const bool hidden = is_any_of(argument.name(), {"running_mean", "running_var"});
     facts.parameters.push_back(
-        {intern(argument.name()), access, hidden && !has_any_of(name, {"backward"})});
+        {intern(argument.name()), access, is_running_statistic(schema, argument)});
   }
   return facts;
 }

@@ -4,20 +4,30 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
 #include "reprise/core/result.hpp"
 #include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/numbers.hpp"
+#include "reprise/trace/range.hpp"
 
 namespace reprise::detail {
 
 /// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
 /// members name. Raise it with any change to those.
-inline constexpr std::int64_t process_version = 5;
+inline constexpr std::int64_t process_version = 6;
+
+/// Memory from which a graph has derived something, and whether it has been written since.
+struct WatchedMemory {
+  RangeSet ranges;
+  std::atomic<bool> written = false;
+};
 
 /// What must exist once per process, however many shared libraries include these headers.
 /// docs/architecture.md gives the order of the locks.
@@ -29,6 +39,10 @@ struct Process {
   /// Clean-up that has to wait until no capture is under way.
   std::mutex deferred_mutex;
   std::vector<std::function<void()>> deferred;
+  /// That of each `WriteWatch`.
+  std::shared_mutex watched_mutex;
+  std::vector<WatchedMemory*> watched;
+  std::atomic<bool> any_watched = false;
 };
 
 inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -67,7 +81,7 @@ inline void intercept_backend(const c10::OperatorHandle& op, c10::DispatchKeySet
   keep_mapped(reinterpret_cast<void*>(&intercept_backend));
 }
 
-/// The first copy of the headers to get here registers the fallback, and leaves its `Process` and
+/// The first copy of the headers to get here registers the fallbacks, and leaves its `Process` and
 /// `version` in an operator schema: unlike a symbol, that is found whatever the linker hides.
 [[gnu::cold]] inline Process* find_or_create_process(std::int64_t version) {
   auto& dispatcher = c10::Dispatcher::singleton();
@@ -96,6 +110,8 @@ inline void intercept_backend(const c10::OperatorHandle& op, c10::DispatchKeySet
   static auto* const registered = new Registered;  // Graphs in static objects outlive `main`.
   registered->handles.push_back(dispatcher.registerFallback(
       recording_key, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), "reprise"));
+  registered->handles.push_back(dispatcher.registerFallback(
+      number_key, c10::KernelFunction::makeFromBoxedFunction<&call_with_number>(), "reprise"));
   const auto number = [](const char* argument, std::int64_t value) {
     return c10::Argument{argument, c10::IntType::get(), std::nullopt, c10::IValue{value}};
   };
@@ -110,6 +126,12 @@ inline void intercept_backend(const c10::OperatorHandle& op, c10::DispatchKeySet
 inline Process& process() {
   static Process* const instance = find_or_create_process(process_version);
   return *instance;
+}
+
+/// Makes `tensor` act as a plain number, as trace/numbers.hpp describes.
+inline void make_number(const at::Tensor& tensor) {
+  (void)process();  // It registers the fallback.
+  add_number_key(tensor);
 }
 
 /// The right to capture. Whoever gives it up runs the clean-up that was put off meanwhile.

@@ -57,8 +57,6 @@ struct Buffer {
   bool written_by_host = false;
   /// A 0-dim CPU tensor that would stay on the host if the body ran on a GPU.
   bool constant = false;
-  /// Holds a `Value`, or one number computed from it.
-  bool from_value = false;
   /// The dropout state of cuDNN's recurrent networks, which libtorch replaces when it sees fit.
   bool rnn_dropout = false;
   /// A region of `eagerly` made it for itself.
@@ -187,9 +185,6 @@ struct Record {
   std::optional<RnnDropoutUse> rnn_dropout;
   /// The generator had been reseeded, so libtorch made that state anew.
   bool rnn_dropout_rebuilt = false;
-  /// The first operator that rounded a `Value` to 16 bits, and to which dtype.
-  std::optional<std::pair<std::string_view, at::ScalarType>> rounded_value;
-
   std::vector<BreakCall> breaks;
   std::optional<Pause> pause;
   std::vector<HostSlot> hosts;
@@ -232,6 +227,13 @@ struct Record {
 inline bool has_indices(const Record& record, const Step& step) {
   return std::ranges::any_of(step.buffers, [&](std::uint32_t index) {
     return record.buffers[index].dtype == at::kLong || record.buffers[index].dtype == at::kInt;
+  });
+}
+
+/// Whether the run has called an operator outside `aten::`, which may do more than its schema says.
+inline bool has_foreign_operators(const Record& record) {
+  return std::ranges::any_of(record.steps, [](const Step& step) {
+    return !step.barrier.empty() && !step.barrier.starts_with("aten::") && !step.marks;
   });
 }
 

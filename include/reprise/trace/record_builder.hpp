@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "reprise/core/leaf.hpp"
+#include "reprise/trace/accumulators.hpp"
 #include "reprise/trace/buffer_index.hpp"
 #include "reprise/trace/clauses.hpp"
 #include "reprise/trace/digest.hpp"
@@ -58,6 +59,7 @@ class RecordBuilder : public Interceptor {
 
   /// The run counts as a call, so nothing may be changed for a graph's sake.
   bool real = false;
+  Accumulators accumulators;
 
  protected:
   /// The outermost operator of a step that has a kernel of its own. It is what a break leaves out.
@@ -204,9 +206,10 @@ class RecordBuilder : public Interceptor {
       Buffer& buffer = record_.buffers[index];
       if ((top_level || fresh) && buffer.origin != Origin::local && buffer_index_.meet(tensor)) {
         buffer.owners.emplace_back(tensor.getIntrusivePtr());
-        if (tensor.is_cuda() && !real) accumulators_.renew(tensor, frame.stream);
         if (buffer.origin != Origin::input) hooks_->on_owner(tensor);
       }
+      if (top_level && buffer.origin >= Origin::in_place && at::GradMode::is_enabled())
+        accumulators.hold(tensor);
       if (top_level) clause = buffer.clause;
       if (top_level && access != Access::overwrite) frame.reads_data |= !buffer.constant;
       if (access == Access::none) return;
@@ -249,6 +252,12 @@ class RecordBuilder : public Interceptor {
       // Attention's seeds are on the CPU in eager mode, and on the device in a capture.
       if (name.starts_with("philox_") || tensor.is_nested()) return;
       hook([&] {
+        // A tensor without elements has no memory, so only its shape can differ between runs.
+        if (tensor.numel() == 0) {
+          for (const std::int64_t size : tensor.sizes())
+            argument.digest = mix(argument.digest, size + 1);
+          return;
+        }
         // Where an input lies in its storage is the caller's business.
         const bool placed = literal || record_.buffers[index].origin != Origin::input;
         argument.digest =
@@ -331,27 +340,6 @@ class RecordBuilder : public Interceptor {
     });
   }
 
-  /// Follows the numbers that come from a `Value`, and notes where one is rounded to 16 bits.
-  void follow_values(const Step& step, const OperatorFacts& facts,
-                     c10::ArrayRef<c10::IValue> results) {
-    const std::scoped_lock lock{mutex_};
-    const auto from_value = [&](std::uint32_t index) { return record_.buffers[index].from_value; };
-    if (results.empty() || !results.front().isTensor() ||
-        std::none_of(step.buffers.begin(), step.buffers.end(), from_value)) {
-      return;
-    }
-    const at::Tensor& result = results.front().toTensor();
-    if (!result.defined() || !is_plain(result)) return;
-    const at::ScalarType dtype = result.scalar_type();
-    const bool narrow = dtype == at::kHalf || dtype == at::kBFloat16;
-    if (result.dim() == 0 && !narrow && dtype != at::kBool && buffer_index_.knows(result)) {
-      Buffer& buffer = record_.buffers[buffer_index_.enter(result, Origin::local, step.name, 0)];
-      buffer.from_value = buffer.from_value || buffer.origin == Origin::local;
-    } else if (narrow && facts.casts_scalars && !record_.rounded_value) {
-      record_.rounded_value = {step.name, dtype};
-    }
-  }
-
   bool known(const at::Tensor& tensor) {
     const std::scoped_lock lock{mutex_};
     return buffer_index_.knows(tensor);
@@ -366,7 +354,6 @@ class RecordBuilder : public Interceptor {
   LiveBlocks blocks_;
   BufferIndex buffer_index_{record_.buffers, blocks_};
   HostSlots hosts_{record_, buffer_index_, !device_.is_cpu(), capturing()};
-  FreshAccumulators accumulators_;
   Clauses clauses_{record_};
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -14,33 +15,23 @@
 
 #include "reprise/trace/fft.hpp"
 #include "reprise/trace/flow_recorder.hpp"
+#include "reprise/trace/settings.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
+class [[gnu::abi_tag("reprise_6")]] Recorder final : public FlowRecorder {
  public:
   using FlowRecorder::FlowRecorder;
-
-  /// A custom autograd function takes its inputs' accumulators before any operator shows them, so
-  /// the leaves that an `earlier` run used get new ones for `stream` at once.
-  void renew_accumulators(const Record& earlier, c10::Stream stream) {
-    for (const Buffer& buffer : earlier.buffers) {
-      for (const WeakTensor& owner : buffer.owners) {
-        const auto leaf = buffer.device.is_cuda() ? owner.lock() : nullptr;
-        if (leaf) accumulators_.renew(at::Tensor{leaf}, stream);
-      }
-    }
-  }
 
   /// Ends the recording. Threads that still carry the recorder pass through it from now on.
   Record finish() {
     const std::scoped_lock lock{mutex_};
     finished_ = true;
     cleanup_ = {};
-    accumulators_.restore();
+    accumulators.release();
     windows_.close();
     if (!capturing()) {
       const std::vector<Obstacle> refused = obstacles_of(record_.breaks, allowances.waits);
@@ -140,6 +131,17 @@ class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
     return at::RecordFunctionCallback{start, end}.scopes({at::RecordScope::FUNCTION});
   }
 
+  /// The callback through which each node of a backward pass is seen before it runs.
+  static at::RecordFunctionCallback backward_node_callback() {
+    const auto start = [](const at::RecordFunction&) -> std::unique_ptr<at::ObserverContext> {
+      auto* recorder = dynamic_cast<Recorder*>(active_interceptor());
+      if (recorder != nullptr && !recorder->finished_)
+        recorder->hook([&] { recorder->accumulators.before_node(); });
+      return nullptr;
+    };
+    return at::RecordFunctionCallback{start}.scopes({at::RecordScope::BACKWARD_FUNCTION});
+  }
+
  private:
   /// Tells the hooks of one call, and of its end even if it throws.
   class CallScope {
@@ -180,7 +182,14 @@ class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
       if (!describe(call.arguments, facts.parameters[i].name, arguments[i], device_))
         return nullptr;
     }
-    if (facts.product) quietly([&] { call.tf32 = at::globalContext().allowTF32CuBLAS(); });
+    if (facts.product) call.tf32 = products_may_use_tf32();
+    if (facts.product && !call.tf32) {
+      // The body may have switched TF32 off only for a while.
+      call.run = [op](std::vector<c10::IValue>& stack) {
+        const at::NoTF32Guard precise;
+        op.callBoxed(stack);
+      };
+    }
     if (const CallArgument* allowed = call.find("allow_tf32")) call.tf32 = allowed->host.toBool();
     return std::make_shared<Call>(std::move(call));
   }
@@ -227,10 +236,15 @@ class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
       });
     } else if (facts.syncs) {
       on_break(frame, BreakKind::wait, facts.name);
-    } else if (!facts.view && !facts.base_name.starts_with("empty") && where.is_cuda()) {
+    } else if (!facts.view && !only_allocates(facts) && where.is_cuda()) {
       if (where != device_) report(other_device_obstacle(name, where, device_));
       start_device_work(frame);
     }
+  }
+
+  /// In deterministic mode libtorch fills new tensors with NaN.
+  static bool only_allocates(const OperatorFacts& facts) {
+    return facts.base_name.starts_with("empty") && !at::globalContext().deterministicAlgorithms();
   }
 
   void run_step(const c10::OperatorHandle& op, const OperatorFacts& facts, c10::DispatchKeySet keys,
@@ -319,7 +333,6 @@ class [[gnu::abi_tag("reprise_5")]] Recorder final : public FlowRecorder {
     note_results(frame, results, top_level);
     leaf.end(results, nullptr);
     call.end(results);
-    if (top_level) follow_values(frame.step, facts, results);
   }
 
   /// Sums of integers are exact in any order.
@@ -356,18 +369,20 @@ class RecordingScope {
  public:
   [[nodiscard]] explicit RecordingScope(std::shared_ptr<Recorder> recorder)
       : info_((process(), interceptor_slot()), std::move(recorder)),
-        callback_(at::addThreadLocalCallback(Recorder::fused_kernel_callback())) {
+        callbacks_{at::addThreadLocalCallback(Recorder::fused_kernel_callback()),
+                   at::addThreadLocalCallback(Recorder::backward_node_callback())} {
     c10::impl::tls_set_dispatch_key_included(recording_key, true);
   }
   RecordingScope(RecordingScope&&) = delete;
   ~RecordingScope() {
     c10::impl::tls_set_dispatch_key_included(recording_key, false);
-    quietly([&] { at::removeCallback(callback_); });
+    for (const at::CallbackHandle callback : callbacks_)
+      quietly([&] { at::removeCallback(callback); });
   }
 
  private:
   c10::DebugInfoGuard info_;
-  at::CallbackHandle callback_;
+  std::array<at::CallbackHandle, 2> callbacks_;
 };
 
 }  // namespace reprise::detail

@@ -69,6 +69,8 @@ class RegionRecorder : public BreakRecorder {
     const std::size_t first_buffer = record_.buffers.size();
     const std::vector<std::uint32_t> given = frame.step.buffers;
     BreakCall call = begin_break(frame, BreakKind::region, region_name);
+    // Seeds have memory of their own already, and a copy would lose their gaps and expansions.
+    const bool makes_seeds = record_.pause && record_.pause->at == record_.breaks.size();
     Bundled out;
     {
       frame.in_region = true;
@@ -81,7 +83,7 @@ class RegionRecorder : public BreakRecorder {
       out = region.run(unboxed(arguments));
       for (at::Tensor& result : out.tensors) {
         call.tracked.push_back(result.defined() && result.requires_grad());
-        if (result.defined()) result = result.clone();
+        if (result.defined() && !makes_seeds) result = result.clone();
       }
     }
     const bool in_place = std::ranges::count(out.kinds, LeafKind::in_place) > 0;

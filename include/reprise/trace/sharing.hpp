@@ -17,47 +17,6 @@
 
 namespace reprise::detail {
 
-/// Ranges of addresses, for quick tests of overlap.
-class RangeSet {
- public:
-  RangeSet() = default;
-  explicit RangeSet(std::vector<Range> ranges) {
-    std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.begin < b.begin; });
-    for (const Range& range : ranges) {
-      if (range.empty()) continue;
-      if (!ranges_.empty() && range.begin <= ranges_.back().end) {
-        ranges_.back().end = std::max(ranges_.back().end, range.end);
-      } else {
-        ranges_.push_back(range);
-      }
-    }
-  }
-
-  [[nodiscard]] bool empty() const { return ranges_.empty(); }
-  /// In order, and with gaps between them.
-  [[nodiscard]] const std::vector<Range>& ranges() const { return ranges_; }
-
-  [[nodiscard]] bool overlaps(Range range) const {
-    const auto next = std::partition_point(ranges_.begin(), ranges_.end(),
-                                           [&](Range other) { return other.end <= range.begin; });
-    return next != ranges_.end() && next->overlaps(range);
-  }
-
-  [[nodiscard]] bool contains(Range range) const {
-    const auto next = std::partition_point(ranges_.begin(), ranges_.end(),
-                                           [&](Range other) { return other.end <= range.begin; });
-    return range.empty() || (next != ranges_.end() && next->contains(range));
-  }
-
-  [[nodiscard]] RangeSet with(std::vector<Range> more) const {
-    more.insert(more.end(), ranges_.begin(), ranges_.end());
-    return RangeSet{std::move(more)};
-  }
-
- private:
-  std::vector<Range> ranges_;
-};
-
 /// Whether two tensors may share an element. Column blocks of one matrix do not.
 inline bool may_share(const at::Tensor& a, const at::Tensor& b) {
   const Range first = range_of(a);

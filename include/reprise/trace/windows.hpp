@@ -38,8 +38,9 @@ class Windows {
     Window window{base, dim, indices, !length};
     window.copy = window.gathered();
     if (!view.is_contiguous() || !window.copy.is_contiguous()) {
-      const auto strides = strides_for(view.sizes(), layout_of(view.sizes(), view.strides()));
-      window.copy = at::empty_strided(view.sizes(), strides, view.options()).copy_(window.copy);
+      const at::Tensor gathered = std::exchange(
+          window.copy, at::empty_strided(view.sizes(), compact_strides(view), view.options()));
+      copy_elements(window.copy, gathered);
     }
     return open_.emplace_back(std::move(window)).copy;
   }
