@@ -95,6 +95,24 @@ GPU_TEST("products are as accurate as eager's") {
   }
 }
 
+GPU_TEST("products that differ only in the size of their batch can share a kernel") {
+  const Forced forced;
+  const Tensors inputs{at::randn({7, 24, 32}, gpu()), at::randn({7, 32, 16}, gpu())};
+  const Report report = check_accuracy(
+      [](const Tensors& t) {
+        const auto batch = [&](std::int64_t count) {
+          return t[0].narrow(0, 0, count).bmm(t[1].narrow(0, 0, count));
+        };
+        // The gradient of a sum has equal rows, which count as a batch too.
+        const auto repeated = [&](std::int64_t rows) {
+          return t[0][0][0].expand({rows, 32}).mm(t[1][0]);
+        };
+        return Tensors{batch(3), batch(7), batch(2), at::cat({repeated(40), repeated(120)})};
+      },
+      inputs);
+  CHECK(fuses(report, "aten::bmm"));
+}
+
 GPU_TEST("convolutions and pools are as accurate as eager's") {
   const Forced forced;
   for (const auto dtype : {at::kFloat, at::kHalf}) {

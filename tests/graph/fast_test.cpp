@@ -143,13 +143,13 @@ ISOLATED_GPU_TEST("reductions over more than 2 GiB are right") {
 ISOLATED_GPU_TEST("a fault on the device is reported where it arises") {
   const Tensor x = at::randn({64, 80}, gpu());
   const auto body = [](const Tensor& in) { return in.softmax(1); };
-  // The check of the generated kernel is the only caller that passes float64.
+  // The check of the generated kernel is the first to call this.
   torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__};
   const reprise::detail::Muted overriding;
-  library.impl("_softmax", [](const Tensor& in, std::int64_t dim, bool widen) {
-    if (in.dtype() == at::kDouble) at::_assert_async(at::zeros({}, in.options()));
-    Tensor out = at::empty(in.sizes(), in.options());
-    return at::_softmax_out(out, in, dim, widen);
+  using Number = std::optional<double>;
+  library.impl("nan_to_num", [](const Tensor& in, Number, Number, Number) {
+    at::_assert_async(at::zeros({}, in.options()));
+    return in.clone();
   });
   CHECK_ERROR(reprise::capture(body, x, fast), cuda_error, "a kernel for aten::_softmax", "assert");
 }

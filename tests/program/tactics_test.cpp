@@ -53,6 +53,21 @@ TEST_CASE("each card gets only the tactics that it runs well") {
   }
 }
 
+TEST_CASE("products share their code only if they take equally many blocks") {
+  const auto functions_for = [](std::int64_t other_batch) {
+    std::vector<Loop> loops;
+    for (const std::int64_t batch : {std::int64_t{3}, other_batch}) {
+      const Fast product{[a = at::ones({batch, 32, 32})] { return a.bmm(a); }};
+      loops.push_back(product.schedule[0].loops().at(0));
+    }
+    const std::string source = plan_launch(loops, tactics_for(loops, hopper).at(0)).source;
+    return (source.find("void loop0") != std::string::npos) +
+           (source.find("void loop1") != std::string::npos);
+  };
+  CHECK_EQ(functions_for(3), 1);
+  CHECK_EQ(functions_for(5), 2);
+}
+
 TEST_CASE("floats are summed in float64 only on a card that is fast at it") {
   const auto sums_in = [](at::ScalarType dtype, const Card& card) {
     const Fast fast{[x = at::ones({8, 300}, dtype)] { return x.mean(1); },

@@ -70,6 +70,23 @@ def difference(
     return None if fast else Verdict(Kind.ROUNDING, text)
 
 
+def furthest(results: list[Tensor], truth: Tensor) -> Tensor:
+    """The first result, or another that is further from `truth` but still near it.
+
+    One that is off by a thousandth of the values has met a jump of the function, not rounding.
+    """
+    first = results[0]
+    if not first.is_floating_point() or first.shape != truth.shape:
+        return first
+    alike = [
+        each
+        for each in results[1:]
+        if each.shape == first.shape and torch.equal(each.isfinite(), first.isfinite())
+    ]
+    near = [each for each in alike if largest_finite(each - truth) < largest_finite(truth) / 1000]
+    return max([first, *near], key=lambda each: largest_finite(each - truth))
+
+
 def misplaced_infinities(ours: Tensor, eager: Tensor, exact: Tensor) -> str | None:
     """Describes the elements that are finite for us alone, or not finite for us alone.
 

@@ -11,7 +11,7 @@ if not importlib.util.find_spec("torch"):
 
 import torch
 
-from compare import difference
+from compare import difference, furthest
 from verdicts import Kind
 
 EPSILON = torch.finfo(torch.float32).eps
@@ -89,6 +89,16 @@ class Fast(unittest.TestCase):
         one = torch.ones(1, dtype=torch.float64)
         self.assertIsNone(kind(one + 1e-13, one, one, fast=True))
         self.assertIs(kind(one + 1e-12, one, one, fast=True), Kind.WRONG)
+
+
+class Spread(unittest.TestCase):
+    def test_the_result_that_strays_furthest_counts(self):
+        results = [torch.tensor([value]) for value in (1.00001, 0.9999, 1.00002)]
+        self.assertIs(furthest(results, torch.ones(1)), results[1])
+
+    def test_a_jump_of_the_function_does_not_count(self):
+        results = [torch.tensor([value]) for value in (1.00001, 2.0, math.nan)]
+        self.assertIs(furthest(results, torch.ones(1)), results[0])
 
 
 if __name__ == "__main__":

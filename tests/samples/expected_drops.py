@@ -12,6 +12,7 @@ from dataclasses import dataclass
 SIGNS_OF_A_DROP = (
     "times eager's error",
     "did not give libtorch's bits",
+    "no rule gives libtorch's bits",
     "has NaN in other places",
     "the fused graph differed from eager",
     "with fast ones",
@@ -33,7 +34,14 @@ class ExpectedDrop:
         return bool(re.fullmatch(self.operator, operator) and re.search(self.note, note))
 
 
-EXPECTED_DROPS: Sequence[ExpectedDrop] = ()
+EXPECTED_DROPS: Sequence[ExpectedDrop] = (
+    ExpectedDrop(
+        "clamp(_min|_max)?",
+        r"no rule gives libtorch's bits for aten::clamp\w*_ in (Byte|Char|Short|Int)",
+        "In place and with one bound, libtorch casts a wider bound to the tensor's dtype before "
+        "it compares. Every other form of clamp compares first.",
+    ),
+)
 
 
 def is_unexpected_drop(operator: str, note: str, expected: Sequence[ExpectedDrop]) -> bool:

@@ -88,6 +88,15 @@ def sprinkled(tensor: Tensor, seed: int) -> Tensor:
     return copy.copy_(torch.where(replaced, special, tensor))
 
 
+def nudged(tensor: Tensor, seed: int) -> Tensor:
+    """A copy in which each number has moved up or down by about one last place."""
+    if not tensor.is_floating_point():
+        return tensor
+    generator = torch.Generator().manual_seed(seed)
+    signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
+    return tensor * (1 + signs.double() * torch.finfo(tensor.dtype).eps).to(tensor)
+
+
 def seed_generators(seed: int, device: str) -> None:
     """Only torch's generators vary, so that samples keep the shapes and options that they draw."""
     random.seed(0)

@@ -80,6 +80,8 @@ class Judge:
         verdict = worst(found)
         if verdict.kind is Kind.ROUNDING and USES_ATOMICS.search(self.sample.name):
             return
+        if self.fast and self.is_within_eager_spread(call, got, want, truth):
+            return
         if self.eager_repeats_itself(call):
             self.verdict = verdict
 
@@ -105,6 +107,27 @@ class Judge:
             exact = truth[index] if index < len(truth) else None
             if found := compare.difference(got[index], want[index], exact, scale, self.fast):
                 yield Verdict(found.kind, f"call {call}, result {index}: {found.what}")
+
+    def is_within_eager_spread(
+        self, call: int, got: list[Tensor], want: list[Tensor], truth: list[Tensor]
+    ) -> bool:
+        """An unstable formula magnifies rounding, so eager's error on one input may be small by luck.
+
+        This moves the inputs by a last place several times, and takes the eager results that stray
+        furthest as the measure instead.
+        """
+        if len(truth) != len(want) or len(got) != len(want):
+            return False
+        runs = [want]
+        for seed in range(8):
+            inputs = [tensors.nudged(each, seed) for each in self.sample.inputs(call)]
+            seed_call(call, self.device)
+            try:
+                runs += tensors.fetched([self.sample.body()(inputs)], self.device)
+            except RuntimeError:
+                return False
+        furthest = [compare.furthest(each, exact) for *each, exact in zip(*runs, truth, strict=False)]
+        return not any(self.differences(call, got, furthest, truth))
 
     def eager_repeats_itself(self, call: int) -> bool:
         """Where eager's own results vary, a difference from them proves nothing."""

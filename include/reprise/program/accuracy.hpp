@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "reprise/trace/compare.hpp"
 
@@ -40,11 +39,13 @@ class Errors {
   void add_part(const at::Tensor& exact, const at::Tensor& both) {
     const at::Tensor ignored = ~(exact.isfinite() & both[0].isfinite());
     const at::Tensor size = exact.abs().masked_fill(ignored, 0);
-    // Relative errors would be without bound where terms cancel.
-    const at::Tensor errors =
-        ((both - exact).abs() / (size + size.mean() + std::numeric_limits<double>::min()))
-            .nan_to_num(infinity, infinity)
-            .masked_fill(ignored, 0);
+    // Relative errors would be without bound where terms cancel. If they do so everywhere, the
+    // errors
+    // are relative to the inputs, which are near 1.
+    const at::Tensor typical = size.mean();
+    const at::Tensor errors = ((both - exact).abs() / (size + typical.masked_fill(typical == 0, 1)))
+                                  .nan_to_num(infinity, infinity)
+                                  .masked_fill(ignored, 0);
     const at::Tensor lost = exact.isnan() & both[0].isnan() & ~both[1].isnan();
     const at::Tensor counts = at::cat({lost, (errors > 0).any(0, true)}).sum(1, false, at::kDouble);
     const at::Tensor found = at::cat({errors.sum(1), errors.amax(1), counts}).cpu();

@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -51,7 +52,7 @@ inline FusedLaunch plan_launch(const std::vector<Loop>& loops, const Tactic& tac
   }
   // Long blocks start first, and equal loops share their code.
   std::ranges::stable_sort(planned, std::greater{}, [](const Planned& each) {
-    return std::pair{each.code.shared_bytes, std::string_view{each.code.body}};
+    return std::tuple{each.code.shared_bytes, std::string_view{each.code.body}, each.code.blocks};
   });
 
   FusedLaunch launch{.source = {}, .threads = static_cast<int>(tactic.threads)};
@@ -65,7 +66,10 @@ inline FusedLaunch plan_launch(const std::vector<Loop>& loops, const Tactic& tac
     launch.blocks += code.blocks;
     launch.shared_bytes =
         std::max(launch.shared_bytes, static_cast<std::size_t>(code.shared_bytes));
-    if (i + 1 < planned.size() && planned[i + 1].code.body == code.body) continue;
+    // The code for a batch of tiles does not tell how large the batch is.
+    if (i + 1 < planned.size() && planned[i + 1].code.body == code.body &&
+        planned[i + 1].code.blocks == code.blocks)
+      continue;
     const std::size_t same = i + 1 - std::exchange(first, i + 1);
     const std::string block = c10::str("(blockIdx.x - ", launch.blocks - (same * code.blocks), ")");
     functions += c10::str("__forceinline__ void loop", i,

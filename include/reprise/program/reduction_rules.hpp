@@ -100,6 +100,9 @@ inline Statements norm_statements(const Call& call) {
   Strided in = call.arguments[0].tensors.at(0);
   std::vector<Strided> results;
   for (const CallArgument& result : call.results) results.push_back(result.tensors.at(0));
+  // With a negative epsilon, rounding decides between a huge result and NaN.
+  if (const CallArgument* eps = call.find("eps"); !eps->is_none() && eps->number().toDouble() < 0)
+    return {};
   const bool centres = results.size() == 3;
   const CallArgument* group = call.find("group");
   Reduction::Axes axes{false, false, true, true};

@@ -46,10 +46,24 @@ template <class M> M ramp(M x) {
   const M up = x + 3 < 0 ? M(0) : x + 3;
   return 6 < up ? M(6) : up;
 }
-template <class M> M modulo(M a, M b) {
-  M rest;
-  if constexpr (floating<M>) rest = ::fmod(a, b); else rest = a % b;
+// What the GPU gives for a division by zero depends on how the compiler has rewritten it. Each of
+// these is compiled by itself, as libtorch's kernel is.
+template <class M> __noinline__ M whole_quotient(M a, M b) { return a / b; }
+template <class M> __noinline__ M whole_rest(M a, M b) { return a % b; }
+template <class M> __noinline__ M whole_modulo(M a, M b) {
+  const M rest = a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? M(rest + b) : rest;
+}
+template <class M> __noinline__ M whole_floor_quotient(M a, M b) {
+  return (a < 0) != (b < 0) && a % b != 0 ? a / b - 1 : a / b;
+}
+template <class M> M modulo(M a, M b) {
+  if constexpr (floating<M>) {
+    const M rest = ::fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? M(rest + b) : rest;
+  } else {
+    return whole_modulo(a, b);
+  }
 }
 template <class M> M floor_quotient(M a, M b) {
   if constexpr (floating<M>) {
@@ -59,7 +73,7 @@ template <class M> M floor_quotient(M a, M b) {
     if (whole == 0) return ::copysign(M(0), a / b);
     return whole - ::floor(whole) > M(0.5) ? ::floor(whole) + 1 : ::floor(whole);
   } else {
-    return (a < 0) != (b < 0) && a % b != 0 ? a / b - 1 : a / b;
+    return whole_floor_quotient(a, b);
   }
 }
 template <class M> M gelu_angle(M x) {
@@ -96,14 +110,14 @@ inline std::span<const Rule> pointwise_rules() {
       {"div", "T=real other=number", "self * other_inverse"},
       {"div", "T=real other=number", "self * (1 / other)"},
       {"div", "T=real", "r(self) / other"},
-      {"div", "T=int rounding_mode=trunc", "self / other"},
+      {"div", "T=int rounding_mode=trunc", "whole_quotient(self, other)"},
       {"div", "T=int rounding_mode=floor", "floor_quotient(self, other)"},
       {"div", "T=wide rounding_mode=trunc other=tensor", "trunc(self / other)"},
       {"div", "T=wide rounding_mode=floor other=tensor", "floor_quotient(self, other)"},
       {"floor_divide", "T=int", "floor_quotient(self, other)"},
       {"floor_divide", "T=wide other=tensor", "floor_quotient(self, other)"},
       {"remainder", "", "modulo(r(self), r(other))"},
-      {"fmod", "T=int", "self % other"},
+      {"fmod", "T=int", "whole_rest(self, other)"},
       {"fmod", "T=float", "fmod(r(self), r(other))"},
       {"addcmul", "value=1", "mad(tensor1, tensor2, self)"},
       {"addcmul", "", "mad(value, M(tensor1 * tensor2), self)"},

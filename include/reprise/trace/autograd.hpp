@@ -97,7 +97,10 @@ inline at::Tensor linked(const at::Tensor& tensor, torch::autograd::Edge edge) {
 /// Makes `edge` the history of a `tensor` that has been overwritten, as an operator that writes in
 /// place would.
 inline void replace_history(const at::Tensor& tensor, const torch::autograd::Edge& edge) {
-  if (!tensor.is_view()) return torch::autograd::impl::rebase_history(tensor, edge);
+  if (!tensor.is_view()) {
+    torch::autograd::impl::rebase_history(tensor, edge);
+    return;
+  }
   // The base of a view needs a new history too. A copy onto the same memory gives it one, and moves
   // no data.
   const c10::AutoGradMode recorded{true};
