@@ -111,7 +111,7 @@ class Judge:
     def is_within_eager_spread(
         self, call: int, got: list[Tensor], want: list[Tensor], truth: list[Tensor]
     ) -> bool:
-        """An unstable formula magnifies rounding, so eager's error on one input may be small by luck.
+        """An unstable formula magnifies rounding, so that eager may have been close by luck.
 
         This moves the inputs by a last place several times, and takes the eager results that stray
         furthest as the measure instead.
@@ -126,7 +126,9 @@ class Judge:
                 runs += tensors.fetched([self.sample.body()(inputs)], self.device)
             except RuntimeError:
                 return False
-        furthest = [compare.furthest(each, exact) for *each, exact in zip(*runs, truth, strict=False)]
+        furthest = [
+            compare.furthest(each, exact) for *each, exact in zip(*runs, truth, strict=False)
+        ]
         return not any(self.differences(call, got, furthest, truth))
 
     def eager_repeats_itself(self, call: int) -> bool:
