@@ -11,7 +11,9 @@
 #include <vector>
 
 #include "reprise/capture/backend.hpp"
+#if REPRISE_HAS_CUDA
 #include "reprise/cuda/kernel_launch.hpp"
+#endif
 #include "reprise/kernel.hpp"
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"

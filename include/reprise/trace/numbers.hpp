@@ -12,6 +12,7 @@
 // operators. The key lies above the recorder's, so eager calls and graphs have the same operators.
 
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
