@@ -193,6 +193,9 @@ GPU_TEST(
 GPU_TEST("the libraries' algorithms are as accurate as eager's") {
   // cuBLASLt's ReLU turns NaN into zero, so it is tried and rejected.
   const test::ExpectFailedChecks expected{"library's kernel for aten::mm, aten::clamp_min has NaN"};
+  // cuDNN's algorithm for another layout may treat a NaN weight otherwise than eager's does.
+  const test::ExpectFailedChecks other_algorithm{
+      "library's kernel for aten::cudnn_convolution has NaN"};
   const Forced forced{Means::library};
   for (const auto dtype : {at::kFloat, at::kHalf}) {
     CHECK(fuses(check_uses(test::product_uses(), dtype), "aten::addmm", "cuBLASLt"));

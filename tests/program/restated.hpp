@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "program/lifted.hpp"
@@ -81,7 +82,7 @@ inline auto with_habits(Habits habits) {
   };
 }
 
-inline const test::FoldUse& use_named(const std::string& name) {
+inline const test::FoldUse& use_named(std::string_view name) {
   static const std::vector<test::FoldUse> uses = test::fold_uses();
   return *std::ranges::find(uses, name, &test::FoldUse::name);
 }
