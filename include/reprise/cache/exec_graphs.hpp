@@ -22,9 +22,9 @@ namespace reprise::detail {
   return device.is_cpu() ? gpu_used_by(body, example, options).value_or(device) : device;
 }
 
-/// The signature for the first graph of a `GraphExec`, with all set for a capture that holds no
-/// lock yet. The user may fill that graph's inputs directly, so they are dense whatever the example
-/// is.
+/// Sets up the device and returns the signature for the first graph of a `GraphExec`. Call this
+/// before the capture takes its locks. The user may fill that graph's inputs directly, so they are
+/// dense even if the example has gaps.
 [[gnu::cold]] inline Signature signature_to_capture(const Flat& example, PathsOf paths,
                                                     c10::Device device) {
   Signature signature = signature_of("input", example, paths, device);
@@ -257,7 +257,8 @@ class ExecGraphs final : public AnyExec {
         "it as it was, or take new tensors from exec(in)");
   }
 
-  /// For the results of the body itself, which may have taken another branch than the graph.
+  /// Throws unless an eager `result` fits the first graph's outputs. The body may have taken
+  /// another branch than the graph.
   void require_fits(const Bundled& result) const {
     const Signature& output = first_->output;
     bool fits = result.extents == output.extents;

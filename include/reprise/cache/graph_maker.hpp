@@ -119,7 +119,7 @@ class GraphMaker : public AnyGraphed {
     return accept(std::move(made), request, turn.instance->pool, history);
   }
 
-  /// For a call in grad mode, once backward has asked for something that no graph gives.
+  /// Decides a call in grad mode, once backward has asked for something that no graph gives.
   [[gnu::cold]] Outcome on_unusual_backward(Request& request) {
     if (differentiation_->twice) {
       return fall_back(

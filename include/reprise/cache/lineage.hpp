@@ -76,8 +76,8 @@ struct Lineage {
   ResultSet seeded = 0;
   /// Those that no graph could have one for, as `Subgraph::through_flow`.
   ResultSet through_flow = 0;
-  /// That pass takes one more seed, as `Subgraph::gate` describes, and serves under these
-  /// conditions.
+  /// Whether the graph's backward pass takes one more seed, as `Subgraph::gate` describes. That
+  /// pass then serves only where the `seed_rules` hold.
   bool gated = false;
   std::vector<SeedRule> seed_rules{};
   std::vector<Accumulation> accumulations{};
@@ -266,7 +266,8 @@ class TracedBody final : public Body {
     SeedLayout layout{at::DimVector{result.sizes()}, dense_strides(result, result.sizes())};
     if (!layouts_) return layout;
     const auto seen = layouts_->find(index);
-    // Other seeds would need the body to run again, if the graph had only room for expanded ones.
+    // A graph that is made for an expanded seed has no room for any other, so the body would have
+    // to run again for those. Only a stateless body can do that.
     if (seen != layouts_->end() && std::ssize(seen->second.sizes) == result.dim() &&
         (latest_.stateless || !seen->second.is_expanded()))
       layout = seen->second.resized(result.sizes());

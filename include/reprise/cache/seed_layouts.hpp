@@ -44,7 +44,7 @@ struct SeedLayout {
   }
 };
 
-/// By the position of the result.
+/// The layout of each result's seed, by the position of that result.
 using SeedLayouts = std::map<std::size_t, SeedLayout>;
 
 }  // namespace reprise::detail

@@ -33,7 +33,7 @@ struct History {
   std::size_t doubtful_checks = 0;
   /// A check of its padding has tried values of other signs and sizes.
   bool values_tried = false;
-  /// As in `Made`.
+  /// The body needs more of an input than a copy holds, so calls of this kind are eager.
   bool needs_originals = false;
   HostStateCheck host_state{};
   /// The calls of that check that have been counted as fallbacks.

@@ -194,8 +194,8 @@ class Tape final : public CallNode {
     return edges;
   }
 
-  /// Replaces the `edges` of the results that have to do with each other by edges to nodes of their
-  /// own.
+  /// Where one result is computed from another, this gives each of them a node of its own, and
+  /// points their `edges` at those nodes.
   void add_result_nodes(const Tensors& results, torch::autograd::edge_list& edges) const {
     const std::vector<Lineage::Result>& known = lineage_->results;
     const auto inner = std::make_shared<InnerResults>();

@@ -126,7 +126,7 @@ class Rehearsal {
     Time last_use;
     /// How many terms the products have that take it as their weight.
     std::int64_t terms = 0;
-    /// An attention takes its values from it.
+    /// Whether an attention operator reads this memory as its values.
     bool values = false;
   };
   using Extents = std::map<const void*, Extent>;

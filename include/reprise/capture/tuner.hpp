@@ -39,7 +39,7 @@ struct Tuned {
   std::optional<Algorithm> algorithm{};
   /// The next `Means` is faster still.
   bool slower = false;
-  /// Why none could be tried.
+  /// The reason why no candidate could be tried.
   std::string obstacle{};
   /// How a candidate has failed its check.
   std::string fault{};

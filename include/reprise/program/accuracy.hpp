@@ -39,9 +39,8 @@ class Errors {
   void add_part(const at::Tensor& exact, const at::Tensor& both) {
     const at::Tensor ignored = ~(exact.isfinite() & both[0].isfinite());
     const at::Tensor size = exact.abs().masked_fill(ignored, 0);
-    // Relative errors would be without bound where terms cancel. If they do so everywhere, the
-    // errors
-    // are relative to the inputs, which are near 1.
+    // Relative errors would be without bound where terms cancel. If they cancel everywhere, the
+    // errors are taken relative to the inputs, which are near 1.
     const at::Tensor typical = size.mean();
     const at::Tensor errors = ((both - exact).abs() / (size + typical.masked_fill(typical == 0, 1)))
                                   .nan_to_num(infinity, infinity)

@@ -132,7 +132,7 @@ class Executable : public GraphBuffers {
     order->join(input.device);
   }
 
-  /// Those under which it was captured.
+  /// The settings that libtorch had when this graph was captured.
   Settings settings;
   Report report;
   bool shares_pool = false;
