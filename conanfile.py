@@ -4,7 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from conan import ConanFile
 from conan.errors import ConanException
@@ -20,8 +20,9 @@ class Reprise(ConanFile):
     description = "CUDA graphs for libtorch"
     license = "MIT"
     package_type = "header-library"
-    settings = "compiler"
-    options: ClassVar = {"separate_compilation": [True, False]}
+    # Conan replaces these two declarations with objects of its own.
+    settings: Any = "compiler"
+    options: ClassVar[Any] = {"separate_compilation": [True, False]}
     default_options: ClassVar = {"separate_compilation": False}
     exports = "meson.build"
     exports_sources = ("LICENSE", "include/*", "tools/probe.py")

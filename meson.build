@@ -98,7 +98,7 @@ import('pkgconfig').generate(
   libraries: pc_libs,
   variables: findings['clang_args'] == '' ? {} : {'clang_args': findings['clang_args']},
 )
-subdir('cmake')
+subdir('tools/cmake')
 
 # Takes a folder and a pattern, and prints the paths in that folder that match.
 glob = [
@@ -107,5 +107,5 @@ glob = [
 ]
 subdir('tools')
 subdir('examples')
-subdir('benchmarks')
+subdir('tools/benchmark/programs')
 subdir('tests')

@@ -102,7 +102,7 @@ def start_python(module: str, *arguments: str, **defaults: str) -> contest.Proce
 def start_contender(build: Path, workload: Workload, contender: str) -> contest.Process:
     if contender == CALLABLES:
         return start_python("graphed_callables", workload.name)
-    program = build / "benchmarks" / workload.program
+    program = build / suites.PROGRAMS / workload.program
     return contest.Process([program, workload.name, contender, build / "models"])
 
 
@@ -181,7 +181,7 @@ def export_models(folder: Path, names: Sequence[str]) -> None:
 def main() -> int:
     args = parse()
     selection: catalog.Selection = args.selection
-    programs = [args.build_dir / "benchmarks" / name for name in selection.programs]
+    programs = [args.build_dir / suites.PROGRAMS / name for name in selection.programs]
     needed = [args.build_dir / "compile_commands.json"] * selection.compile_time
     has_gpu = bool(gpu_architectures())
     for path in needed + programs * has_gpu:
@@ -193,9 +193,9 @@ def main() -> int:
         run_contests(args, results)
         for part, workload in selection.suites:
             print(f"Running {part}", flush=True)
-            command: list[str | Path] = [args.build_dir / "benchmarks" / part]
+            command: list[str | Path] = [args.build_dir / suites.PROGRAMS / part]
             if part == "kernels_cupy":
-                command = [sys.executable, suites.ROOT / "benchmarks/kernels_cupy.py"]
+                command = [sys.executable, suites.ROOT / suites.PROGRAMS / "kernels_cupy.py"]
             results.add_suite(part, suites.run(command + [workload] * bool(workload)))
         if args.needs_bridge and not bridge.find(args.build_dir):
             results.skipped.append(f"{REAL_SIZES}, for want of the module {bridge.MODULE}")

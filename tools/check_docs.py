@@ -12,7 +12,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-COMPILED_FOLDERS = ("include/", "tests/", "examples/", "benchmarks/", "docs/snippets/")
+COMPILED_FOLDERS = (
+    "include/",
+    "tests/",
+    "examples/",
+    "tools/benchmark/programs/",
+    "docs/snippets/",
+)
 BLOCK = re.compile(r"(?ms)^(?:[ ]*<!-- from: (\S+) -->\n)?[ ]*```(?:cpp|c\+\+)\n(.*?)^[ ]*```")
 
 

@@ -143,7 +143,7 @@ class Selection(unittest.TestCase):
             self.assertNotIn(INDUCTOR, args.contenders)
 
     def test_everything_is_every_program(self):
-        sources = sorted(path.stem for path in (suites.ROOT / "benchmarks").glob("*.cpp"))
+        sources = sorted(path.stem for path in (suites.ROOT / suites.PROGRAMS).glob("*.cpp"))
         self.assertEqual(catalog.select([]).programs, sources)
 
     def test_only_its_own_name_selects_a_workload_that_downloads(self):
@@ -183,7 +183,9 @@ class Selection(unittest.TestCase):
         (python, env), (program,) = (call.args for call in process.call_args_list)
         self.assertEqual(python[1:], ["-m", "benchmark.graphed_callables", "mlp_block"])
         self.assertTrue(env["PYTHONPATH"].startswith(str(bench.TOOLS)))
-        self.assertEqual(program[:3], [Path("build/benchmarks/block"), "mlp_block", HAND])
+        self.assertEqual(
+            program[:3], [Path("build/tools/benchmark/programs/block"), "mlp_block", HAND]
+        )
 
     def test_a_wrong_name_is_answered_with_the_right_ones(self):
         for name, offered in (("inference:birt", "inference:bert"), ("nothing", "training")):

@@ -12,7 +12,7 @@ CALLABLES = "make_graphed_callables"
 WITH_FAST = (*USUAL, FAST)
 WITH_INDUCTOR = (*WITH_FAST, *INDUCTORS)
 
-# Each is a program in benchmarks/ that measures its rows in one process.
+# Each is a program in programs/ that measures its rows in one process.
 SUITES = (
     "disturbance",
     "overhead",
@@ -157,7 +157,7 @@ WORKLOADS = (
 @dataclass(frozen=True)
 class Selection:
     workloads: list[Workload]
-    """Those that have a program in benchmarks/."""
+    """Those that have a program in programs/."""
     suites: list[tuple[str, str]]
     """Programs, each with the workload to run, or "" for all."""
     compile_time: bool
@@ -165,7 +165,7 @@ class Selection:
 
     @property
     def programs(self) -> list[str]:
-        """Those of benchmarks/*.cpp that have to be built."""
+        """Those of programs/*.cpp that have to be built."""
         suites = (part for part, _ in self.suites if part != "kernels_cupy")
         return sorted({*(each.program for each in self.workloads), *suites})
 

@@ -1,4 +1,4 @@
-"""torch.cuda.make_graphed_callables as a contender, on the models of benchmarks/block.cpp."""
+"""torch.cuda.make_graphed_callables as a contender, on the models of programs/block.cpp."""
 
 import argparse
 import itertools

@@ -13,6 +13,7 @@ from pathlib import Path
 from .tables import Row, Table, Target
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = "tools/benchmark/programs"  # The same path holds in the source and in a build folder.
 SKIP_STATUS = 77
 SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
 # A row's name and bound, and the file that it compiles, with its macros.
@@ -33,7 +34,7 @@ class Outcome:
 
 
 def run(command: Sequence[str | Path]) -> Outcome:
-    """Reads the lines of JSON that benchmarks/suite.hpp writes."""
+    """Reads the lines of JSON that programs/suite.hpp writes."""
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     outcome = Outcome(skipped=done.returncode == SKIP_STATUS)
     for message in (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")):
@@ -56,7 +57,7 @@ def run(command: Sequence[str | Path]) -> Outcome:
 def compile_time(build: Path) -> Outcome:
     """CPU seconds for files that include <torch/torch.h>: -O2, no precompiled header."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    entry = next(each for each in entries if each["file"].endswith("benchmarks/overhead.cpp"))
+    entry = next(each for each in entries if each["file"].endswith(f"{PROGRAMS}/overhead.cpp"))
     words = shlex.split(entry["command"])
     words = words[1:] if Path(words[0]).name in ("ccache", "sccache") else words
     command = [words[0], "-O2", "-c", "-o", os.devnull]
@@ -66,7 +67,7 @@ def compile_time(build: Path) -> Outcome:
             command.append(word)
 
     def seconds(file: str, defines: Sequence[str] = ()) -> float | None:
-        words = [*command, *defines, str(ROOT / "benchmarks/compile_time" / file)]
+        words = [*command, *defines, str(ROOT / PROGRAMS / "compile_time" / file)]
         compiler = subprocess.Popen(words, cwd=entry["directory"])
         _, status, usage = os.wait4(compiler.pid, 0)
         return usage.ru_utime + usage.ru_stime if status == 0 else None

@@ -1,4 +1,4 @@
-"""The inference and training workloads of benchmarks/, in Python, for Inductor to compile.
+"""The inference and training workloads of programs/, in Python, for Inductor to compile.
 
 Each draws its random numbers in the order of its C++ twin, so the two must give the same results.
 Weights are parameters of a module, since only those can be frozen.

@@ -11,11 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import probe
+from benchmark.suites import PROGRAMS
 
 from . import setup
 from .shell import BUILD, ROOT, Word, run, run_all, sources
 
-CPP_FOLDERS = ("include", "tests", "examples", "benchmarks", "docs", "tools")
+CPP_FOLDERS = ("include", "tests", "examples", "docs", "tools")
+PYTHON_SETTINGS = "tools/pyproject.toml"
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 SEPARATE = "-DREPRISE_SEPARATE_COMPILATION"
 INCLUDES_AND_CONDITIONS = re.compile(
@@ -41,7 +43,7 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     # Each program goes into a namespace. Its includes come first, so inside they do nothing.
     headers = sorted((ROOT / "include/reprise").glob("*.hpp"))
     lines = [f'#include "{header}"' for header in headers if header.name != "impl.hpp"]
-    folders = ["examples", "benchmarks"] if benchmarks else ["examples"]
+    folders = ["examples", PROGRAMS] if benchmarks else ["examples"]
     files = [file for folder in folders for file in (ROOT / folder).glob("*.cpp")]
     for file in sorted(files):
         lines += INCLUDES_AND_CONDITIONS.findall(file.read_text())
@@ -51,7 +53,7 @@ def units(name: str, benchmarks: bool = True) -> dict[str, list[Word]]:
     programs.write_text("\n".join(lines) + "\n")
 
     doctest = [f"-isystem{path}" for path in [setup.doctest_path(setup.compiler())] if path]
-    local = [f"-iquote{ROOT / folder}" for folder in ("examples", "benchmarks")]
+    local = [f"-iquote{ROOT / folder}" for folder in folders]
     return {
         "tests": [tests, SEPARATE, "-include", ROOT / "tools/impl.cpp", *doctest],
         # Only the global main() may end without a return.
@@ -120,16 +122,16 @@ def cpp_files() -> list[Path]:
 def reformat(_: argparse.Namespace) -> None:
     """Format all C++ and Python in place."""
     run(setup.tool("clang-format"), "-i", *cpp_files())
-    run(setup.tool("ruff"), "format")
+    run(setup.tool("ruff"), "format", "--config", PYTHON_SETTINGS)
 
 
 def lint(_: argparse.Namespace) -> None:
-    """Check formatting, and run ruff on all Python and mypy on tools/."""
+    """Check formatting, and run ruff on all Python and mypy on all of it but the tests."""
     ruff = setup.tool("ruff")
     commands: dict[str, list[Word]] = {
         "clang-format": [setup.tool("clang-format"), "--dry-run", "--Werror", *cpp_files()],
-        "ruff format": [ruff, "format", "--check"],
-        "ruff check": [ruff, "check"],
-        "mypy": [setup.tool("mypy")],
+        "ruff format": [ruff, "format", "--check", "--config", PYTHON_SETTINGS],
+        "ruff check": [ruff, "check", "--config", PYTHON_SETTINGS],
+        "mypy": [setup.tool("mypy"), "--config-file", PYTHON_SETTINGS],
     }
     run_all({name: functools.partial(run, *words, quiet=True) for name, words in commands.items()})

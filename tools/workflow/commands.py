@@ -12,6 +12,7 @@ from collections.abc import Callable
 import bench as benchmarks
 import probe
 import run_tests
+from benchmark.suites import PROGRAMS
 
 from . import build, checks, headers, matrix, packages, setup
 from .shell import ROOT, StepError, run, run_all, say
@@ -38,7 +39,7 @@ def test(options: argparse.Namespace) -> int:
     settings["cuda"] = "enabled" if options.gpu else "auto"
     target = build.Build("test", setup.libtorch(), settings)
     examples = [] if options.area or options.filter else build.programs("examples")
-    others = build.programs("benchmarks") if options.benchmarks and target.has_cuda else []
+    others = build.programs(PROGRAMS) if options.benchmarks and target.has_cuda else []
     return target.test(options, examples + others)
 
 
@@ -49,7 +50,7 @@ def bench(options: argparse.Namespace) -> int:
     target = build.Build("bench", libtorch, build.OPTIMIZED)
     if not target.has_cuda:
         raise StepError("The benchmarks need a CUDA libtorch and CUDA's headers.")
-    targets = [f"benchmarks/{name}" for name in chosen.selection.programs]
+    targets = [f"{PROGRAMS}/{name}" for name in chosen.selection.programs]
     if chosen.needs_bridge:
         targets += target.bridge_targets()
     if targets:

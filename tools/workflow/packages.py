@@ -19,7 +19,7 @@ from .shell import ROOT, StepError, Word, run, run_all
 
 # What a release holds, as far as its users need it.
 RELEASE = ("LICENSE", "meson.build", "meson.options", "conanfile.py")
-RELEASE_FOLDERS = ("include", "cmake", "tools", "tests", "examples", "benchmarks")
+RELEASE_FOLDERS = ("include", "tools", "tests", "examples")
 
 
 class Trial:

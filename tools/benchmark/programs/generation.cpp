@@ -2,7 +2,7 @@
 // with random weights and a cache of 8,192 positions.
 #include <set>
 
-#include "../examples/generator.hpp"
+#include "../../../examples/generator.hpp"
 #include "suite.hpp"
 
 namespace {

@@ -1,7 +1,7 @@
 // One contender's time for a step of the example's GAN. The workload says where on the CPU the
 // batches lie: in pinned or in pageable memory.
 
-#include "../examples/gan.hpp"
+#include "../../../examples/gan.hpp"
 
 #include "fused_adamw.hpp"
 #include "reprise/train.hpp"

@@ -1,5 +1,5 @@
 // A solver whose loop runs on the device, against loops that ask the host, and what a branch costs.
-#include "../examples/conjugate_gradient.hpp"
+#include "../../../examples/conjugate_gradient.hpp"
 #include "suite.hpp"
 #include "with_reprise.hpp"
 

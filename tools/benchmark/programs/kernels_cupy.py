@@ -73,7 +73,7 @@ def measure(cupy: Any) -> list[dict[str, Any]]:
 
 
 def main() -> int:
-    """Writes each row as benchmarks/suite.hpp does."""
+    """Writes each row as suite.hpp does."""
     try:
         cupy = importlib.import_module("cupy")
         cupy.cuda.runtime.getDeviceProperties(0)
