@@ -21,7 +21,7 @@ from benchmark.catalog import AUTOTUNED, CALLABLES, EAGER, INDUCTORS, REAL_SIZES
 from benchmark.real_sizes import schedule
 from benchmark.results import Results
 from probe import gpu_architectures
-from run_tests import CORES
+from workflow.shell import CORES
 
 TOOLS = Path(__file__).resolve().parent
 

@@ -45,7 +45,7 @@ unit_sources += files(
 
 # Freed memory is overwritten, so that a use of it at exit crashes in every run.
 at_exit = executable('exit', 'exit.cpp', dependencies: program_dep)
-test('static objects at exit', at_exit, env: ['MALLOC_PERTURB_=165'], suite: 'gpu')
-test('a static process group at exit', at_exit, args: 'group', env: ['MALLOC_PERTURB_=165'], suite: 'gpu')
+test('static objects at exit', needs_gpu, args: at_exit, env: ['MALLOC_PERTURB_=165'], suite: 'gpu', timeout: 120)
+test('a static process group at exit', needs_gpu, args: [at_exit, 'group'], env: ['MALLOC_PERTURB_=165'], suite: 'gpu', timeout: 120)
 
 subdir('libraries')

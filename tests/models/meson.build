@@ -4,7 +4,7 @@ foreach name : ['quickstart', 'check_on_cpu', 'generate', 'solve_orbits', 'solve
   test('example ' + name + ' without a GPU', examples[name], env: no_gpu, timeout: 120)
 endforeach
 foreach name : ['quickstart', 'decode', 'generate', 'server', 'solve_orbits', 'solve_poisson']
-  test('example ' + name, examples[name], suite: 'gpu', timeout: 120)
+  test('example ' + name, needs_gpu, args: examples[name], suite: 'gpu', timeout: 120)
 endforeach
 test(
   'example torchscript explains bad arguments',
@@ -16,13 +16,13 @@ test(
   'example generate equals transformers',
   python,
   args: [files('run_generate.py'), examples['generate']],
-  env: no_gpu + {'OMP_NUM_THREADS': '1'},
+  env: no_gpu,
   timeout: 120,
 )
 
 serving = executable('serving_snippets', '../../docs/snippets/serving.cpp', dependencies: program_dep)
 test('serving snippets without a GPU', serving, env: no_gpu, timeout: 120)
-test('serving snippets', serving, suite: 'gpu', timeout: 120)
+test('serving snippets', needs_gpu, args: serving, suite: 'gpu', timeout: 120)
 
 run_models = [files('run_models.py'), meson.project_build_root() / 'examples']
 test(
@@ -31,14 +31,15 @@ test(
   args: [run_models, 'shufflenet', 'llama', '--models', meson.current_build_dir() / 'cpu'],
   depends: examples['torchscript'],
   env: no_gpu,
+  priority: 50,
   timeout: 300,
 )
 test(
   'real architectures replay equal to eager',
-  python,
-  args: run_models,
+  needs_gpu,
+  args: [python.full_path(), run_models],
   depends: [examples['torchscript'], examples['aoti']],
   suite: 'gpu',
-  priority: 1,
+  priority: 100,
   timeout: 900,
 )

@@ -27,10 +27,11 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "tools"))
 
 import bridge  # noqa: E402
+from needs_gpu import SKIP_STATUS  # noqa: E402
 from probe import gpu_architectures  # noqa: E402
-from run_tests import CORES, SKIP_STATUS  # noqa: E402
 from verdicts import LEAST_SHARE, MODES, Summary  # noqa: E402
 from workers import Pool  # noqa: E402
+from workflow.shell import CORES  # noqa: E402
 
 SECONDS_UNTIL_HUNG = 45
 

@@ -1,6 +1,7 @@
 misbehaving = executable('misbehaving', 'misbehaving.cpp', dependencies: doctest_dep)
+fake_driver = shared_library('cuda', 'fake_driver.cpp', soversion: '1')
 
-foreach name : ['probe', 'run_tests', 'checks', 'bench']
+foreach name : ['probe', 'results', 'checks', 'bench']
   test(
     'tools/@0@_test.py'.format(name),
     python,
@@ -8,8 +9,10 @@ foreach name : ['probe', 'run_tests', 'checks', 'bench']
     env: {
       'PYTHONPATH': meson.project_source_root() / 'tools',
       'MISBEHAVING': misbehaving.full_path(),
+      'FAKE_DRIVER': fake_driver.full_path(),
     },
-    depends: misbehaving,
+    depends: name == 'results' ? [misbehaving, fake_driver] : [],
+    timeout: 120,
   )
 endforeach
 
@@ -30,6 +33,7 @@ foreach folder, arguments : {'tests/compile_fail': ['--fails'], 'docs/snippets':
     python,
     args: [check_source, meson.project_build_root(), sources, arguments],
     depends: pch_targets,
+    priority: 50,
     timeout: 300,
   )
 endforeach

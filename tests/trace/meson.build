@@ -20,4 +20,4 @@ call_site = executable(
   dependencies: [header_only_dep, doctest_dep],
 )
 test('call sites', call_site, args: '--test-suite-exclude=gpu', timeout: 120)
-test('call sites on a GPU', call_site, args: '--test-suite=gpu', suite: 'gpu', timeout: 120)
+test('call sites on a GPU', needs_gpu, args: [call_site, '--test-suite=gpu'], suite: 'gpu', timeout: 120)

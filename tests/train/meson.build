@@ -17,13 +17,13 @@ foreach ranks : ['1', '2']
     env: {'CUDA_VISIBLE_DEVICES': ''},
     timeout: 300,
   )
-  test(name, python, args: run_digits + '--gpu', suite: 'gpu', timeout: 300)
+  test(name, needs_gpu, args: [python.full_path(), run_digits], suite: 'gpu', priority: 50, timeout: 300)
 endforeach
-test('example train_surrogate', examples['train_surrogate'], suite: 'gpu', timeout: 120)
+test('example train_surrogate', needs_gpu, args: examples['train_surrogate'], suite: 'gpu', timeout: 120)
 test(
   'example train_gan without a GPU',
   examples['train_gan'],
   env: {'CUDA_VISIBLE_DEVICES': ''},
   timeout: 120,
 )
-test('example train_gan', examples['train_gan'], suite: 'gpu', timeout: 120)
+test('example train_gan', needs_gpu, args: examples['train_gan'], suite: 'gpu', timeout: 120)

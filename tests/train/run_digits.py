@@ -1,6 +1,5 @@
-"""Runs the train_digits example on scikit-learn's digits: run_digits.py PROGRAM RANKS [--gpu]."""
+"""Runs the train_digits example on scikit-learn's digits: run_digits.py PROGRAM RANKS."""
 
-import ctypes
 import gzip
 import importlib.util
 import os
@@ -28,13 +27,6 @@ def torchrun(ranks: int) -> list[str]:
     ]
 
 
-def has_gpu() -> bool:
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
-    except OSError:
-        return False
-
-
 def main() -> int:
     program, ranks = str(Path(sys.argv[1]).resolve()), int(sys.argv[2])
     sklearn = importlib.util.find_spec("sklearn")
@@ -43,9 +35,6 @@ def main() -> int:
         return SKIPPED
     if ranks > 1 and importlib.util.find_spec("torch") is None:
         print("skipped: this Python has no torchrun")
-        return SKIPPED
-    if "--gpu" in sys.argv and not has_gpu():
-        print("skipped: there is no CUDA device")
         return SKIPPED
     packed = Path(sklearn.origin).parent / "datasets/data/digits.csv.gz"
     with tempfile.TemporaryDirectory() as folder:

@@ -1,24 +1,21 @@
-"""Meson builds under build/, and their tests."""
+"""Meson builds under build/."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import bridge
 import probe
-import run_tests
 
 from . import setup
-from .shell import BUILD, ROOT, StepError, run, say, succeeds
+from .shell import BUILD, CORES, ROOT, run, say, succeeds
 
-LONGEST_TEST = 900  # seconds, for a test to which Meson gives no limit
+UNIT_TESTS = "tests/unit_tests"
 UNOPTIMIZED = {"debug": "false", "optimization": "0"}
 OPTIMIZED = {"debug": "false", "optimization": "2", "b_ndebug": "true", "tests": "disabled"}
 
@@ -70,23 +67,18 @@ class Build:
         run(*command, env=self.env, quiet=True)
         record.write_text(json.dumps(toolchain))
 
-    def compile(self, targets: Sequence[str], jobs: int = run_tests.CORES) -> None:
+    def compile(self, targets: Sequence[str], jobs: int = CORES) -> None:
         run(self.ninja, "-C", self.directory, f"-j{jobs}", "-k0", *targets, env=self.env)
 
     def introspect(self, subject: str) -> Any:
         return json.loads(run(self.meson, "introspect", f"--{subject}", self.directory, quiet=True))
 
-    def unbuilt_programs(self) -> set[Path]:
-        """After a failed build these are missing or, worse, left from an earlier one."""
-
-        def is_current(path: Path) -> bool:
-            plan = run(
-                self.ninja, "-nC", self.directory, path.relative_to(self.directory), quiet=True
-            )
-            return "no work to do" in plan
-
-        targets = (t for t in self.introspect("targets") if t["type"] == "executable")
-        return {path for t in targets if not is_current(path := Path(t["filename"][0]))}
+    def tests(self) -> dict[str, set[str]]:
+        """The name of each Meson test, with its suites."""
+        return {
+            test["name"]: {suite.partition(":")[2] for suite in test["suite"]}
+            for test in self.introspect("tests")
+        }
 
     def has_gpu(self) -> bool:
         return self.has_cuda and bool(probe.gpu_architectures())
@@ -95,61 +87,6 @@ class Build:
         """The Python bridge, unless there is no GPU, it cannot be built, or PYTHONPATH has it."""
         declared = any(target["name"] == bridge.MODULE for target in self.introspect("targets"))
         return [bridge.TARGET] if declared and self.has_gpu() and not bridge.find() else []
-
-    def unit_test(self, options: argparse.Namespace, use_gpu: bool = True) -> int:
-        """Builds and runs only the doctest program."""
-        self.compile(["tests/unit_tests"], options.jobs)
-        has_gpu = use_gpu and self.has_gpu()
-        jobs = run_tests.doctest_jobs(str(self.directory / "tests/unit_tests"), options, has_gpu)
-        return run_tests.summarize(run_tests.run_jobs(jobs, options, has_gpu))
-
-    def test(self, options: argparse.Namespace, programs: Sequence[str] = ()) -> int:
-        """Builds and runs the tests. What fails to build is a failure, and the rest still runs."""
-        outcomes = []
-        stale: set[Path] = set()
-        targets = ["all", "meson-test-prereq", *programs]
-        with_bridge = (test for test in self.introspect("tests") if "bridge" in suites_of(test))
-        if any(run_tests.selected(test["name"], options) for test in with_bridge):
-            targets += self.bridge_targets()
-        try:
-            self.compile(targets, options.jobs)
-        except StepError as error:
-            outcomes.append(run_tests.Outcome("failed", "the build", details=str(error)))
-            stale = self.unbuilt_programs()
-
-        has_gpu = self.has_gpu()
-        os.environ.update(self.env)
-        together: list[run_tests.Job] = []
-        alone: list[run_tests.Job] = []
-        for test in self.introspect("tests"):
-            suites = suites_of(test)
-            if stale.intersection(self.directory / word for word in test["cmd"]):
-                outcomes.append(run_tests.Outcome("failed", test["name"], details="not built"))
-            elif "doctest" in suites:
-                together += run_tests.doctest_jobs(
-                    str(self.directory / test["cmd"][-1]), options, has_gpu
-                )
-            elif run_tests.selected(test["name"], options):
-                job = run_tests.Command(
-                    test["name"],
-                    test["cmd"],
-                    max(test["timeout"] or LONGEST_TEST, options.timeout),
-                    needs_gpu="gpu" in suites,
-                    env=test["env"],
-                    cwd=test["workdir"] or str(self.directory),
-                )
-                (together if test["is_parallel"] else alone).append(job)
-
-        # The longest allowed start first.
-        together.sort(key=lambda job: -job.timeout)
-        outcomes += run_tests.run_jobs(together, options, has_gpu)
-        for single in alone:
-            outcomes += run_tests.run_jobs([single], options, has_gpu)
-        return run_tests.summarize(outcomes)
-
-
-def suites_of(test: Mapping[str, Any]) -> set[str]:
-    return {suite.partition(":")[2] for suite in test["suite"]}
 
 
 def programs(folder: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import shutil
 import subprocess
 import sys
 import time
@@ -11,10 +12,9 @@ from collections.abc import Callable
 
 import bench as benchmarks
 import probe
-import run_tests
 from benchmark.suites import PROGRAMS
 
-from . import build, checks, headers, matrix, packages, setup
+from . import build, checks, headers, matrix, packages, results, setup, testing
 from .shell import ROOT, StepError, run, run_all, say
 
 Command = Callable[[argparse.Namespace], int | None]
@@ -33,14 +33,28 @@ def run_example(options: argparse.Namespace) -> int:
 def test(options: argparse.Namespace) -> int:
     """Build the tests and examples, and run the tests."""
     if options.gpu and not probe.gpu_architectures():
-        failure = run_tests.Outcome("failed", "--gpu", details="The driver shows no GPU.")
-        return run_tests.summarize([failure])
+        return results.summarize([results.Outcome("failed", "--gpu", "the driver shows no GPU")])
     settings = build.test_options(options.jobs, options.area or (), options.werror)
     settings["cuda"] = "enabled" if options.gpu else "auto"
+    if options.prebuilt:
+        target = build.Build("prebuilt", setup.libtorch(), settings)
+        shutil.copy(options.prebuilt, target.directory / build.UNIT_TESTS)
+        return testing.run_tests(target, options, unit_only=True)
+
     target = build.Build("test", setup.libtorch(), settings)
-    examples = [] if options.area or options.filter else build.programs("examples")
-    others = build.programs(PROGRAMS) if options.benchmarks and target.has_cuda else []
-    return target.test(options, examples + others)
+    targets = ["all", "meson-test-prereq"]
+    if not options.area and not options.filter:
+        targets += build.programs("examples")
+    if options.benchmarks and target.has_cuda:
+        targets += build.programs(PROGRAMS)
+    with_bridge = (name for name, suites in target.tests().items() if "bridge" in suites)
+    if any(testing.is_selected(name, options) for name in with_bridge):
+        targets += target.bridge_targets()
+    try:
+        target.compile(targets, options.jobs)
+    except StepError as error:
+        return results.summarize([results.Outcome("failed", "the build", str(error))])
+    return testing.run_tests(target, options)
 
 
 def bench(options: argparse.Namespace) -> int:
@@ -114,10 +128,13 @@ def parse() -> argparse.Namespace:
     command.add_argument("example", nargs="?", default="quickstart", help="another example")
 
     command = add("test", test)
-    run_tests.add_arguments(command)
+    testing.add_arguments(command)
     command.add_argument("--area", action="append", help="build only this folder of tests/")
     command.add_argument("--werror", action="store_true", help="treat warnings as errors")
     command.add_argument("--benchmarks", action="store_true", help="also build the benchmarks")
+    command.add_argument(
+        "--prebuilt", metavar="PROGRAM", help="build nothing, and run only this copy of unit_tests"
+    )
 
     add("bench", bench, forwards=True)
     add("format", checks.reformat)
@@ -127,8 +144,8 @@ def parse() -> argparse.Namespace:
     add("headers", headers.check)
     add("cxx23", checks.cxx23)
     add("no-cuda", checks.no_cuda)
-    run_tests.add_arguments(add("sanitizers", matrix.sanitizers))
-    run_tests.add_arguments(add("newest", matrix.newest))
+    testing.add_arguments(add("sanitizers", matrix.sanitizers))
+    testing.add_arguments(add("newest", matrix.newest))
 
     command = add("packaging", packages.check)
     command.add_argument("routes", nargs="*", help=f"any of: {', '.join(packages.ROUTES)}")
@@ -136,7 +153,7 @@ def parse() -> argparse.Namespace:
 
     command = add("matrix", matrix.check)
     command.add_argument("rows", nargs="*", help=f"any of: {', '.join(matrix.ROWS)}")
-    run_tests.add_arguments(command)
+    testing.add_arguments(command)
 
     options, rest = parser.parse_known_args()
     if rest and not options.forwards:

@@ -20,10 +20,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from run_tests import CORES
-
 from . import checks, setup
-from .shell import ROOT, StepError, run, run_all, sources
+from .shell import CORES, ROOT, StepError, run, run_all, sources
 
 # Precompiling costs about this many plain parses, and loading the result this part of one.
 PRECOMPILE_COST = 1.5

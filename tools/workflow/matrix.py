@@ -9,9 +9,8 @@ import shutil
 from collections.abc import Sequence
 
 import probe
-import run_tests
 
-from . import build, checks, setup
+from . import build, checks, results, setup, testing
 from .shell import CACHE, StepError, say
 
 NEWEST = "2.16"
@@ -59,7 +58,7 @@ def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     settings |= {"cpp_std": row.standard, "cuda": row.cuda}
     if row.cuda == "disabled":
         settings["cpp_args"] = repr(checks.without_cuda_headers(cxx))
-    return build.Build(name, libtorch, settings, cxx).unit_test(options)
+    return testing.build_and_run_unit_tests(build.Build(name, libtorch, settings, cxx), options)
 
 
 def newest(options: argparse.Namespace) -> int:
@@ -69,13 +68,14 @@ def newest(options: argparse.Namespace) -> int:
 
 def sanitizers(options: argparse.Namespace) -> int:
     """Run the non-GPU tests of the folders that analyse and decide under ASan and UBSan."""
-    os.environ.setdefault("UBSAN_OPTIONS", "halt_on_error=1:print_stacktrace=1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     settings = {
         **unit_options(options, ["core", "trace", "program", "replay", "capture", "cache"]),
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }
-    return build.Build("sanitizers", setup.libtorch(), settings).unit_test(options, use_gpu=False)
+    target = build.Build("sanitizers", setup.libtorch(), settings)
+    return testing.build_and_run_unit_tests(target, options)
 
 
 def check(options: argparse.Namespace) -> int:
@@ -83,6 +83,7 @@ def check(options: argparse.Namespace) -> int:
     if unknown := set(options.rows) - set(ROWS):
         raise StepError(f"No row {', '.join(unknown)}; the rows are {', '.join(ROWS)}.")
     outcomes = []
+    status: results.Status
     for name in options.rows or ROWS:
         row = ROWS[name]
         say(name)
@@ -93,10 +94,10 @@ def check(options: argparse.Namespace) -> int:
         else:
             try:
                 status = "failed" if run_row(name, row, options) else "passed"
-                details = "See its tests above."
+                details = "see its tests above"
             except (StepError, probe.ProbeError) as error:
                 print(error)
-                status, details = "failed", "It could not be built; see above."
-        outcomes.append(run_tests.Outcome(status, name, details=details))
+                status, details = "failed", "it could not be built; see above"
+        outcomes.append(results.Outcome(status, name, details))
     say("Rows of the matrix")
-    return run_tests.summarize(outcomes)
+    return results.summarize(outcomes)

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from run_tests import CORES
-
+CORES = len(os.sched_getaffinity(0))
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 VENV = ROOT / ".venv"

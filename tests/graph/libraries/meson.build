@@ -21,4 +21,4 @@ two_libraries = executable(
 )
 test('two shared libraries', two_libraries, args: '--test-suite-exclude=gpu,other-release', timeout: 120)
 test('a library of another release', two_libraries, args: '--test-suite=other-release', timeout: 120)
-test('two shared libraries on a GPU', two_libraries, args: '--test-suite=gpu', suite: 'gpu', timeout: 120)
+test('two shared libraries on a GPU', needs_gpu, args: [two_libraries, '--test-suite=gpu'], suite: 'gpu', timeout: 120)
