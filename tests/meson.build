@@ -62,7 +62,6 @@ memcheck_args = [
   ['--tool', 'memcheck'],
   ['--report-api-errors', 'no'],
   ['--error-exitcode', '86'],
-  ['--require-cuda-init', 'no'],  # A filter may leave a process with no case to run.
   ['--log-file', '/dev/stderr'],  # The standard output is for TAP.
 ]
 
@@ -106,7 +105,9 @@ foreach source : unit_sources
     'priority': gpu_cases,
   }
 
-  wants_memcheck = file.startswith('kernel/') or (file.contains('staging') and file.endswith('_test.cpp'))
+  # compute-sanitizer fails on a process that does not use CUDA.
+  is_gpu_kernel_test = file.startswith('kernel/') and gpu_cases > 0
+  wants_memcheck = is_gpu_kernel_test or (file.contains('staging') and file.endswith('_test.cpp'))
   foreach process : processes
     test(
       process['name'],

@@ -28,7 +28,7 @@ def read(log: Path) -> list[Outcome]:
 
 def outcomes_of(test: Mapping[str, Any]) -> Iterator[Outcome]:
     """One outcome for each case of a test that speaks TAP, and one in all for any other test."""
-    name = test["name"].partition("reprise:")[2]  # The suites and the project come before it.
+    name = test["name"].split("reprise:", 1)[-1]  # The suites and the project come before it.
     output = test["stdout"]
     ending = f"{test['result']} with status {test['returncode']}"
     plan = re.match(r"1\.\.(\d+)\n", output)

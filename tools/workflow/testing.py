@@ -7,6 +7,7 @@ import fnmatch
 import glob
 import os
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -45,44 +46,49 @@ def is_selected(name: str, options: argparse.Namespace) -> bool:
     return matches(options.filter or [""]) and not matches(options.exclude)
 
 
-def files_with_selected_cases(program: Path, options: argparse.Namespace) -> set[str]:
-    """Each file is given as "area/file.cpp"."""
+def unit_test_processes(program: Path, options: argparse.Namespace) -> dict[str, set[str]]:
+    """The Meson tests that have a selected case, each with the doctest suites of those cases."""
     listing = run(program, "--list-test-cases", "--reporters=xml", quiet=True)
-    files = set()
+    processes = defaultdict(set)
     for case in ElementTree.fromstring(listing).iter("TestCase"):
         file = "/".join(Path(case.attrib["filename"]).parts[-2:])
-        if is_selected(f"{file}: {case.attrib['name']}", options):
-            files.add(file)
-    return files
+        name, suite = case.attrib["name"], case.get("testsuite", "")
+        if is_selected(f"{file}: {name}", options):
+            process = f"{file} - {name.replace(':', '_')}" if suite == "gpu-isolated" else file
+            processes[process].add(suite)
+    return processes
+
+
+def selected_tests(build: Build, options: argparse.Namespace, unit_only: bool) -> list[str]:
+    """The names of the Meson tests to run. Within each, unit_tests picks the cases itself."""
+    tests = build.tests()
+    others = [] if unit_only else [name for name in tests if "unit" not in tests[name]]
+    names = [name for name in others if is_selected(name, options)]
+    if not any("unit" in suites for suites in tests.values()):
+        return names
+
+    # Meson refuses a name that it does not know, so no case can be left out unnoticed.
+    processes = unit_test_processes(build.directory / UNIT_TESTS, options)
+    names += processes
+    if not build.has_gpu():
+        return names
+
+    if options.sanitize and not any("memcheck" in suites for suites in tests.values()):
+        raise StepError("--sanitize needs compute-sanitizer on PATH, and tests for it to run.")
+    on_gpu = [name for name, suites in processes.items() if suites & {"gpu", "gpu-isolated"}]
+    variants = ["expandable", "memcheck"] if options.sanitize else ["expandable"]
+    second_runs = (f"{name} [{variant}]" for name in on_gpu for variant in variants)
+    return names + [name for name in second_runs if name in tests]
 
 
 def run_tests(build: Build, options: argparse.Namespace, unit_only: bool = False) -> int:
     """Runs tests that are already built, and prints how many cases passed."""
-    has_gpu = build.has_gpu()
-    tests = build.tests()
-    if options.sanitize and not any("memcheck" in suites for suites in tests.values()):
-        raise StepError("--sanitize needs compute-sanitizer on PATH, and tests for it to run.")
-
-    has_unit_tests = any("unit" in suites for suites in tests.values())
-    program = build.directory / UNIT_TESTS
-    files = files_with_selected_cases(program, options) if has_unit_tests else set()
-
-    def is_wanted(name: str, suites: set[str]) -> bool:
-        if "unit" not in suites:
-            return not unit_only and is_selected(name, options)
-        if "expandable" in suites and not has_gpu:
-            return False
-        if "memcheck" in suites and not options.sanitize:
-            return False
-        # The name starts with the file. The program itself picks the cases within that file.
-        return name.split()[0] in files
-
-    names = [glob.escape(name) for name, suites in tests.items() if is_wanted(name, suites)]
+    names = [glob.escape(name) for name in selected_tests(build, options, unit_only)]
     if not names:
         return results.summarize([])
 
     setup = "sanitize" if options.sanitize else "default"
-    jobs = min(options.jobs, GPU_PROCESSES) if has_gpu else options.jobs
+    jobs = min(options.jobs, GPU_PROCESSES) if build.has_gpu() else options.jobs
     env = {
         **os.environ,
         **build.env,
