@@ -7,7 +7,7 @@ project(
   default_options: ['cpp_std=c++20', 'warning_level=3'],
 )
 
-python = find_program('python3')
+python = find_program(get_option('python'))
 probe_script = files('tools/probe.py')
 
 probe_args = ['--format=table', '--libtorch=' + get_option('libtorch')]

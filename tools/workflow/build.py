@@ -47,6 +47,7 @@ class Build:
         self.env = {**libtorch.env, **toolchain, "NINJA": self.ninja}
         options = {
             "libtorch": libtorch.findings.root,
+            "python": str(libtorch.python),
             "toolkits": repr(libtorch.cuda_paths),
             **options,
         }
