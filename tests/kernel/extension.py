@@ -40,7 +40,7 @@ def main() -> int:
     steps = [[meson, "compile", "-C", build]]
     if not (build / "build.ninja").exists():
         options = ["--force-fallback-for=reprise", f"-Dreprise:libtorch={args.libtorch}"]
-        options.append("--optimization=0")  # Only the host code; it builds sooner.
+        options += ["--optimization=0", "-Ddebug=false"]  # Both make the build quicker.
         steps.insert(0, [meson, "setup", build, source, *options])
     # The outer build may use a compiler or flags that nvcc does not accept.
     outer = ("CXX", "CXXFLAGS", "LDFLAGS")
