@@ -116,7 +116,7 @@ def tidy(_: argparse.Namespace) -> None:
 
 
 def cpp_files() -> list[Path]:
-    return [path.relative_to(ROOT) for path in sources(CPP_FOLDERS, "*.hpp", "*.cpp")]
+    return [path.relative_to(ROOT) for path in sources(CPP_FOLDERS, "*.hpp", "*.cpp", "*.cu")]
 
 
 def reformat(_: argparse.Namespace) -> None:

@@ -74,7 +74,7 @@ def bench(options: argparse.Namespace) -> int:
 
 
 # The longest stages come first, so that the last ones to finish are short.
-CI_STAGES = {
+RELEASE_STAGES = {
     "test": ["--werror"],
     "newest": ["--jobs=1"],
     "tidy": [],
@@ -87,30 +87,27 @@ CI_STAGES = {
 }
 
 
-def ci(options: argparse.Namespace) -> None:
-    """Run every stage of CI, or those named."""
-    if unknown := set(options.stages) - set(CI_STAGES):
-        raise StepError(f"No stage {', '.join(unknown)}; the stages are {', '.join(CI_STAGES)}.")
+def release(_: argparse.Namespace) -> None:
+    """Run every check that a release has to pass without a GPU; it takes about half an hour."""
     begin = time.monotonic()
-    installs: dict[str, Callable[[], object]] = {"libtorch": setup.libtorch}
-    if "newest" in (options.stages or CI_STAGES):
-        # pip uses one core, so the other installs the second libtorch meanwhile.
-        row = f"torch-{matrix.NEWEST}"
-        installs[row] = functools.partial(matrix.libtorch_of, row)
-    run_all(installs, 2)
+    # pip uses one core, so the other installs the second libtorch meanwhile.
+    row = f"torch-{matrix.NEWEST}"
+    run_all({"libtorch": setup.libtorch, row: functools.partial(matrix.libtorch_of, row)}, 2)
     outputs = {}
 
     def stage(name: str) -> None:
-        outputs[name] = run(sys.executable, ROOT / "tools/dev", name, *CI_STAGES[name], quiet=True)
+        outputs[name] = run(
+            sys.executable, ROOT / "tools/dev", name, *RELEASE_STAGES[name], quiet=True
+        )
 
     # Two at a time, because each has stretches that use one core: a download, a precompiled header.
     try:
-        run_all({name: functools.partial(stage, name) for name in options.stages or CI_STAGES}, 2)
+        run_all({name: functools.partial(stage, name) for name in RELEASE_STAGES}, 2)
     finally:
         for name in sorted(outputs, key=lambda name: name == "test"):
             say(f"Output of {name}")
             print(outputs[name], end="")
-        say(f"CI took {(time.monotonic() - begin) / 60:.1f} minutes")
+        say(f"The checks took {(time.monotonic() - begin) / 60:.1f} minutes")
 
 
 def parse() -> argparse.Namespace:
@@ -138,7 +135,7 @@ def parse() -> argparse.Namespace:
 
     add("bench", bench, forwards=True)
     add("format", checks.reformat)
-    add("ci", ci).add_argument("stages", nargs="*")
+    add("release", release)
     add("lint", checks.lint)
     add("tidy", checks.tidy)
     add("headers", headers.check)
