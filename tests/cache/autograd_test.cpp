@@ -146,8 +146,13 @@ TEST_CASE("a call that cannot be repeated throws in backward") {
   CHECK(same(weight.grad(), at::ones({2})));
   CHECK_THROWS_WITH(early.sum().backward(), doctest::Contains("retain_graph"));
 
-  const Tensor late = traced.call(x);
+  // Once backward has run, each call keeps a copy of its inputs, but none of its weights.
+  const Tensor copied = traced.call(x);
   x.add_(1);
+  copied.sum().backward();
+  CHECK(same(weight.grad(), at::full({2}, 3.0)));
+  const Tensor late = traced.call(x);
+  weight.detach().add_(1);
   CHECK_THROWS_WITH(late.sum().backward(), doctest::Contains("modified"));
   const Tensor rescaled = traced.call(x);
   scale = 2;

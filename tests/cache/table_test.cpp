@@ -118,8 +118,8 @@ TEST_CASE("a signature waits for its eager calls and its funds but prepare does 
 
 TEST_CASE("a failure of the padding leaves the full bucket alone and any other does not") {
   const Obstacle cause{Errc::replay_mismatch, "it differs", "mask it"};
-  CHECK((response_to({true, true}, true, {.padding_failure = cause}) == Response::refuse));
-  CHECK((response_to({true, false}, true, {.padding_failure = cause}) == Response::capture));
+  CHECK((response_to({true, true}, true, {.padding = {.failure = cause}}) == Response::refuse));
+  CHECK((response_to({true, false}, true, {.padding = {.failure = cause}}) == Response::capture));
   CHECK((response_to({true, false}, false, {.failure = cause}) == Response::refuse));
   CHECK((is_lasting(Errc::host_sync) && !is_lasting(Errc::out_of_memory) &&
          !is_lasting(Errc::body_threw)));
@@ -128,13 +128,13 @@ TEST_CASE("a failure of the padding leaves the full bucket alone and any other d
 TEST_CASE("a doubtful check of the padding is repeated on the next calls") {
   const Fit fit{{3}, {4}};
   const CutRule rule{fit, {{3}}, {{4}}};
-  History doubted;
+  PaddingHistory doubted;
   for (int call = 0; call < 4; ++call) {
     CHECK(doubted.rule_for(fit) == nullptr);
     doubted.learn({rule, true});
   }
   CHECK(doubted.rule_for(fit) != nullptr);
-  History trusted;
+  PaddingHistory trusted;
   trusted.learn({rule, false});
   CHECK(trusted.rule_for(fit) != nullptr);
 }

@@ -101,17 +101,20 @@ class BucketPlan {
   /// `exact` is the signature of `in`, and `buckets` has one for each axis.
   [[nodiscard]] Signature padded(Signature exact, const Flat& in, c10::IntArrayRef buckets) const {
     for (std::size_t i = 0; i < exact.slots.size(); ++i) {
-      Slot& slot = exact.slots[i];
-      for (const auto& [axis, pad] : padded_by_[i]) {
-        const auto dim = wrap(pad.dim, std::ssize(slot.sizes));
-        if (!dim) continue;
-        require_fits(pad, slot.dtype, i);
-        slot.sizes[*dim] = buckets[axis];
-        slot.pads.push_back({*dim, pad.value, pad.last});
-      }
-      if (slot.kind == LeafKind::tensor && resizes(i)) slot.make_dense(*in.leaves[i].tensor);
+      pad(exact.slots[i], in, i, buckets);
+      for (const Pad& each : exact.slots[i].pads) require_fits(each, exact.slots[i].dtype, i);
     }
     return exact;
+  }
+
+  /// The sizes, strides and pads that the input at `index` gets. Nothing if it has no buckets.
+  [[nodiscard]] std::optional<Slot> padded_slot(const Flat& in, std::size_t index,
+                                                c10::IntArrayRef buckets) const {
+    if (padded_by_[index].empty()) return std::nullopt;
+    const at::Tensor& tensor = *in.leaves[index].tensor;
+    Slot slot{LeafKind::tensor, tensor.scalar_type(), at::DimVector{tensor.sizes()}};
+    pad(slot, in, index, buckets);
+    return slot;
   }
 
   /// For each axis.
@@ -165,6 +168,16 @@ class BucketPlan {
   [[nodiscard]] const std::vector<std::string>& unchecked() const { return unchecked_; }
 
  private:
+  void pad(Slot& slot, const Flat& in, std::size_t index, c10::IntArrayRef buckets) const {
+    for (const auto& [axis, each] : padded_by_[index]) {
+      const auto dim = wrap(each.dim, std::ssize(slot.sizes));
+      if (!dim) continue;
+      slot.sizes[*dim] = buckets[axis];
+      slot.pads.push_back({*dim, each.value, each.last});
+    }
+    if (slot.kind == LeafKind::tensor && resizes(index)) slot.make_dense(*in.leaves[index].tensor);
+  }
+
   static std::size_t axes_of(const BucketFields& fields) {
     return fields.buckets.ragged ? std::max<std::size_t>(fields.leaves.size(), 1) : 1;
   }

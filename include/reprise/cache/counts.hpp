@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 #include "reprise/cache/options.hpp"
 
@@ -17,10 +18,14 @@ class Counts {
  public:
   std::atomic<std::size_t>& eager(Why cause) { return eager_.at(static_cast<std::size_t>(cause)); }
 
+  [[nodiscard]] std::size_t eager_calls() const {
+    return std::accumulate(eager_.begin(), eager_.end(), std::size_t{0});
+  }
+
   void add_to(GraphedStats& stats) const {
     stats.eager = {eager_[0], eager_[1], eager_[2], eager_[3],
                    eager_[4], eager_[5], eager_[6], eager_[7]};
-    for (const std::size_t count : eager_) stats.eager_calls += count;
+    stats.eager_calls = eager_calls();
     stats.failed_guards = failed_guards;
     stats.resumed = resumed;
   }

@@ -28,7 +28,8 @@ namespace reprise::detail {
 class CutRule {
  public:
   /// `exact` and `padded` are the output shapes of the two runs.
-  CutRule(Fit fit, Cuts exact, const Cuts& padded) : fit_(std::move(fit)), cuts_(std::move(exact)) {
+  CutRule(Fit fit, Cuts exact, const Cuts& padded)
+      : fit_(std::move(fit)), cuts_(std::move(exact)), padded_(padded) {
     proven_.assign(fit_.sizes.size(), !cuts_.empty());
     for (std::size_t out = 0; out < cuts_.size(); ++out) {
       const std::size_t before = follows_.size();
@@ -65,6 +66,16 @@ class CutRule {
       if ((now == 0 && then > 0) || (reached && now > 2 * then)) return false;
     }
     return regular_;
+  }
+
+  /// Whether a padded call has given `results` of the shapes that this rule was made for.
+  [[nodiscard]] bool is_for(const Tensors& results) const {
+    const auto has_sizes = [](const at::Tensor& result, const at::DimVector& sizes) {
+      return result.defined() && result.sizes() == c10::IntArrayRef{sizes};
+    };
+    // The check may have added gradients after the results.
+    return results.size() <= padded_.size() &&
+           std::equal(results.begin(), results.end(), padded_.begin(), has_sizes);
   }
 
   [[nodiscard]] Cuts cuts(const Fit& fit) const {
@@ -104,6 +115,7 @@ class CutRule {
 
   Fit fit_;
   Cuts cuts_;
+  Cuts padded_;
   std::vector<Follow> follows_;
   std::vector<bool> proven_;  ///< Every output follows this axis.
   bool regular_ = true;       ///< Every dimension that changed follows an axis.

@@ -176,7 +176,7 @@ class GraphCache final : public GraphMaker {
     if (found == nullptr || !request.is_call) return false;
     const CachedGraph& entry = **found;
     return entry.graph->simple && entry.graph->serves(request.in) &&
-           (!request.fit.changed() || entry.history->rule_for(request.fit) != nullptr);
+           (!request.fit.changed() || entry.history->padding.rule_for(request.fit) != nullptr);
   }
 
   /// A call starts with the graph that served the last one.
@@ -195,7 +195,7 @@ class GraphCache final : public GraphMaker {
     const CutRule* rule = request.own_rule ? &*request.own_rule : nullptr;
     const bool padded = request.fit.padded();
     const bool needs_rule = rule == nullptr && (padded || request.fit.narrowed);
-    if (entry && needs_rule) rule = entry->history->rule_for(request.fit, entry->kind);
+    if (entry && needs_rule) rule = entry->history->padding.rule_for(request.fit, entry->kind);
     if (!entry || (needs_rule && rule == nullptr)) return on_miss(request, turn, entry);
     if (!request.is_call) return Outcome::served;
     if (!fresh && entry->lineage && entry->lineage->outdated())

@@ -28,6 +28,7 @@ class GraphMaker : public AnyGraphed {
  public:
   GraphMaker(std::unique_ptr<Body> body, GraphedOptions options)
       : body_(std::move(body)), options_(std::move(options)), bad_options_(resolve(options_)) {
+    if (REPRISE_HAS_CUDA == 0) options_.enabled = false;
     differentiation_->body = body_;
     differentiation_->fallback = options_.fallback;
   }
@@ -76,15 +77,15 @@ class GraphMaker : public AnyGraphed {
     const std::shared_ptr<History> history =
         entry ? entry->history : table_.history_of(request.key);
     if (history->needs_originals) return request.eagerly(Why::arguments);
-    const Miss miss{
-        .graph = !entry,
-        .rule = request.fit.changed() && !request.own_rule &&
-                history->rule_for(request.fit, entry ? entry->kind : std::nullopt) == nullptr};
+    const Miss miss{.graph = !entry,
+                    .rule = request.fit.changed() && !request.own_rule &&
+                            history->padding.rule_for(
+                                request.fit, entry ? entry->kind : std::nullopt) == nullptr};
     if (request.trial && (!entry || may_index_unseen(*entry, request.in))) return Outcome::eager;
     switch (respond(miss, request.is_call, *history, options_, request.from_host,
                     [&] { return is_funded(miss, request, *history); })) {
       case Response::refuse:
-        return give_up(history->failure ? *history->failure : *history->padding_failure, request);
+        return give_up(history->failure ? *history->failure : *history->padding.failure, request);
       case Response::wait:
         ++history->eager_calls;
         return request.eagerly(Why::early);
@@ -103,8 +104,9 @@ class GraphMaker : public AnyGraphed {
             "an eager call of this Graphed does not return; prepare again later");
 
     const Timer timer;
-    const bool charged = request.is_call && (miss.graph ? history->funds == Funds::savings
-                                                        : history->checks++ >= free_checks);
+    const bool charged =
+        request.is_call && (miss.graph ? history->funds == Funds::savings
+                                       : history->padding.checks++ >= PaddingHistory::free_checks);
     Made made = make(miss, request, turn, entry.get(), *history);
     if (made.missing) {
       alone = {};
@@ -121,18 +123,7 @@ class GraphMaker : public AnyGraphed {
 
   /// Decides a call in grad mode, once backward has asked for something that no graph gives.
   [[gnu::cold]] Outcome on_unusual_backward(Request& request) {
-    if (differentiation_->twice) {
-      return fall_back(
-          {Errc::invalid_state, "backward through the body's results is asked for create_graph",
-           "take those derivatives inside a body, as that of reprise::train_step"},
-          request);
-    }
-    return fall_back(
-        {Errc::invalid_state,
-         "backward is asked for the gradient of a result from which another result is computed",
-         "remove the hook or retain_grad from that result, or give each part of the body a Graphed "
-         "of its own"},
-        request);
+    return fall_back(backward_without_graph(*differentiation_), request);
   }
 
   std::shared_ptr<Body> body_;
@@ -155,8 +146,6 @@ class GraphMaker : public AnyGraphed {
   GraphTable table_;
 
  private:
-  /// For each graph; later checks of its padding come out of the budget.
-  static constexpr std::size_t free_checks = 16;
   static constexpr std::size_t calls_before_warning = 8;
 
   /// Only libtorch's own operators are kept from indexing outside an example that has been cut.
@@ -173,7 +162,8 @@ class GraphMaker : public AnyGraphed {
   }
 
   bool is_funded(Miss miss, Request& request, History& history) {
-    if (!miss.graph) return history.checks < free_checks || budget_.is_in_credit();
+    if (!miss.graph)
+      return history.padding.checks < PaddingHistory::free_checks || budget_.is_in_credit();
     if (request.funds) history.funds = std::exchange(request.funds, std::nullopt);
     if (history.funds) return true;
     const c10::IntArrayRef family = request.family();
@@ -203,8 +193,9 @@ class GraphMaker : public AnyGraphed {
     if (++saved_calls_ != calls_before_warning) return request.eagerly(Why::cost);
     request.notice =
         !history.stale.empty() ? too_costly("graphs keep going stale: " + history.stale, "")
-        : history.checks >= free_checks ? too_costly("each new size needs its padding checked",
-                                                     "pad the inputs to fewer sizes first")
+        : history.padding.checks >= PaddingHistory::free_checks
+            ? too_costly("each new size needs its padding checked",
+                         "pad the inputs to fewer sizes first")
         : history.graphs_made > 0
             ? too_costly("graphs are evicted before they come again",
                          "raise GraphedOptions::max_graphs or max_bytes")
@@ -232,7 +223,7 @@ class GraphMaker : public AnyGraphed {
                    entry != nullptr ? &entry->outline.allowances : nullptr,
                    weights_.all(),
                    !history.tried && history.graphs_made == 0,
-                   !history.values_tried};
+                   !history.padding.values_tried};
     if (!instances_.stateful && options_.capture.state.empty() && table_.graphs.size() > 0) {
       capturing_ = in_company_ = true;
       turn.launch.unlock();
@@ -267,7 +258,7 @@ class GraphMaker : public AnyGraphed {
       return request.eagerly(Why::arguments);
     }
     if (made.verdict) {
-      history->learn(*made.verdict);
+      history->padding.learn(*made.verdict);
       request.own_rule = made.verdict->rule;
     }
     weights_.add(made.weights, made.uses);
@@ -280,7 +271,7 @@ class GraphMaker : public AnyGraphed {
     }
     if (made.graph) return add(std::move(made), request, pool, history);
     if (made.failure && is_lasting(made.failure->code)) {
-      return give_up((made.padding_failed ? history->padding_failure : history->failure)
+      return give_up((made.padding_failed ? history->padding.failure : history->failure)
                          .emplace(*made.failure),
                      request);
     }

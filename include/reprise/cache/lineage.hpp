@@ -130,6 +130,8 @@ class TracedBody final : public Body {
         seeded_(seeded),
         layouts_(std::move(layouts)) {}
 
+  Body& untraced() override { return *body_; }
+
   /// `run` is an eager one.
   [[nodiscard, gnu::cold]] std::shared_ptr<Lineage> lineage(const Run& run,
                                                             c10::Device device) const {

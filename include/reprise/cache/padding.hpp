@@ -53,6 +53,38 @@ struct PaddingVerdict {
   bool values_tried = false;
 };
 
+/// What the checks of padding have shown for one kind of call.
+struct PaddingHistory {
+  /// Later checks than these come out of the budget.
+  static constexpr std::size_t free_checks = 16;
+
+  std::optional<Obstacle> failure{};
+  std::vector<CutRule> rules{};
+  /// The checks that calls have caused, and those of them that were doubtful.
+  std::size_t checks = 0;
+  std::size_t doubtful_checks = 0;
+  /// A check has tried values of other signs and sizes.
+  bool values_tried = false;
+
+  /// For runs of that `kind`, or of any. It matters only where there is something to cut.
+  [[nodiscard]] const CutRule* rule_for(const Fit& fit,
+                                        std::optional<std::uint64_t> kind = {}) const {
+    const auto found = std::find_if(rules.begin(), rules.end(), [&](const CutRule& rule) {
+      return (rule.kind == kind.value_or(rule.kind) || !fit.padded()) && rule.covers(fit);
+    });
+    return found == rules.end() ? nullptr : &*found;
+  }
+
+  /// Keeps the rule for later calls, unless those are to be checked for themselves.
+  void learn(const PaddingVerdict& verdict) {
+    constexpr std::size_t most_doubtful_checks = 4;
+    values_tried |= verdict.values_tried;
+    if (verdict.doubtful && ++doubtful_checks < most_doubtful_checks) return;
+    if (rules.size() == 1024) rules.clear();
+    rules.push_back(verdict.rule);
+  }
+};
+
 /// Compares a call as its graph sees it with the same call unpadded, and less narrowed. Running the
 /// graph's shapes with other padding tells exactly whether that reaches the results. The unpadded
 /// run then tells whether it is neutral there, and whether the padded length enters them.

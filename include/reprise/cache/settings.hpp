@@ -18,7 +18,7 @@ namespace reprise::detail {
 [[gnu::cold]] inline std::optional<Error> resolve(GraphedOptions& options) {
   if (options.capture.breaks == Breaks::automatic) options.capture.breaks = Breaks::allow;
   const std::string_view disable = environment("REPRISE_DISABLE");
-  if (REPRISE_HAS_CUDA == 0 || (!disable.empty() && disable != "0")) options.enabled = false;
+  if (!disable.empty() && disable != "0") options.enabled = false;
   if (const std::string_view text = environment("REPRISE_RECHECK"); !text.empty()) {
     const auto [end, error] = std::from_chars(text.begin(), text.end(), options.recheck);
     if (error != std::errc{} || end != text.end()) {

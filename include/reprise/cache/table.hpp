@@ -28,11 +28,7 @@ struct History {
   /// Since it last got a graph.
   std::size_t eager_calls = 0;
   std::optional<Obstacle> failure{};
-  std::optional<Obstacle> padding_failure{};
-  std::vector<CutRule> rules{};
-  std::size_t doubtful_checks = 0;
-  /// A check of its padding has tried values of other signs and sizes.
-  bool values_tried = false;
+  PaddingHistory padding{};
   /// The body needs more of an input than a copy holds, so calls of this kind are eager.
   bool needs_originals = false;
   HostStateCheck host_state{};
@@ -46,8 +42,6 @@ struct History {
   /// Why its last graph went stale, and the replays that it had served.
   std::string stale{};
   std::size_t precedent = 0;
-  /// Those of its padding that calls have caused.
-  std::size_t checks = 0;
   /// Only that of route 0 has any.
   std::shared_ptr<Routes> routes{};
 
@@ -57,24 +51,6 @@ struct History {
     funds.reset();
     tried = false;
     stale.clear();
-  }
-
-  /// For runs of that `kind`, or of any. It matters only where there is something to cut.
-  [[nodiscard]] const CutRule* rule_for(const Fit& fit,
-                                        std::optional<std::uint64_t> kind = {}) const {
-    const auto found = std::find_if(rules.begin(), rules.end(), [&](const CutRule& rule) {
-      return (rule.kind == kind.value_or(rule.kind) || !fit.padded()) && rule.covers(fit);
-    });
-    return found == rules.end() ? nullptr : &*found;
-  }
-
-  /// Keeps the rule for later calls, unless those are to be checked for themselves.
-  void learn(const PaddingVerdict& verdict) {
-    constexpr std::size_t most_doubtful_checks = 4;
-    values_tried |= verdict.values_tried;
-    if (verdict.doubtful && ++doubtful_checks < most_doubtful_checks) return;
-    if (rules.size() == 1024) rules.clear();
-    rules.push_back(verdict.rule);
   }
 };
 
@@ -91,7 +67,7 @@ enum class Response : std::uint8_t { refuse, wait, save_time, check_host_state, 
 inline Response respond(Miss miss, bool is_call, const History& history,
                         const GraphedOptions& options, bool careful,
                         c10::function_ref<bool()> is_funded) {
-  if (history.failure || (miss.rule && history.padding_failure)) return Response::refuse;
+  if (history.failure || (miss.rule && history.padding.failure)) return Response::refuse;
   if (!is_call) return Response::capture;
   if (miss.graph && history.eager_calls < options.eager_calls) return Response::wait;
   if (!is_funded()) return Response::save_time;

@@ -27,6 +27,8 @@ inline bool may_save_call(std::size_t calls, std::size_t bytes, bool has_overflo
 /// What the results of a `Graphed` tell it. Any thread may use it.
 struct Differentiation : std::enable_shared_from_this<Differentiation> {
   std::weak_ptr<Body> body;
+  /// A script is kept for as long as backward may need it. A user's body is not.
+  std::shared_ptr<Body> script;
   /// As `GraphedOptions::fallback`.
   bool fallback = false;
   /// The results that have had a gradient.
@@ -46,9 +48,13 @@ struct Differentiation : std::enable_shared_from_this<Differentiation> {
     if (at::GradMode::is_enabled()) twice = true;
   }
 
-  void note_layout(std::size_t result, const at::Tensor& seed) {
+  void note_layout(std::size_t result, const SeedLayout& layout) {
     const std::scoped_lock lock{mutex_};
-    if (const auto layout = SeedLayout::of(seed)) layouts_[result] = *layout;
+    layouts_[result] = layout;
+  }
+
+  void note_layout(std::size_t result, const at::Tensor& seed) {
+    if (const auto layout = SeedLayout::of(seed)) note_layout(result, *layout);
   }
 
   /// The layouts that the seeds had last.
@@ -75,6 +81,19 @@ struct Differentiation : std::enable_shared_from_this<Differentiation> {
   SeedLayouts layouts_;
 };
 
+/// Why calls in grad mode are eager, once backward has asked for something that no graph gives.
+[[gnu::cold]] inline Obstacle backward_without_graph(const Differentiation& differentiation) {
+  if (differentiation.twice) {
+    return {Errc::invalid_state, "backward through the body's results is asked for create_graph",
+            "take those derivatives inside a body, as that of reprise::train_step"};
+  }
+  return {
+      Errc::invalid_state,
+      "backward is asked for the gradient of a result from which another result is computed",
+      "remove the hook or retain_grad from that result, or give each part of the body a Graphed "
+      "of its own"};
+}
+
 /// One replayed call in autograd's graph.
 class Tape final : public CallNode {
  public:
@@ -90,7 +109,8 @@ class Tape final : public CallNode {
     } else if (may_save_call(shared_->calls, shared_->bytes, shared_->overflowed)) {
       // Once a result has gone without backward, this is likely to be inference.
       const bool trains_on_inputs = lineage_->results.size() > lineage_->returned;
-      const Copies copies = shared_->any_released
+      const Copies copies = shared_->seeded != 0 ? Copies::all
+                            : shared_->any_released
                                 ? (trains_on_inputs ? Copies::written_inputs : Copies::nothing)
                             : shared_->calls < 4 ? Copies::all
                                                  : Copies::written;
@@ -315,6 +335,7 @@ class Tape final : public CallNode {
             "reprise: backward runs through the result of a replayed graph a second time, but the "
             "first has freed what was saved; give that one retain_graph");
     }
+    leave_followed_call();
     if (inside_capture(lineage_->device)) {
       raise(Errc::invalid_state,
             "reprise: backward inside a capture runs through the result of a graph that was "

@@ -74,6 +74,9 @@ class Body {
     }
   }
 
+  /// The body that this one wraps in order to trace its history, or else itself.
+  virtual Body& untraced() { return *this; }
+
   PathsOf input_paths;
   PathsOf output_paths;
   /// Set while padding is checked. A training step then puts its gradients here, and does not

@@ -11,6 +11,7 @@
 
 #if REPRISE_HAS_CUDA
 #include "reprise/cuda/allocator.hpp"
+#include "reprise/cuda/gap_probe.hpp"
 #include "reprise/cuda/launch_order.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream.hpp"
@@ -31,6 +32,19 @@ inline std::vector<std::int64_t> allocation_counts() { return {}; }
 struct LaunchOrder {
   void join(c10::Device /*device*/) {}
   void drain() {}
+};
+
+/// There is no stream that a body could use by itself.
+struct GapProbe {
+  explicit GapProbe(c10::Stream /*stream*/) {}
+  void open(std::size_t /*index*/) {}
+  void close() {}
+  template <class F>
+  bool may_wait(const F& run) {
+    run();
+    return false;
+  }
+  std::vector<std::size_t> suspects() { return {}; }
 };
 
 }  // namespace detail

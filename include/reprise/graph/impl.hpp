@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "reprise/cache/exec_graphs.hpp"
+#include "reprise/cache/following_cache.hpp"
 #include "reprise/cache/graph_cache.hpp"
 #include "reprise/core/value.hpp"
 #include "reprise/graph/entry_points.hpp"
@@ -130,6 +131,8 @@ REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf path
 
 REPRISE_DECL std::unique_ptr<AnyGraphed> make_graphed(std::unique_ptr<Body> body,
                                                       GraphedOptions options) {
+  if (!resolve(options) && options.recheck == 1)
+    return std::make_unique<FollowingCache>(std::move(body), std::move(options));
   return std::make_unique<GraphCache>(std::move(body), std::move(options));
 }
 

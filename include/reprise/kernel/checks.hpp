@@ -41,8 +41,8 @@ inline void check_kernel_tensor(const at::Tensor& tensor, c10::DeviceIndex& devi
     raise(Errc::invalid_argument, who(), " is on ", tensor.device(),
           " but kernels run on a CUDA device; move it there");
   }
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || !tensor.has_storage() ||
-      tensor.is_neg() || tensor.is_conj() || tensor._is_zerotensor()) {
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_neg() ||
+      tensor.is_conj() || tensor._is_zerotensor()) {
     raise(Errc::invalid_argument, who(),
           " is sparse, nested or a lazy view, so its values are not in strided memory; pass the "
           "result of to_dense(), resolve_neg() or resolve_conj()");

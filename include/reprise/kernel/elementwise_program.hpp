@@ -65,6 +65,32 @@ class ElementwiseProgram {
   /// `skipped` stay undefined. Autograd is not told, except of the writes.
   Tensors run(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
               OutputSet skipped = {}) const {
+    static constexpr Routine routine{
+        .name = "reprise::Elementwise", .run = &run_boxed, .takes_numbers = true};
+    const auto is_on_cpu = [](const ElementwiseInput& input) {
+      return input.tensor.defined() && input.tensor.is_cpu();
+    };
+    Tensors outputs;
+    if (is_taken(routine) && std::ranges::none_of(inputs, is_on_cpu)) {
+      Stack stack{static_cast<std::int64_t>(address_of(this)),
+                  static_cast<std::int64_t>(skipped.to_ullong())};
+      for (const auto& [tensor, number] : inputs)
+        stack.push_back(number ? c10::IValue{*number} : c10::IValue{tensor});
+      stack.insert(stack.end(), given.begin(), given.end());
+      call_routine(routine, stack);
+      for (c10::IValue& result : stack) outputs.push_back(std::move(result).toTensor());
+    } else {
+      outputs = enqueue(inputs, given, skipped);
+    }
+    for (const at::Tensor& output : given) {
+      if (output.defined()) output.unsafeGetTensorImpl()->bump_version();
+    }
+    return outputs;
+  }
+
+  /// As `run`, but it tells autograd nothing.
+  Tensors enqueue(c10::ArrayRef<ElementwiseInput> inputs, at::TensorList given,
+                  OutputSet skipped) const {
     CallOperands operands;
     c10::DeviceIndex device = -1;
     const at::ScalarType common = add_inputs(operands, inputs, device);
@@ -76,9 +102,7 @@ class ElementwiseProgram {
     }
     const at::DimVector shape = lay_out(operands);
     for (const at::Tensor& output : given) {
-      if (!output.defined()) continue;
-      output.unsafeGetTensorImpl()->bump_version();
-      WriteWatch::notify(range_of(output));
+      if (output.defined()) WriteWatch::notify(range_of(output));
     }
     if (std::find(shape.begin(), shape.end(), 0) == shape.end()) {
       ElementwisePlan plan = plan_elementwise(common, shape, operands.planned, inputs.size());
@@ -105,6 +129,24 @@ class ElementwiseProgram {
 
  private:
   enum class Gives : std::uint8_t { unknown, integers, floats };
+
+  /// The stack has the program, the outputs to skip, the inputs and any given outputs.
+  static void run_boxed(Stack& stack) {
+    const auto& program = *static_cast<const ElementwiseProgram*>(pointer_to(stack[0].toInt()));
+    std::vector<ElementwiseInput> inputs;
+    std::vector<at::Tensor> given;
+    for (const c10::IValue& value : std::span{stack}.subspan(2)) {
+      if (inputs.size() == program.snippet_.inputs.size()) {
+        given.push_back(value.toTensor());
+      } else {
+        inputs.push_back(value.isTensor() ? ElementwiseInput{value.toTensor()}
+                                          : ElementwiseInput{{}, value.toScalar()});
+      }
+    }
+    const Tensors outputs =
+        program.enqueue(inputs, given, static_cast<std::uint64_t>(stack[1].toInt()));
+    stack.assign(outputs.begin(), outputs.end());
+  }
 
   static void check_dtype(at::ScalarType dtype, Subject who) {
     if (device_type_name(dtype) != nullptr) return;
@@ -147,7 +189,7 @@ class ElementwiseProgram {
                                       !tensor.requires_grad());
       if (!on_host) {
         check_kernel_tensor(tensor, device, who);
-      } else if (!number && recording()) {
+      } else if (!number && rehearsing()) {
         raise(Errc::host_tensor, who(),
               " is a CPU tensor, whose value a graph would freeze; pass a number if it is "
               "constant, or else a reprise::Value");

@@ -34,30 +34,38 @@ class KernelCall {
  public:
   explicit KernelCall(const KernelProgram& program) : program_(program) {}
 
-  /// Checks a tensor given for a pointer, and gives its address.
-  REPRISE_DECL void* add_tensor(const at::Tensor& tensor, const ParameterType& type);
+  /// Checks a tensor given for a pointer. The launch fills in its address.
+  REPRISE_DECL void add_tensor(const at::Tensor& tensor, const ParameterType& type);
 
   /// Notes an argument that is no tensor. One that may lead to memory is `opaque`.
-  void add_value(const void* value, std::size_t size, bool opaque) {
-    if (recording_) host_bytes_.append(static_cast<const char*>(value), size);
+  void add_value(std::size_t size, bool opaque) {
+    arguments_.push_back({.size = size});
     opaque_ = opaque_ || opaque;
-    ++position_;
   }
 
   [[nodiscard]] std::string subject() const {
-    return c10::str("argument ", position_, " of `", name_of(program_), "`");
+    return c10::str("argument ", arguments_.size() + 1, " of `", name_of(program_), "`");
   }
 
+  /// `parameters` points at what the kernel receives for each argument.
   REPRISE_DECL void launch(const LaunchConfig& config, void** parameters);
 
  private:
+  struct Argument {
+    /// It is undefined for a value, which has `size` bytes.
+    at::Tensor tensor{};
+    bool written = false;
+    std::size_t size = 0;
+  };
+
+  /// The two halves of the `Routine` by which a script holds a launch.
+  std::vector<c10::IValue> boxed(const LaunchConfig& config, void** parameters) const;
+  static void launch_boxed(std::vector<c10::IValue>& stack);
+  void enqueue(const LaunchConfig& config, void** parameters) const;
+
   const KernelProgram& program_;
-  Tensors reads_;
-  Tensors writes_;
-  std::string host_bytes_;
-  int position_ = 1;
+  c10::SmallVector<Argument, 8> arguments_;
   c10::DeviceIndex device_ = -1;
-  bool recording_ = recording();
   bool opaque_ = false;
 };
 
@@ -96,12 +104,12 @@ void bind_argument(KernelCall& call, Parameter& slot, const Argument& argument) 
 #if __has_builtin(__builtin_clear_padding) && !defined(__CUDACC__)
     if constexpr (record) __builtin_clear_padding(&slot);  // Two runs are compared by their bytes.
 #endif
-    call.add_value(&slot, sizeof slot, record && alignof(Parameter) >= alignof(void*));
+    call.add_value(sizeof slot, record && alignof(Parameter) >= alignof(void*));
   } else if constexpr (std::convertible_to<const Argument&, Parameter>) {
     slot = argument;
-    call.add_value(static_cast<const void*>(&slot), sizeof(void*), slot != nullptr);
+    call.add_value(sizeof(void*), slot != nullptr);
   } else {
-    slot = static_cast<Parameter>(call.add_tensor(argument, parameter_type<Parameter>()));
+    call.add_tensor(argument, parameter_type<Parameter>());
   }
 }
 

@@ -11,6 +11,7 @@
 #include "reprise/kernel/backend.hpp"
 #include "reprise/kernel/checks.hpp"
 #include "reprise/kernel/typed_kernel.hpp"
+#include "reprise/torch/layout.hpp"
 #include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
@@ -59,7 +60,7 @@ REPRISE_DECL const KernelProgram& compile_kernel(std::string_view source, std::s
 
 REPRISE_DECL const std::string& name_of(const KernelProgram& program) { return program.name(); }
 
-REPRISE_DECL void* KernelCall::add_tensor(const at::Tensor& tensor, const ParameterType& type) {
+REPRISE_DECL void KernelCall::add_tensor(const at::Tensor& tensor, const ParameterType& type) {
   const auto who = [&] { return subject(); };
   check_kernel_tensor(tensor, device_, who);
   if (const auto dtype = type.dtype(); dtype && *dtype != tensor.scalar_type()) {
@@ -72,38 +73,92 @@ REPRISE_DECL void* KernelCall::add_tensor(const at::Tensor& tensor, const Parame
   }
   const bool written = type.passing == Passing::write_pointer;
   if (written) check_writable(tensor, who);
-  void* const address =
-      written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  if (reinterpret_cast<std::uintptr_t>(address) % type.alignment != 0 ||
+  if (first_address(*tensor.unsafeGetTensorImpl()) % type.alignment != 0 ||
       tensor.nbytes() % type.size != 0) {
     raise(Errc::invalid_argument, who(), " does not hold whole, aligned elements of `",
           type.spelling(), "`; pad it, or pass a clone()");
   }
-  (written ? writes_ : reads_).push_back(tensor);
-  ++position_;
-  return address;
+  arguments_.push_back({tensor, written});
 }
 
 REPRISE_DECL void KernelCall::launch(const LaunchConfig& config, void** parameters) {
+  static constexpr Routine routine{"reprise::Kernel", &launch_boxed};
   if (device_ < 0) {
     require_cuda("Kernel::launch");
     device_ = existing_device(c10::kCUDA, "Kernel::launch").index();
   }
-  const DeviceFunction& function = program_.on(device_);
-  function.check(config, program_.name());
+  program_.on(device_).check(config, program_.name());
   if (config.grid.x == 0 || config.grid.y == 0 || config.grid.z == 0) return;
-  for (const at::Tensor& tensor : writes_) {
-    tensor.unsafeGetTensorImpl()->bump_version();
-    WriteWatch::notify(range_of(tensor));
+  for (const Argument& argument : arguments_) {
+    if (argument.written) argument.tensor.unsafeGetTensorImpl()->bump_version();
   }
-  if (recording_) {
-    append_bytes(host_bytes_, config);
-    append_bytes(host_bytes_, &program_);
+  if (opaque_ || !is_taken(routine)) return enqueue(config, parameters);
+  std::vector<c10::IValue> stack = boxed(config, parameters);
+  call_routine(routine, stack);
+}
+
+inline std::vector<c10::IValue> KernelCall::boxed(const LaunchConfig& config,
+                                                  void** parameters) const {
+  const auto [grid, block, shared_bytes] = config;
+  std::vector<c10::IValue> stack;
+  stack.emplace_back(static_cast<std::int64_t>(address_of(&program_)));
+  stack.emplace_back(c10::Device{c10::kCUDA, device_});
+  stack.emplace_back(std::vector{grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                                 static_cast<std::int64_t>(shared_bytes)});
+  for (const Argument& argument : arguments_) {
+    const auto* const bytes = static_cast<const char*>(*parameters++);
+    stack.push_back(argument.tensor.defined() ? c10::IValue{argument.tensor}
+                                              : c10::IValue{std::string{bytes, argument.size}});
+    stack.emplace_back(argument.written);
   }
+  return stack;
+}
+
+inline void KernelCall::launch_boxed(std::vector<c10::IValue>& stack) {
+  const std::vector<c10::IValue> given = std::exchange(stack, {});
+  KernelCall call{*static_cast<const KernelProgram*>(pointer_to(given[0].toInt()))};
+  call.device_ = given[1].toDevice().index();
+  const at::DimVector sizes = given[2].toDimVector();
+  std::vector<std::string> values;
+  for (std::size_t i = 3; i < given.size(); i += 2) {
+    const bool is_tensor = given[i].isTensor();
+    values.push_back(is_tensor ? std::string(sizeof(void*), '\0') : given[i].toStringRef());
+    call.arguments_.push_back({is_tensor ? given[i].toTensor() : at::Tensor{},
+                               given[i + 1].toBool(), values.back().size()});
+  }
+  std::vector<void*> parameters;
+  for (std::string& value : values) parameters.push_back(value.data());
+  call.enqueue({{sizes[0], sizes[1], sizes[2]},
+                {sizes[3], sizes[4], sizes[5]},
+                static_cast<std::size_t>(sizes[6])},
+               parameters.data());
+}
+
+inline void KernelCall::enqueue(const LaunchConfig& config, void** parameters) const {
+  const bool is_recorded = recording();
+  Tensors reads;
+  Tensors writes;
+  std::string host_bytes;
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    const auto& [tensor, written, size] = arguments_[i];
+    if (!tensor.defined()) {
+      if (is_recorded) host_bytes.append(static_cast<const char*>(parameters[i]), size);
+      continue;
+    }
+    const void* const address = written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+    std::memcpy(parameters[i], static_cast<const void*>(&address), sizeof address);
+    (written ? writes : reads).push_back(tensor);
+    if (written) WriteWatch::notify(range_of(tensor));
+  }
+  if (is_recorded) {
+    append_bytes(host_bytes, config);
+    append_bytes(host_bytes, &program_);
+  }
+  const DeviceFunction& function = program_.on(device_);
   announce({.name = program_.name(),
-            .reads = reads_,
-            .writes = writes_,
-            .host_bytes = host_bytes_,
+            .reads = reads,
+            .writes = writes,
+            .host_bytes = host_bytes,
             .opaque = opaque_ || function.has_variables()},
            [&] { function.launch(config, parameters); });
 }

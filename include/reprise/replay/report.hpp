@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <optional>
@@ -83,6 +84,37 @@ struct Report {
   /// equals an eager call only up to rounding.
   bool eager_varies = false;
 };
+
+namespace detail {
+
+/// Makes `all` describe the graph of `next` too, which the same call launches later.
+inline void append(Report& all, const Report& next) {
+  for (const auto count :
+       {&Report::nodes, &Report::longest_path, &Report::unattributed_nodes,
+        &Report::converted_nodes, &Report::staging_bytes, &Report::dropped_operators,
+        &Report::frozen_operators, &Report::frozen_weights, &Report::frozen_bytes, &Report::loops,
+        &Report::conds}) {
+    all.*count += next.*count;
+  }
+  for (const auto any :
+       {&Report::overlapped, &Report::prioritized, &Report::fast, &Report::eager_varies})
+    all.*any = all.*any || next.*any;
+  for (const auto time :
+       {&Report::chain_us, &Report::overlapped_us, &Report::unfused_us, &Report::fused_us}) {
+    if (next.*time) all.*time = (all.*time).value_or(0) + *(next.*time);
+  }
+  for (const auto texts : {&Report::blockers, &Report::notes}) {
+    for (const std::string& text : next.*texts) {
+      if (std::ranges::count(all.*texts, text) == 0) (all.*texts).push_back(text);
+    }
+  }
+  all.verified = all.verified && next.verified;
+  all.pool_bytes = std::max(all.pool_bytes, next.pool_bytes);
+  all.fusions.insert(all.fusions.end(), next.fusions.begin(), next.fusions.end());
+  all.breaks.insert(all.breaks.end(), next.breaks.begin(), next.breaks.end());
+}
+
+}  // namespace detail
 
 inline std::ostream& operator<<(std::ostream& out, const Report& report) {
   const auto tenths = [](double value) { return std::round(value * 10) / 10; };

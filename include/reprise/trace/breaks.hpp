@@ -17,6 +17,7 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/torch/modes.hpp"
 #include "reprise/trace/call_site.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/interceptor.hpp"
@@ -37,35 +38,6 @@ enum class BreakKind : std::uint8_t {
 inline constexpr std::string_view region_name = "reprise::eagerly";
 /// Stands for a region where an operator has the address of its schema.
 inline const void* region_schema() { return pointer_to(1); }
-
-/// The settings of a thread that decide what an operator does.
-struct Modes {
-  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  bool grad = c10::GradMode::is_enabled();
-  bool inference = c10::InferenceMode::is_enabled();
-  at::ScalarType autocast = at::autocast::get_autocast_dtype(at::kCUDA);
-  bool autocast_cache = at::autocast::is_autocast_cache_enabled();
-  bool no_tf32 = at::NoTF32Guard::should_disable_tf32();
-
-  /// Runs `work` under these, unrecorded.
-  void run(c10::function_ref<void()> work) const {
-    const auto back = c10::make_scope_exit([before = Modes{}] { before.apply(); });
-    apply();
-    c10::impl::tls_set_dispatch_key_included(recording_key, false);
-    std::optional<at::NoTF32Guard> precise;
-    if (no_tf32) precise.emplace();
-    work();
-  }
-
- private:
-  void apply() const {
-    c10::impl::_force_tls_local_dispatch_key_set(keys);
-    c10::AutogradState::get_tls_state().set_grad_mode(grad);
-    c10::AutogradState::get_tls_state().set_inference_mode(inference);
-    at::autocast::set_autocast_dtype(at::kCUDA, autocast);
-    at::autocast::set_autocast_cache_enabled(autocast_cache);
-  }
-};
 
 /// One break of a run. The tensors that it *produces* are the CPU arguments that it writes, and
 /// then the results that are not arguments.

@@ -19,10 +19,18 @@ inline void* pointer_to(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// A strided tensor that gets its storage only when somebody asks for that.
+class LateTensor : public c10::TensorImpl {
+ protected:
+  using TensorImpl::TensorImpl;
+};
+
 /// Whether sizes, strides and a storage say all about where its elements are.
 inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor.is_nested() &&
-         !tensor.is_quantized();
+  const c10::TensorImpl* const impl = tensor.unsafeGetTensorImpl();
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+         ((!impl->unsafe_storage() && dynamic_cast<const LateTensor*>(impl) != nullptr) ||
+          tensor.has_storage());
 }
 
 /// Also of a storage whose data may not be read.

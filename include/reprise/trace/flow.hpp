@@ -139,6 +139,13 @@ struct LoopRun {
     predicate = ask(state);
   }
 
+  /// For a loop whose state has been copied already, and whose first question has been asked.
+  LoopRun(const WhileLoop& functions, Bundled start, at::Tensor answer)
+      : loop(&functions),
+        state(std::move(start)),
+        layout(state, functions.paths, "state", /*keeps_strides=*/true),
+        predicate(std::move(answer)) {}
+
   [[nodiscard]] at::Tensor ask(const Bundled& current) const {
     at::Tensor answer = loop->keep_going(current);
     require_predicate(answer, loop_name);

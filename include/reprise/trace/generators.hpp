@@ -264,13 +264,35 @@ class WarmUpGenerators {
   bool reseeded_ = false;
 };
 
+/// A place in the sequence of a CUDA generator.
 struct Philox {
   std::uint64_t seed;
   std::uint64_t offset;
+
+  bool operator==(const Philox&) const = default;
 };
+
+inline Philox position_of(at::Generator generator) {
+  const std::scoped_lock lock{process().random, generator.mutex()};
+  return {generator.current_seed(), generator.get_offset()};
+}
+
+/// For some generators, the start of numbers that have been set aside for a launch already.
+using DrawStarts = c10::SmallVector<std::pair<const c10::GeneratorImpl*, Philox>, 1>;
+
+/// While this is set, `reserve` takes numbers from it, and leaves those generators alone.
+inline DrawStarts*& numbers_set_aside() {
+  static thread_local DrawStarts* starts = nullptr;
+  return starts;
+}
 
 /// Takes `distance` steps of a CUDA generator's sequence, as eager operators would.
 inline Philox reserve(at::Generator& generator, std::uint64_t distance) {
+  for (std::size_t i = 0; numbers_set_aside() != nullptr && i < numbers_set_aside()->size(); ++i) {
+    auto& [source, next] = (*numbers_set_aside())[i];
+    if (source == generator.unsafeGetGeneratorImpl())
+      return std::exchange(next, {next.seed, next.offset + distance});
+  }
   const std::scoped_lock swap_lock{process().random};
   const std::scoped_lock lock{generator.mutex()};
   const Philox start{generator.current_seed(), generator.get_offset()};

@@ -9,6 +9,7 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -31,6 +32,10 @@ inline constexpr c10::DispatchKey recording_key = c10::DispatchKey::TESTING_ONLY
 /// Lies below autograd, and has no kernels in libtorch. The recorder adds it to a call that it
 /// wants to answer in the backend's place.
 inline constexpr c10::DispatchKey backend_key = c10::DispatchKey::FPGA;
+
+/// Lies below autograd too, and has a fallback. A follower adds it to a call that it wants to see
+/// again once autograd has done its part.
+inline constexpr c10::DispatchKey below_autograd_key = c10::DispatchKey::Fake;
 
 struct Call;
 struct LoopRun;
@@ -77,6 +82,24 @@ struct Cond {
   PathsOf paths;
 };
 
+/// Work of reprise's own that a script can hold as one operator, such as the launch of a `Kernel`.
+struct Routine {
+  std::string_view name;
+  /// Replaces the arguments in the stack by the results. It may depend on nothing else that
+  /// changes.
+  void (*run)(std::vector<c10::IValue>& stack) = nullptr;
+  /// It runs backward from its arguments. Any other routine has nothing to do with autograd, so its
+  /// caller counts the versions of what it writes.
+  bool needs_history = false;
+  /// It takes a 0-dim tensor on the device in the place of any floating-point number.
+  bool takes_numbers = false;
+  /// For a mark, how many more loops and `cond`s are open after it.
+  int nests = 0;
+
+  /// A mark stands at an end of a clause, and cannot be run by itself.
+  [[nodiscard]] bool is_mark() const { return run == nullptr; }
+};
+
 class Interceptor : public c10::DebugInfoBase {
  public:
   virtual void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -91,6 +114,26 @@ class Interceptor : public c10::DebugInfoBase {
   virtual bool on_backend(const c10::OperatorHandle& /*op*/, std::vector<c10::IValue>& /*stack*/) {
     return false;
   }
+
+  // The rest concerns only an interceptor that skips operators in a real call.
+
+  /// A call with `below_autograd_key` has come through autograd.
+  virtual void on_below_autograd(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                                 std::vector<c10::IValue>& /*stack*/) {}
+  /// Whether it wants to see `routine` as one operator.
+  [[nodiscard]] virtual bool takes(const Routine& /*routine*/) const { return false; }
+  virtual void on_routine(const Routine& routine, std::vector<c10::IValue>& stack) {
+    routine.run(stack);
+  }
+  /// Enqueues what it has skipped, before work that it does not see. With a tensor, it does so only
+  /// if a skipped operator has used that.
+  virtual void settle_skipped(const at::Tensor* /*involving*/) {}
+  /// Does the same, and then lets the rest of the call run without it.
+  virtual void leave() {}
+  /// Whether the run counts as a call, as opposed to one that a capture makes and undoes.
+  [[nodiscard]] virtual bool is_real() const { return true; }
+
+  std::atomic<bool> has_left = false;
 };
 
 /// Debug info follows a body onto autograd's threads, which a `thread_local` does not.
@@ -99,11 +142,40 @@ inline c10::DebugInfoKind interceptor_slot() { return c10::DebugInfoKind::TEST_I
 /// The recorder that watches this thread, or null.
 inline Interceptor* active_interceptor() {
   if (!c10::impl::tls_is_dispatch_key_included(recording_key)) return nullptr;
-  return static_cast<Interceptor*>(c10::ThreadLocalDebugInfo::get(interceptor_slot()));
+  auto* const found = static_cast<Interceptor*>(c10::ThreadLocalDebugInfo::get(interceptor_slot()));
+  return found != nullptr && !found->has_left ? found : nullptr;
 }
 
-/// Whether this thread is running a body for `capture`, `check` or a `GraphCapture`.
+/// Whether this thread is running a body that is being recorded or followed.
 inline bool recording() { return active_interceptor() != nullptr; }
+
+/// Whether this thread is running a body for a capture, which will undo the run.
+inline bool rehearsing() {
+  const Interceptor* const interceptor = active_interceptor();
+  return interceptor != nullptr && !interceptor->is_real();
+}
+
+/// Whether `call_routine` would make one operator of `routine`. If not, its work is best done
+/// directly.
+inline bool is_taken(const Routine& routine) {
+  const Interceptor* const interceptor = active_interceptor();
+  return interceptor != nullptr && interceptor->takes(routine);
+}
+
+inline void call_routine(const Routine& routine, std::vector<c10::IValue>& stack) {
+  Interceptor* const interceptor = active_interceptor();
+  interceptor != nullptr ? interceptor->on_routine(routine, stack) : routine.run(stack);
+}
+
+/// As `Interceptor::settle_skipped`, if there is an interceptor.
+inline void settle_skipped(const at::Tensor* involving = nullptr) {
+  if (Interceptor* const interceptor = active_interceptor()) interceptor->settle_skipped(involving);
+}
+
+/// As `Interceptor::leave`, if there is an interceptor.
+inline void leave_followed_call() {
+  if (Interceptor* const interceptor = active_interceptor()) interceptor->leave();
+}
 
 /// While this thread makes a `RecordedCall`, where to note why its recording ended early.
 inline std::optional<Error>*& recorded_call() {
@@ -114,6 +186,7 @@ inline std::optional<Error>*& recorded_call() {
 /// For what cannot be part of a graph. A call that is recorded only to judge its body must still
 /// succeed, so it goes on unrecorded, with `what` as its obstacle.
 inline void leave_recorded_call(std::string_view what) {
+  leave_followed_call();
   if (recorded_call() == nullptr) return;
   *std::exchange(recorded_call(), nullptr) =
       make_error(Errc::invalid_state, "the body ", what,

@@ -21,7 +21,7 @@ namespace reprise::detail {
 
 /// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
 /// members name. Raise it with any change to those.
-inline constexpr std::int64_t process_version = 6;
+inline constexpr std::int64_t process_version = 7;
 
 /// Memory from which a graph has derived something, and whether it has been written since.
 struct WatchedMemory {
@@ -50,6 +50,16 @@ inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   keys = keys & c10::DispatchKeySet{c10::DispatchKeySet::FULL_AFTER, recording_key};
   if (Interceptor* interceptor = active_interceptor()) {
     interceptor->on_operator(op, keys, *stack);
+  } else {
+    op.redispatchBoxed(keys, stack);
+  }
+}
+
+inline void intercept_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                     std::vector<c10::IValue>* stack) {
+  keys = keys & c10::DispatchKeySet{c10::DispatchKeySet::FULL_AFTER, below_autograd_key};
+  if (Interceptor* interceptor = active_interceptor()) {
+    interceptor->on_below_autograd(op, keys, *stack);
   } else {
     op.redispatchBoxed(keys, stack);
   }
@@ -112,6 +122,9 @@ inline void intercept_backend(const c10::OperatorHandle& op, c10::DispatchKeySet
       recording_key, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), "reprise"));
   registered->handles.push_back(dispatcher.registerFallback(
       number_key, c10::KernelFunction::makeFromBoxedFunction<&call_with_number>(), "reprise"));
+  registered->handles.push_back(dispatcher.registerFallback(
+      below_autograd_key, c10::KernelFunction::makeFromBoxedFunction<&intercept_below_autograd>(),
+      "reprise"));
   const auto number = [](const char* argument, std::int64_t value) {
     return c10::Argument{argument, c10::IntType::get(), std::nullopt, c10::IValue{value}};
   };

@@ -57,6 +57,8 @@ class RecordBuilder : public Interceptor {
   [[nodiscard]] const Record& record() const { return record_; }
   [[nodiscard]] const HostSlots& hosts() const { return hosts_; }
 
+  [[nodiscard]] bool is_real() const override { return real; }
+
   /// The run counts as a call, so nothing may be changed for a graph's sake.
   bool real = false;
   Accumulators accumulators;
@@ -127,6 +129,8 @@ class RecordBuilder : public Interceptor {
     Step step;
     c10::Stream stream;
     bool autocast_cache;
+    bool counts_versions =
+        !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
     bool works_on_device = false;
     bool writes_arguments = false;
     bool reads_data = false;  ///< As opposed to constants; for CPU runs only.
@@ -223,7 +227,7 @@ class RecordBuilder : public Interceptor {
       if (buffer.origin != Origin::local) hooks_->on_access(tensor, buffer, access);
       if (writes) clauses_.before_write(tensor, index, access, device_);
       if (writes && !buffer.written()) buffer.writer = step.name;
-      buffer.versioned |= writes && access != Access::write_quietly;
+      buffer.versioned |= writes && access != Access::write_quietly && frame.counts_versions;
       (writes ? step.writes : step.reads).push_back(range);
       step.buffers.push_back(index);
       frame.writes_arguments |= writes;

@@ -22,7 +22,7 @@ namespace reprise::detail {
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_6")]] Recorder final : public FlowRecorder {
+class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
  public:
   using FlowRecorder::FlowRecorder;
 

@@ -52,6 +52,12 @@ class Settings {
 
   bool operator==(const Settings&) const = default;
 
+  /// A digest of those settings that all threads share.
+  static std::uint64_t of_process() {
+    const std::array<std::uint64_t, count> values = read_shared();
+    return std::accumulate(values.begin(), values.end(), std::uint64_t{1}, mix);
+  }
+
   /// The name of a setting in which the two differ, other than grad mode and inference mode.
   [[nodiscard]] std::optional<std::string_view> numeric_difference(const Settings& other) const {
     for (std::size_t i = 1; i < count; ++i) {
@@ -97,26 +103,37 @@ class Settings {
 
   /// One number for each of the `names`.
   static std::array<std::uint64_t, count> read() {
+    std::array<std::uint64_t, count> values = read_shared();
+    values[0] = packed(c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled());
+    values[1] = packed(autocast_on(at::kCUDA), autocast_on(at::kCPU));
+    if (at::NoTF32Guard::should_disable_tf32()) values[3] &= ~packed(true, false, false);
+    return values;
+  }
+
+  /// The same without what each thread sets for itself.
+  static std::array<std::uint64_t, count> read_shared() {
     at::Context& torch = at::globalContext();
-    const auto cudnn_tf32 = [&](at::Float32Op op) {
+    const auto tf32 = [&](at::Float32Op op) {
       return torch.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
     };
-    return {packed(c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled()),
-            packed(autocast_on(at::kCUDA), autocast_on(at::kCPU)),
-            packed(c10::get_default_dtype_as_scalartype()),
-            packed(products_may_use_tf32(), cudnn_tf32(at::Float32Op::CONV),
-                   cudnn_tf32(at::Float32Op::RNN)),
-            packed(torch.blasPreferredBackend(), torch.allowFP16ReductionCuBLAS(),
-                   torch.allowBF16ReductionCuBLAS(), torch.allowFP16AccumulationCuBLAS(),
-                   torch._SMCarveout_EXPERIMENTAL().value_or(0)),
-            packed(torch.userEnabledCuDNN(), torch.deterministicCuDNN(), torch.benchmarkCuDNN()),
-            attention_kernels(torch),
-            packed(torch.linalgPreferredBackend()),
-            packed(torch.deterministicAlgorithms(), torch.deterministicAlgorithmsWarnOnly(),
-                   torch.deterministicFillUninitializedMemory())};
+    return {
+        0,
+        0,
+        packed(c10::get_default_dtype_as_scalartype()),
+        packed(tf32(at::Float32Op::MATMUL), tf32(at::Float32Op::CONV), tf32(at::Float32Op::RNN)),
+        packed(torch.blasPreferredBackend(), torch.allowFP16ReductionCuBLAS(),
+               torch.allowBF16ReductionCuBLAS(), torch.allowFP16AccumulationCuBLAS(),
+               torch._SMCarveout_EXPERIMENTAL().value_or(0)),
+        packed(torch.userEnabledCuDNN(), torch.deterministicCuDNN(), torch.benchmarkCuDNN()),
+        attention_kernels(torch),
+        packed(torch.linalgPreferredBackend()),
+        packed(torch.deterministicAlgorithms(), torch.deterministicAlgorithmsWarnOnly(),
+               torch.deterministicFillUninitializedMemory())};
   }
 
   std::array<std::uint64_t, count> values_ = read();
 };
+
+inline std::uint64_t process_settings() { return Settings::of_process(); }
 
 }  // namespace reprise::detail

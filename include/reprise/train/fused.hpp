@@ -140,7 +140,8 @@ class FusedOptimizer {
             "step the scheduler outside the body");
     }
     refuse_during_capture(device, "learning rate");
-    const bool in_run = exists && recording() && recorded_call() == nullptr;
+    const bool in_run = exists && rehearsing();
+    if (exists) settle_skipped(&copy->tensor);  // An earlier update still needs the old numbers.
     const OutsideTheBody outside;
     if (!exists) {
       lacks_kernel_ = !load_update_kernel(formula_of(group), param);

@@ -32,6 +32,16 @@ inline at::Tensor dense_gradient(const at::Tensor& param) {
   return grad.defined() && grad.layout() != at::kStrided ? grad.to_dense() : grad;
 }
 
+/// Whether backward would run the user's code when it comes to `param`.
+inline bool has_hooks(const at::Tensor& param) {
+  const torch::autograd::AutogradMeta* const state =
+      torch::autograd::impl::get_autograd_meta(param);
+  if (state == nullptr) return false;
+  if (!state->hooks_.empty() || state->post_acc_grad_hooks_) return true;
+  const auto node = state->grad_accumulator_.lock();
+  return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
+}
+
 inline void require_loss(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     raise(Errc::invalid_argument, "the loss, the body's first output, is ",

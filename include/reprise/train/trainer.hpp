@@ -93,7 +93,7 @@ class Trainer final : public AnyStep {
       for (std::size_t i = 1; i < out.tensors.size(); ++i) {
         if (out.tensors[i].defined()) out.tensors[i] = out.tensors[i].detach();
       }
-      const Bundled rest = own(flat_of(trainer->backward(out.tensors.front(), gradients)));
+      const Bundled rest = trainer->after_loss(out.tensors.front(), gradients);
       out.tensors.append(rest.tensors);
       out.extents.append(rest.extents);
       out.kinds.append(rest.kinds);
@@ -102,6 +102,37 @@ class Trainer final : public AnyStep {
 
     Trainer* trainer;
   };
+
+  /// As `backward`. In a followed call all of that is one operator, so that autograd need not run.
+  Bundled after_loss(at::Tensor& loss, std::optional<Tensors>& shown) {
+    static constexpr Routine routine{
+        .name = "reprise::train_step", .run = &backward_boxed, .needs_history = true};
+    if (!loss.defined() || shown || !is_taken(routine) ||
+        std::ranges::any_of(state_.params, has_hooks))
+      return own(flat_of(backward(loss, shown)));
+    std::vector<c10::IValue> stack{reinterpret_cast<std::intptr_t>(this), loss};
+    loss = loss.detach();
+    call_routine(routine, stack);
+    if (stack[0].isTensor()) loss = stack[0].toTensor();
+    const std::vector<std::int64_t> extents = stack[1].toIntVector();
+    Bundled rest{{}, {extents.begin(), extents.end()}};
+    for (std::size_t i = 2; i < stack.size(); ++i)
+      rest.tensors.push_back(std::move(stack[i]).toTensor());
+    rest.kinds.assign(rest.tensors.size(), LeafKind::tensor);
+    return rest;
+  }
+
+  /// Takes the trainer and the loss. Leaves the loss to report if that is another one, and then the
+  /// extents and the tensors of the `Handover`.
+  static void backward_boxed(std::vector<c10::IValue>& stack) {
+    auto* const trainer = reinterpret_cast<Trainer*>(stack[0].toInt());  // NOLINT(*-int-to-ptr)
+    at::Tensor loss = stack[1].toTensor();
+    std::optional<Tensors> none;
+    const Bundled rest = own(flat_of(trainer->backward(loss, none)));
+    stack.assign(1, trainer->options_.group ? c10::IValue{loss} : c10::IValue{});
+    stack.emplace_back(c10::IntArrayRef{rest.extents});
+    stack.insert(stack.end(), rest.tensors.begin(), rest.tensors.end());
+  }
 
   static Bundled call(AnyGraphed& graphs, Flat batch, bool is_call) {
     return or_throw(attempt(Errc::cuda_error, "the call failed",
@@ -219,11 +250,11 @@ class Trainer final : public AnyStep {
                                       const at::Tensor& loss) {
     // Warm-up runs are left out, so each call runs each collective once on every rank.
     const bool communicates =
-        captures_collectives() && !trying_alone_ &&
-        (!recording() || recorded_call() != nullptr || is_capturing(device()));
+        captures_collectives() && !trying_alone_ && (!rehearsing() || is_capturing(device()));
     left_out_collectives_ = captures_collectives() && !communicates;
     std::vector<Collectives::Finish> pending;
     const auto average = [&](const at::Tensor& tensor) {
+      if (communicates) settle_skipped();
       const Unrecorded unrecorded;
       if (communicates) pending.push_back(options_.group->average(tensor));
     };

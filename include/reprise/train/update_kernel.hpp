@@ -28,8 +28,8 @@ REPRISE_DECL bool load_update_kernel(Formula formula, const at::Tensor& param) {
       .has_value();
 }
 
-REPRISE_DECL at::Tensor launch_update(Formula formula, const Update& update,
-                                      const at::Tensor& numbers, bool measures) {
+inline at::Tensor enqueue_update(Formula formula, const Update& update, const at::Tensor& numbers,
+                                 bool measures) {
   const DeviceFunction& kernel = update_kernel(formula, update.params.front());
   // Without momentum, SGD leaves its state as it is.
   const bool pauses = formula.family == Formula::sgd && !update.steps.empty();
@@ -80,6 +80,40 @@ REPRISE_DECL at::Tensor launch_update(Formula formula, const Update& update,
     begin = end;
   }
   return norms;
+}
+
+/// The stack has what `launch_update` puts there.
+inline void enqueue_boxed_update(std::vector<c10::IValue>& stack) {
+  const Update update{
+      .params = stack[4].toTensorVector(),
+      .grads = stack[5].toTensorVector(),
+      .moments = {stack[6].toTensorVector(), stack[7].toTensorVector(), stack[8].toTensorVector()},
+      .steps = stack[9].toTensorVector(),
+      .divisor = stack[10].toOptional<at::Tensor>(),
+      .skip = stack[11].toOptional<at::Tensor>()};
+  const Formula formula{static_cast<Formula::Family>(stack[0].toInt()), stack[1].toBool()};
+  const at::Tensor norms = enqueue_update(formula, update, stack[2].toTensor(), stack[3].toBool());
+  stack.assign(1, norms);
+}
+
+REPRISE_DECL at::Tensor launch_update(Formula formula, const Update& update,
+                                      const at::Tensor& numbers, bool measures) {
+  static constexpr Routine routine{"reprise::update", &enqueue_boxed_update};
+  if (!is_taken(routine)) return enqueue_update(formula, update, numbers, measures);
+  std::vector<c10::IValue> stack{std::int64_t{formula.family},
+                                 formula.variant,
+                                 numbers,
+                                 measures,
+                                 update.params,
+                                 update.grads,
+                                 update.moments[0],
+                                 update.moments[1],
+                                 update.moments[2],
+                                 update.steps,
+                                 update.divisor,
+                                 update.skip};
+  call_routine(routine, stack);
+  return stack[0].toTensor();
 }
 
 }  // namespace reprise::detail

@@ -1,0 +1,317 @@
+#pragma once
+
+// What a `Graphed` remembers of the calls that it has followed: the segments, which of them tends
+// to come after which, and their graphs. Its owner holds a lock for every use.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "reprise/cache/counts.hpp"
+#include "reprise/cache/generalize.hpp"
+#include "reprise/cache/lru_map.hpp"
+#include "reprise/cache/options.hpp"
+#include "reprise/cache/padding.hpp"
+#include "reprise/cache/segment_graph.hpp"
+#include "reprise/script/guide.hpp"
+
+namespace reprise::detail {
+
+struct SegmentEntry;
+
+/// The start of a kind of call, or the end of a segment.
+struct Place {
+  /// The segments that have come here, the likeliest first.
+  std::vector<std::weak_ptr<SegmentEntry>> next;
+  /// How often new operators have come here since a segment was last followed from here.
+  std::size_t misses = 0;
+  /// How many operators with work the latest recording here had.
+  std::size_t latest_work = 0;
+
+  /// After a few recordings in vain, ever fewer calls pay for another.
+  [[nodiscard]] bool is_worth_recording() const {
+    return misses <= 8 || std::has_single_bit(misses);
+  }
+};
+
+struct SegmentEntry : Segment {
+  using Segment::Segment;
+
+  /// It differs between segments whose results could depend on padding in different ways.
+  const std::uint64_t fingerprint = [this] {
+    std::uint64_t digest = script.digest();
+    for (const ScriptNumber& number : script.numbers)
+      digest = mix(digest, number.leader ? 0 : number.bits);
+    return digest;
+  }();
+
+  Place after;
+  /// What its recording has suspected. It is not followed before another recording has decided.
+  Suspects unconfirmed;
+  /// One for each instance, and for each set of results that the body has held at its end.
+  std::vector<std::shared_ptr<SegmentGraph>> graphs;
+  /// Why it cannot be captured.
+  std::optional<Obstacle> failure;
+  /// The captures that have failed for a reason that may pass.
+  std::size_t failures = 0;
+  bool is_being_captured = false;
+  /// It has left the table, though a call that is under way may still hold it.
+  bool is_erased = false;
+  /// As in `Precedent`.
+  std::size_t variants = 0;
+  std::size_t replays = 0;
+  /// How often it has been followed without a graph since it last got one.
+  std::size_t eager_calls = 0;
+  std::size_t captures = 0;
+  std::uint64_t last_use = 0;
+};
+
+/// The calls that have one key: the same signature after padding, and the same settings.
+struct Kind {
+  Place start;
+  Level level = Level::above_autograd;
+  std::size_t calls = 0;
+  /// The calls since its last replay.
+  std::size_t misses = 0;
+  bool has_replayed = false;
+  /// Its calls have used no GPU so far.
+  bool stays_on_cpu = true;
+  /// Why its latest followed call was no replay.
+  std::optional<Why> why{};
+  PaddingHistory padding{};
+  /// Whether those checks have compared the gradients of the results.
+  bool checked_gradients = false;
+
+  /// Following costs a little, so a kind that keeps gaining nothing is followed only now and then.
+  [[nodiscard]] bool is_worth_following() const {
+    constexpr std::size_t interval = 16;
+    return misses < (has_replayed ? 4 : 1) * interval || misses % interval == 0;
+  }
+};
+
+class SegmentTable {
+ public:
+  SegmentTable() = default;
+  SegmentTable(SegmentTable&&) = delete;
+  ~SegmentTable() { clear(); }
+
+  std::shared_ptr<Kind> kind_of(const CacheKey& key) {
+    constexpr std::size_t most_kinds = 4096;
+    std::shared_ptr<Kind>& kind = kinds_[key];
+    if (!kind) kind = std::make_shared<Kind>();
+    if (kinds_.size() > most_kinds) kinds_.erase_oldest();
+    return kind;
+  }
+
+  /// Enters a script that was recorded at `place`, or finds the segment that has it already.
+  std::shared_ptr<SegmentEntry> add(Place& place, Script script, Suspects suspects) {
+    std::shared_ptr<SegmentEntry> earlier;
+    for (const std::shared_ptr<SegmentEntry>& entry : entries_) {
+      if (entry->script.digest() != script.digest()) continue;
+      if (entry->unconfirmed.empty() && covers(entry->script, script)) return link(place, entry);
+      // Layers that are alike have the same digest too, but other weights and other places.
+      if (position_in(place, *entry) || has_tensors_of(entry->script, script)) earlier = entry;
+    }
+    if (earlier) {
+      generalize(script, earlier->script,
+                 {earlier->variants, earlier->captures > 0, earlier->replays});
+      suspects = confirmed(script, *earlier, std::move(suspects));
+    }
+    const auto entry = std::make_shared<SegmentEntry>(std::move(script));
+    entry->unconfirmed = std::move(suspects);
+    if (earlier) succeed(*entry, *earlier);
+    entries_.push_back(entry);
+    link(place, entry);
+    drop_stale();
+    trim();
+    return entry;
+  }
+
+  /// A call has followed `entry` from `place`, so it is the likeliest there now.
+  void on_followed(Place& place, SegmentEntry& entry) {
+    entry.last_use = tick();
+    place.misses = 0;
+    if (const auto position = position_in(place, entry); position && *position > 0) {
+      const auto first = place.next.begin();
+      std::rotate(first, first + *position, first + *position + 1);
+    }
+  }
+
+  void erase(const SegmentEntry& unwanted) {
+    erase_if([&](const SegmentEntry& entry) { return &entry == &unwanted; });
+  }
+
+  void clear() {
+    erase_if([](const SegmentEntry& /*entry*/) { return true; });
+    kinds_.clear();
+    changes_.clear();
+  }
+
+  /// The host arguments of `callee` have differed from the script's, after operators with this
+  /// `digest`. Once the `weight`s add up to 3, the operator is no longer skipped there.
+  void note_change(std::uint64_t digest, const Callee& callee, int weight) {
+    constexpr std::size_t most_remembered = 4096;
+    if (changes_.size() == most_remembered) changes_.clear();
+    changes_[mix(digest, address_of(callee.id()))] += weight;
+  }
+
+  void never_skip(const Script& script, std::size_t op) {
+    note_change(script.digest_of_first(op), script.ops[op].callee, unskipped);
+  }
+
+  [[nodiscard]] bool is_unskipped(std::uint64_t digest, const Callee& callee) const {
+    const auto found = changes_.find(mix(digest, address_of(callee.id())));
+    return found != changes_.end() && found->second >= unskipped;
+  }
+
+  [[nodiscard]] std::size_t graphs() const {
+    std::size_t count = 0;
+    for (const auto& entry : entries_) count += entry->graphs.size();
+    return count;
+  }
+
+  [[nodiscard]] std::size_t bytes() const {
+    std::vector<const Instance*> counted;
+    std::size_t total = 0;
+    for (const auto& entry : entries_) {
+      for (const auto& graph : entry->graphs) {
+        total += graph->own_bytes();
+        if (!graph->executable->shares_pool || std::ranges::count(counted, graph->instance) > 0)
+          continue;
+        counted.push_back(graph->instance);
+        total += graph->instance->pool.bytes;
+      }
+    }
+    return total;
+  }
+
+  /// Drops the least recently used graphs to keep within the limits, and gives their number. A
+  /// shared pool shrinks only with its last graph, so even the newest may go.
+  std::size_t evict(const GraphedOptions& limits) {
+    std::size_t count = 0;
+    for (; graphs() > limits.max_graphs || (limits.max_bytes != 0 && bytes() > limits.max_bytes);
+         ++count) {
+      SegmentEntry* owner = nullptr;
+      std::shared_ptr<SegmentGraph> oldest;
+      for (const auto& entry : entries_) {
+        for (const auto& graph : entry->graphs) {
+          if (oldest && oldest->last_use <= graph->last_use) continue;
+          owner = entry.get();
+          oldest = graph;
+        }
+      }
+      std::erase(owner->graphs, oldest);
+    }
+    return count;
+  }
+
+  /// The graphs that have gone stale since this was last asked, and the replays that they served.
+  struct Stale {
+    std::size_t graphs = 0;
+    std::size_t replays = 0;
+  };
+  Stale take_stale() { return std::exchange(stale_, {}); }
+
+  /// Drops the graphs that can no longer serve. They would keep old weights in memory.
+  void drop_stale() {
+    const auto is_lost = [](const ScriptTensor& tensor) {
+      return tensor.role == ScriptTensor::Role::fixed && is_gone(tensor);
+    };
+    for (const auto& entry : entries_) {
+      const bool lost =
+          !entry->graphs.empty() && std::ranges::any_of(entry->script.tensors, is_lost);
+      std::erase_if(entry->graphs, [&](const std::shared_ptr<SegmentGraph>& graph) {
+        if (!lost && !graph->executable->is_stale()) return false;
+        ++stale_.graphs;
+        stale_.replays += graph->replays;
+        return true;
+      });
+    }
+  }
+
+  /// A number that is larger each time.
+  std::uint64_t tick() { return ++clock_; }
+
+ private:
+  static constexpr int unskipped = 3;
+  static constexpr std::size_t most_at_one_place = 16;
+  static constexpr std::size_t most_without_graph = 1024;
+
+  static std::optional<std::ptrdiff_t> position_in(const Place& place, const SegmentEntry& entry) {
+    const auto found = std::ranges::find_if(
+        place.next, [&](const auto& each) { return each.lock().get() == &entry; });
+    return found == place.next.end() ? std::nullopt : std::optional{found - place.next.begin()};
+  }
+
+  /// A new segment comes after one that has a graph, so the usual path stays the first to be tried.
+  std::shared_ptr<SegmentEntry> link(Place& place, const std::shared_ptr<SegmentEntry>& entry) {
+    entry->last_use = tick();
+    place.latest_work = entry->work;
+    std::erase_if(place.next,
+                  [&](const auto& each) { return each.expired() || each.lock() == entry; });
+    const bool has_usual = !place.next.empty() && !place.next.front().lock()->graphs.empty();
+    place.next.insert(place.next.begin() + (has_usual ? 1 : 0), entry);
+    if (place.next.size() > most_at_one_place) {
+      const auto lacks_graph = [](const auto& each) { return each.lock()->graphs.empty(); };
+      const auto last = std::find_if(place.next.rbegin(), place.next.rend() - 2, lacks_graph);
+      place.next.erase(last == place.next.rend() - 2 ? place.next.end() - 1
+                                                     : std::prev(last.base()));
+    }
+    return entry;
+  }
+
+  /// Acts on the suspects of `script` that its `earlier` recording has had too, if that settles
+  /// them. Gives those that keep it from being followed for now.
+  Suspects confirmed(Script& script, const SegmentEntry& earlier, Suspects suspects) {
+    if (earlier.unconfirmed.empty()) return {};
+    suspects = common(suspects, earlier.unconfirmed);
+    if (suspects != earlier.unconfirmed) return suspects;
+    for (const std::size_t op : suspects.waits) never_skip(script, op);
+    // A tool that makes each launch wait has every gap suspected, and nothing could be gained.
+    const bool too_many = suspects.gaps.size() > std::max<std::size_t>(16, script.ops.size() / 2);
+    if (!suspects.waits.empty() || too_many) return suspects;
+    for (const std::size_t op : suspects.gaps) script.ops[op].is_last = true;
+    return {};
+  }
+
+  /// `entry` has the digest of `earlier`, and replaces it if that is of no further use.
+  void succeed(SegmentEntry& entry, SegmentEntry& earlier) {
+    const bool is_same = covers(earlier.script, entry.script);
+    entry.variants = earlier.variants + (is_same ? 0 : 1);
+    entry.after = earlier.after;
+    const bool is_useless = !earlier.unconfirmed.empty() || covers(entry.script, earlier.script);
+    if (earlier.graphs.empty() && is_useless) erase(earlier);
+  }
+
+  void trim() {
+    if (entries_.size() <= most_without_graph) return;
+    const auto age = [](const auto& entry) {
+      return entry->graphs.empty() ? entry->last_use : UINT64_MAX;
+    };
+    const auto oldest = std::ranges::min(entries_, {}, age);
+    if (oldest->graphs.empty()) erase(*oldest);
+  }
+
+  /// A graph holds the script of its entry, so the graphs have to go first.
+  void erase_if(c10::function_ref<bool(const SegmentEntry&)> unwanted) {
+    std::erase_if(entries_, [&](const std::shared_ptr<SegmentEntry>& entry) {
+      if (!unwanted(*entry)) return false;
+      entry->graphs.clear();
+      entry->is_erased = true;
+      return true;
+    });
+  }
+
+  LruMap<std::shared_ptr<Kind>> kinds_;
+  std::vector<std::shared_ptr<SegmentEntry>> entries_;
+  std::unordered_map<std::uint64_t, int> changes_;
+  Stale stale_;
+  std::uint64_t clock_ = 0;
+};
+
+}  // namespace reprise::detail

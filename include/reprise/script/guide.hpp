@@ -1,0 +1,96 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "reprise/script/call_inputs.hpp"
+#include "reprise/script/checkpoint.hpp"
+#include "reprise/script/cursor.hpp"
+#include "reprise/script/script.hpp"
+
+namespace reprise::detail {
+
+/// What one recording has hinted at, and a second one has to confirm. Both lists have indices of
+/// operators, in rising order.
+struct Suspects {
+  /// After these operators the body may have used the stream by itself.
+  std::vector<std::size_t> gaps{};
+  /// These operators of extensions may make the host wait.
+  std::vector<std::size_t> waits{};
+
+  [[nodiscard]] bool empty() const { return gaps.empty() && waits.empty(); }
+  bool operator==(const Suspects&) const = default;
+};
+
+/// What one launch of a graph has given, with the number of each tensor in its script.
+struct GraphResults {
+  TensorIds ids;
+  Tensors tensors;
+};
+
+/// Why an operator has run on the host, between two segments.
+enum class BreakCause : std::uint8_t { wait, region, look, varies, unfit };
+
+/// Tells a `Follower` which segments to expect in one call, learns from what it finds, and launches
+/// the graphs. It keeps track of the *place* that the call has come to: the start, or the end of
+/// some segment.
+class Guide {
+ public:
+  using Segments = c10::SmallVector<std::shared_ptr<const Segment>, 4>;
+
+  /// The call turns out to compute on `device`. Gives the level at which it is to be followed.
+  virtual Level begin(c10::Device device) = 0;
+  /// What the digests of this call's scripts start from.
+  [[nodiscard]] virtual std::uint64_t seed() const = 0;
+
+  /// The segments that have come at this place before, the likeliest first.
+  virtual Segments expected() = 0;
+  /// Whether `callee` has to run on the host when it comes after operators with this `digest`.
+  virtual bool is_unskipped(std::uint64_t digest, const Callee& callee) = 0;
+
+  /// All that the graph of the cursor's segment needs is known, so it could be launched now.
+  virtual void launch_early(Cursor& cursor, const CallInputs& inputs) = 0;
+  /// The body has come to the end of the segment. Gives nothing if no graph serves.
+  virtual std::optional<GraphResults> launch(Cursor& cursor, const CallInputs& inputs,
+                                             const Needs& needs, bool may_capture) = 0;
+  /// The call has got through `segment`. Unless a graph has `served`, it has done so eagerly.
+  virtual void on_followed(const std::shared_ptr<const Segment>& segment, bool served) = 0;
+
+  /// No expected segment has this operator next.
+  virtual void on_mismatch(const Cursor& cursor, const Callee& callee,
+                           c10::ArrayRef<c10::IValue> arguments, Mismatch mismatch) = 0;
+  /// The skipped operators are about to be caught up on, as the body has left their script.
+  virtual void on_difference() = 0;
+  /// The host has needed results in the middle of `segment`. If it is `wrong`, it cannot serve
+  /// any call.
+  virtual void on_cut(const Segment& segment, bool wrong) = 0;
+  /// Later calls have to launch the operators of `segment` up to the one at `index` as soon as that
+  /// has returned.
+  virtual void end_after(const Segment& segment, std::size_t index) = 0;
+  /// After operators with this `digest`, no graph can hold `callee`.
+  virtual void never_skip(std::uint64_t digest, const Callee& callee) = 0;
+  virtual void on_break(std::string_view name, BreakCause cause) = 0;
+  /// The body runs backward, which a follower above autograd cannot skip.
+  virtual void on_backward() = 0;
+
+  /// Whether operators that no segment has are worth recording at this place.
+  virtual bool may_record() = 0;
+  /// Such operators are about to run. Gives the checkpoint that has to save their effects, if any.
+  virtual Checkpoint* before_new_work() = 0;
+  /// They have run, and have taken the host so many `seconds`.
+  virtual void on_recorded(Script script, Suspects suspects, double seconds) = 0;
+  /// The rest of the call is eager.
+  virtual void on_unfollowed() = 0;
+
+ protected:
+  ~Guide() = default;
+};
+
+}  // namespace reprise::detail
