@@ -16,6 +16,7 @@ WITH_INDUCTOR = (*WITH_FAST, *INDUCTORS)
 SUITES = (
     "disturbance",
     "overhead",
+    "following",
     "breaks",
     "control_flow",
     "generation",

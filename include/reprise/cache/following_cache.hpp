@@ -222,10 +222,11 @@ class FollowingCache final : public AnyGraphed {
     c10::SmallVector<std::optional<Slot>, 4> slots;
     for (std::size_t i = 0; call.plan && i < call.in.leaves.size(); ++i)
       slots.push_back(call.plan->padded_slot(call.in, i, call.fit.buckets));
-    const auto follower = std::make_shared<Follower>(run, call.device, follows_on_cpu());
-    follower->refuses_waits = options().capture.breaks == Breaks::refuse && !options().fallback;
-    follower->checks_indices = call.fit.changed();
-    if (run.checkpoint) follower->checkpoint = &*run.checkpoint;
+    const EagerRunner::Rules rules{
+        .refuses_waits = options().capture.breaks == Breaks::refuse && !options().fallback,
+        .refuses_bad_indices = call.fit.changed()};
+    const auto follower = std::make_shared<Follower>(run, call.device, follows_on_cpu(), rules,
+                                                     run.checkpoint ? &*run.checkpoint : nullptr);
     return follower->run(*body_, call.in, slots, call.device);
   }
 

@@ -67,7 +67,8 @@ class GraphArguments {
     for (std::size_t i = 0; i < signature.slots.size(); ++i) {
       Slot& slot = signature.slots[i];
       slot.host = false;
-      const auto input = i < tensors.size() ? inputs_->position_of(tensors[i]) : std::nullopt;
+      if (i >= tensors.size()) continue;
+      const std::optional<std::size_t> input = inputs_->position_of(tensors[i]);
       if (!input || inputs_->pads(*input).empty()) continue;
       slot.sizes = tensors[i].sizes();
       slot.strides =

@@ -23,6 +23,7 @@ namespace reprise::detail {
 struct Mismatch {
   enum Kind : std::uint8_t {
     none,
+    no_segment,
     other_operator,
     tensor,
     host_argument,

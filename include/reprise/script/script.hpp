@@ -54,6 +54,10 @@ class Callee {
     return op_ ? stack.size() - op_->schema().arguments().size() : 0;
   }
 
+  [[nodiscard]] c10::ArrayRef<c10::IValue> arguments_in(const Stack& stack) const {
+    return c10::ArrayRef<c10::IValue>(stack).slice(first_argument(stack));
+  }
+
   /// Replaces the arguments in `stack` by the results.
   void call(Stack& stack) const { op_ ? op_->callBoxed(stack) : call_routine(*routine_, stack); }
 

@@ -1,5 +1,4 @@
-// One contender's latency of a training step with AdamW. tools/benchmark/twins.py has each model in
-// Python, with the same random draws.
+// One contender's latency of a training step with AdamW.
 
 #include <torch/torch.h>
 
@@ -8,91 +7,15 @@
 
 #include "fused_adamw.hpp"
 #include "reprise/train.hpp"
-#include "training_loop.hpp"
+#include "training_models.hpp"
 
 namespace {
 
 namespace nn = torch::nn;
+using bench::loss_of;
+using bench::model_named;
+using bench::random_batch;
 using bench::Tensors;
-
-nn::Sequential mlp() {
-  nn::Sequential model;
-  for (int layer = 0; layer < 8; ++layer) {
-    model->push_back(nn::Linear{256, 256});
-    model->push_back(nn::GELU{});
-  }
-  return model;
-}
-
-nn::Sequential transformer() {
-  nn::Sequential model;
-  for (int layer = 0; layer < 4; ++layer) {
-    model->push_back(nn::TransformerEncoderLayer{
-        nn::TransformerEncoderLayerOptions{256, 4}.dim_feedforward(1024)});
-  }
-  return model;
-}
-
-nn::Sequential conv_norm(std::int64_t in, std::int64_t out, std::int64_t size,
-                         std::int64_t stride) {
-  return nn::Sequential{
-      nn::Conv2d{nn::Conv2dOptions{in, out, size}.stride(stride).padding(size / 2).bias(false)},
-      nn::BatchNorm2d{out}};
-}
-
-struct BasicBlock : nn::Module {
-  BasicBlock(std::int64_t in, std::int64_t out)
-      : first(register_module("first", conv_norm(in, out, 3, out / in))),
-        second(register_module("second", conv_norm(out, out, 3, 1))) {
-    if (in != out) shortcut = register_module("shortcut", conv_norm(in, out, 1, 2));
-  }
-
-  at::Tensor forward(const at::Tensor& x) {
-    const at::Tensor y = second->forward(first->forward(x).relu_());
-    return y.add_(shortcut ? shortcut->forward(x) : x).relu_();
-  }
-
-  nn::Sequential first, second, shortcut{nullptr};
-};
-
-nn::Sequential resnet18() {
-  nn::Sequential model = conv_norm(3, 64, 7, 2);
-  model->push_back(nn::ReLU{nn::ReLUOptions{true}});
-  model->push_back(nn::MaxPool2d{nn::MaxPool2dOptions{3}.stride(2).padding(1)});
-  std::int64_t width = 64;
-  for (const std::int64_t next : {64, 64, 128, 128, 256, 256, 512, 512}) {
-    model->push_back(std::make_shared<BasicBlock>(width, next));
-    width = next;
-  }
-  model->push_back(nn::AdaptiveAvgPool2d{1});
-  model->push_back(nn::Flatten{});
-  model->push_back(nn::Linear{512, 1000});
-  return model;
-}
-
-nn::Sequential model_named(const std::string& name) {
-  TORCH_CHECK(name == "mlp" || name == "transformer" || name == "resnet18", "no model ", name);
-  nn::Sequential model = name == "mlp" ? mlp() : name == "transformer" ? transformer() : resnet18();
-  model->to(at::kCUDA);
-  bench::draw_weights(*model);
-  return model;
-}
-
-Tensors random_batch(const std::string& name) {
-  if (name == "resnet18") {
-    return {at::randn({8, 3, 224, 224}, at::kCUDA),
-            at::randint(1000, {8}, at::device(at::kCUDA).dtype(at::kLong))};
-  }
-  using Shape = std::vector<int64_t>;
-  const Shape shape = name == "mlp" ? Shape{64, 256} : Shape{64, 8, 256};
-  return {at::randn(shape, at::kCUDA), at::randn(shape, at::kCUDA)};
-}
-
-at::Tensor loss_of(nn::Sequential model, const Tensors& batch) {
-  const at::Tensor out = model->forward(batch[0]);
-  return batch[1].is_floating_point() ? at::mse_loss(out, batch[1])
-                                      : at::cross_entropy_loss(out, batch[1]);
-}
 
 at::Tensor forward_and_backward(nn::Sequential model, const Tensors& batch) {
   model->zero_grad();

@@ -1,0 +1,134 @@
+#pragma once
+
+// Runs the operators of a followed call that are not skipped, and notes what they do.
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "reprise/script/checkpoint.hpp"
+#include "reprise/script/effects.hpp"
+#include "reprise/script/script.hpp"
+#include "reprise/trace/bad_indices.hpp"
+#include "reprise/trace/breaks.hpp"
+#include "reprise/trace/obstacles.hpp"
+
+namespace reprise::detail {
+
+/// The storages that one call has allocated. The next call will have others in their place.
+class FreshStorages {
+ public:
+  void add(const c10::Storage& storage) { unsorted_.push_back(storage.getWeakStorageImpl()); }
+
+  /// Only a recording asks, so a replay does not pay for the map.
+  [[nodiscard]] bool contains(const c10::Storage& storage) {
+    for (WeakStorage& each : std::exchange(unsorted_, {}))
+      sorted_.try_emplace(each._unsafe_get_target(), std::move(each));
+    return sorted_.contains(storage.unsafeGetStorageImpl());
+  }
+
+ private:
+  std::vector<WeakStorage> unsorted_;
+  std::unordered_map<const c10::StorageImpl*, WeakStorage> sorted_;
+};
+
+class EagerRunner {
+ public:
+  /// What an operator is not allowed to do.
+  struct Rules {
+    /// It is an error if the host waits.
+    bool refuses_waits = false;
+    /// It is an error if an argument would fail an assert on the device, as padding might.
+    bool refuses_bad_indices = false;
+    /// Such an argument is replaced by a harmless one, since the run is going to be undone.
+    bool is_in_vain = false;
+  };
+
+  /// Whether an operator is running, so that those which arrive are the ones that it calls.
+  [[nodiscard]] bool is_running() const { return is_running_; }
+
+  /// Runs one of the body's operators through `run`, and notes its `effects`.
+  void execute(const Callee& callee, Stack& stack, Rules rules, c10::function_ref<void()> run) {
+    const std::size_t first = callee.first_argument(stack);
+    const auto for_each_storage = [&](c10::function_ref<void(const c10::Storage&)> visit) {
+      for_each_tensor_of(c10::ArrayRef<c10::IValue>(stack).slice(first), [&](const at::Tensor& x) {
+        if (const c10::Storage& storage = x.unsafeGetTensorImpl()->unsafe_storage()) visit(storage);
+      });
+    };
+    c10::SmallVector<const c10::StorageImpl*, 8> given;
+    for_each_storage([&](const c10::Storage& x) { given.push_back(x.unsafeGetStorageImpl()); });
+    effects = {};
+    rules_ = rules;
+    {
+      is_running_ = true;
+      const auto done = c10::make_scope_exit([&] { is_running_ = false; });
+      callee.op() != nullptr ? watch(*callee.op(), stack, run) : run();
+    }
+    for_each_storage([&](const c10::Storage& storage) {
+      if (std::ranges::count(given, storage.unsafeGetStorageImpl()) == 0) fresh.add(storage);
+    });
+  }
+
+  /// Runs an operator that is part of the one that `execute` was given.
+  void watch(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) {
+    const OperatorFacts& facts = facts_of(op);
+    const std::size_t first = stack.size() - facts.parameters.size();
+    const auto top = [&] { return c10::ArrayRef<c10::IValue>(stack).slice(first); };
+    if (device) effects.note(facts, top(), *device);
+    if (rules_.refuses_waits && !effects.waits_in.empty()) {
+      Obstacle wait = refused_break(sync_obstacle(effects.waits_in));
+      wait.site = CallSite::here();
+      throw Refusal{std::move(wait)};
+    }
+    if (checkpoint != nullptr) before_change(facts, std::span{stack}.subspan(first));
+    run();
+    if (checkpoint != nullptr) checkpoint->after(facts, top());
+  }
+
+  /// Call this before a kernel is launched outside the dispatcher.
+  void note(const Launch& launch) {
+    effects.works = true;
+    effects.is_risky = effects.is_risky || !(launch.call || launch.writes_all);
+    // A capture could not undo what it writes to memory that it does not name.
+    effects.stays_on_host = effects.stays_on_host || launch.opaque;
+    if (checkpoint == nullptr) return;
+    const Unrecorded unrecorded;
+    for (const at::Tensor& tensor : launch.writes)
+      checkpoint->before_use(tensor, Access::write_part);
+  }
+
+  /// The device that the call computes on, once that is known.
+  std::optional<c10::Device> device;
+  /// While this is set, it saves what the operators change.
+  Checkpoint* checkpoint = nullptr;
+  /// Those of the operator that is running, or has run last.
+  Effects effects;
+  FreshStorages fresh;
+
+ private:
+  void before_change(const OperatorFacts& facts, std::span<c10::IValue> given) const {
+    const c10::ArrayRef<c10::IValue> arguments(given.data(), given.size());
+    const c10::Device where = device_of(arguments);
+    Modes::plain(/*grad=*/false).run([&] {
+      const bool is_checked = rules_.refuses_bad_indices || rules_.is_in_vain;
+      const auto fault = is_checked ? bad_argument(facts, arguments) : std::nullopt;
+      if (fault && rules_.is_in_vain) make_harmless(facts, given);
+      if (fault && !rules_.is_in_vain) {
+        raise(Errc::invalid_argument, "in a padded call, ", facts.name, " is given ", *fault,
+              ", which would fail an assert on the device; give that field a valid pad in "
+              "Buckets::pads");
+      }
+      checkpoint->before(facts, arguments, where.is_cuda() ? device.value_or(where) : where);
+    });
+  }
+
+  /// Other threads read this.
+  std::atomic<bool> is_running_ = false;
+  Rules rules_;
+};
+
+}  // namespace reprise::detail

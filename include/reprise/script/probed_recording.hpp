@@ -1,0 +1,77 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "reprise/cuda/backend.hpp"
+#include "reprise/script/guide.hpp"
+#include "reprise/script/recording.hpp"
+
+namespace reprise::detail {
+
+/// A script that is being recorded, with what has been noticed on its stream meanwhile.
+class ProbedRecording {
+ public:
+  /// `empty` has no operators yet.
+  ProbedRecording(Script empty, c10::Stream stream) : recorder(std::move(empty)), probe_(stream) {}
+
+  [[nodiscard]] const Script& script() const { return recorder.script(); }
+
+  /// Between these two, only the body's own code may use the stream.
+  void open_gap() {
+    if (!script().ops.empty()) probe_.open(script().ops.size() - 1);
+  }
+  void close_gap() { probe_.close(); }
+
+  /// Runs the `work` of the operator that is to be added next.
+  void time(const Callee& callee, c10::function_ref<void()> work) {
+    const auto timed = [&] {
+      const auto begun = std::chrono::steady_clock::now();
+      work();
+      time_ += std::chrono::steady_clock::now() - begun;
+    };
+    // libtorch's own operators show their waits to the dispatcher.
+    if (callee.op() == nullptr || !plain_name(callee).empty()) return timed();
+    if (probe_.may_wait(timed)) waits_.push_back(script().ops.size());
+  }
+
+  /// Whether an operator with these `effects` has taken its random numbers right after those of
+  /// the one before. A graph draws from one stretch of each generator.
+  bool continues_draws(const Effects& effects, bool is_in_clause) {
+    if (!effects.generator.defined()) return true;
+    const Philox end = position_of(effects.generator);
+    if (end == effects.start) return true;
+    // Only the device would know how far a clause moves the generator.
+    if (is_in_clause) return false;
+    const bool continues =
+        !drawn_ || drawn_->first != effects.generator || drawn_->second == effects.start;
+    drawn_ = {effects.generator, end};
+    return continues;
+  }
+
+  /// Gives the script to `guide`, unless it is empty. The host waits.
+  void hand_to(Guide& guide) && {
+    const std::size_t size = script().ops.size();
+    if (size == 0) return;
+    // The next call has to launch these operators before the body changes the settings.
+    if (process_settings() != script().settings) recorder.end_after(size - 1);
+    Suspects suspects{probe_.suspects(), std::move(waits_)};
+    for (std::vector<std::size_t>* indices : {&suspects.gaps, &suspects.waits})
+      std::erase_if(*indices, [&](std::size_t index) { return index >= size; });
+    guide.on_recorded(std::move(recorder).finish(), std::move(suspects), time_.count());
+  }
+
+  ScriptRecorder recorder;
+
+ private:
+  GapProbe probe_;
+  std::vector<std::size_t> waits_;
+  std::chrono::duration<double> time_{};
+  /// Where the latest draw has left its generator.
+  std::optional<std::pair<at::Generator, Philox>> drawn_;
+};
+
+}  // namespace reprise::detail
