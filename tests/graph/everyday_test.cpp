@@ -13,6 +13,7 @@
 #include "support/uses_nn.hpp"
 #include "support/uses_tensor.hpp"
 // After libtorch's headers.
+#include "support/devices.hpp"
 #include "support/test.hpp"
 
 namespace everyday_test {
@@ -22,9 +23,6 @@ using at::Tensor;
 using everyday::Tensors;
 using everyday::Use;
 using everyday::Uses;
-
-/// The names of the uses that give an error, forward or backward, unless `fallback` is set.
-const std::set<std::string> known_not_to_replay{"AdaptiveLogSoftmaxWithLoss"};
 
 Uses all_uses() {
   Uses all;
@@ -67,7 +65,7 @@ Tensors inputs_of(const Use& use, c10::Device device) {
   at::manual_seed(3);  // With this one, the two give other shapes and take other branches.
   const Tensor a = at::randn(use.shape).to(device);
   const Tensor b = at::randn(use.shape).to(device);
-  return {a, b, a, a};
+  return {a, b, a, a, a, a, b, a};
 }
 
 /// Asks the CPU, so that a use meets the GPU for the first time inside `graphed`.
@@ -101,7 +99,7 @@ std::string difference(const Tensors& actual, const Tensors& eager, bool varies)
   return {};
 }
 
-/// The first difference of `instance` from an eager twin, in four calls and in the state they
+/// The first difference of `instance` from an eager twin, in eight calls and in the state they
 /// leave.
 std::string unlike_twin(const everyday::Instance& instance, const Use& use, Direction direction,
                         c10::Device device, const std::function<bool()>& varies) {
@@ -126,48 +124,45 @@ std::string unlike_twin(const everyday::Instance& instance, const Use& use, Dire
 struct Outcome {
   /// Empty if every call succeeded, and had the effect of an eager one.
   std::string fault{};
-  /// The fault is an error that a graphed call gave.
-  bool refused = false;
   std::size_t replays = 0;
 };
 
-Outcome run_graphed(const Use& use, Direction direction, c10::Device device,
-                    const reprise::GraphedOptions& options = {}) {
+Outcome run_graphed(const Use& use, Direction direction, c10::Device device) {
   Outcome outcome;
   int call = 0;
+  bool refused = false;
   try {
     std::optional<reprise::Graphed<Tensor, Tensors>> graphed;
     const auto wrap = [&](Body body) -> Body {
-      graphed.emplace(reprise::graphed<Tensor>(std::move(body), options));
+      // The product is there to be replayed even if the use itself is one break.
+      graphed.emplace(reprise::graphed<Tensor>([body](const Tensor& x) { return body(x * 1); }));
       return [&](const Tensor& x) {
         ++call;
         auto result = (*graphed)(x);
-        outcome.refused = !result;
+        refused = !result;
         return reprise::or_throw(std::move(result));
       };
     };
-    // The first backward of a block is eager, so only the graph of a later call can tell of it.
+    // Only a graph can tell whether eager calls vary, so the calls before it get the benefit.
     const auto varies = [&] {
       const std::optional<reprise::Report> report = graphed->report();
-      return report && (report->eager_varies || (direction == Direction::through && call == 1));
+      return device.is_cuda() && (!report || report->eager_varies);
     };
     outcome.fault =
         unlike_twin(instance_of(use, direction, device, wrap), use, direction, device, varies);
     outcome.replays = graphed->stats().replays;
   } catch (const std::exception& error) {
-    outcome.fault = c10::str(outcome.refused ? "graphed" : "eager code", " failed in call ", call,
-                             ": ", error.what());
+    outcome.fault =
+        c10::str(refused ? "graphed" : "eager code", " failed in call ", call, ": ", error.what());
   }
   return outcome;
 }
 
-TEST_CASE("there are at least 100 everyday uses, and at most 3% are known not to replay") {
+TEST_CASE("there are at least 100 everyday uses") {
   const Uses uses = all_uses();
   std::set<std::string> names;
   for (const Use& use : uses) CHECK_MESSAGE(names.insert(use.name).second, use.name);
   CHECK_GE(names.size(), 100);
-  CHECK(std::ranges::includes(names, known_not_to_replay));
-  CHECK_LE(known_not_to_replay.size() * 100, names.size() * 3);
 }
 
 TEST_CASE("each everyday use runs on the CPU, is finite, and agrees with its twin") {
@@ -183,46 +178,37 @@ TEST_CASE("each everyday use runs on the CPU, is finite, and agrees with its twi
   CHECK_GE(differentiable, 100);
 }
 
-#if REPRISE_HAS_CUDA
-void check_replays(const Use& use) {
-  for (const Direction direction : directions_of(use)) {
-    const Outcome outcome = run_graphed(use, direction, at::kCUDA);
-    CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
-    if (outcome.fault.empty()) CHECK_MESSAGE(outcome.replays >= 2, title(use, direction));
-  }
-}
-
-void check_falls_back(const Use& use) {
-  bool refused = false;
-  for (const Direction direction : directions_of(use)) {
-    const Outcome strict = run_graphed(use, direction, at::kCUDA);
-    CHECK_MESSAGE((strict.refused || strict.fault.empty()), title(use, direction), ": ",
-                  strict.fault);
-    refused |= strict.refused;
-    const Outcome lenient = run_graphed(
-        use, direction, at::kCUDA, {.fallback = true, .on_fallback = [](const reprise::Error&) {}});
-    CHECK_MESSAGE(lenient.fault.empty(), title(use, direction), ", with fallback: ", lenient.fault);
-  }
-  CHECK_MESSAGE(refused, use.name, " gives no error, but is listed as known not to replay");
-}
-
-void check_area(const Uses& uses) {
+void check_area(const Uses& uses, c10::Device device) {
   for (const Use& use : uses) {
-    INFO(use.name);
-    CHECK_NOTHROW(known_not_to_replay.contains(use.name) ? check_falls_back(use)
-                                                         : check_replays(use));
+    for (const Direction direction : directions_of(use)) {
+      const Outcome outcome = run_graphed(use, direction, device);
+      CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
+      if (outcome.fault.empty()) CHECK_MESSAGE(outcome.replays >= 2, title(use, direction));
+    }
   }
 }
 
+TEST_CASE("each everyday use is followed and replayed on the CPU") {
+  const test::GraphsOnCpu graphs;
+  check_area(all_uses(), at::kCPU);
+}
+
+#if REPRISE_HAS_CUDA
 // Isolated, as the other GPU tests of a file share a process and so cannot run side by side.
-ISOLATED_GPU_TEST("everyday layers replay") { check_area(everyday::layer_uses()); }
-ISOLATED_GPU_TEST("everyday sequence models replay") { check_area(everyday::sequence_uses()); }
-ISOLATED_GPU_TEST("everyday losses replay") { check_area(everyday::loss_uses()); }
-ISOLATED_GPU_TEST("everyday nn::functional replays") { check_area(everyday::functional_uses()); }
-ISOLATED_GPU_TEST("everyday linalg and fft replay") { check_area(everyday::linalg_uses()); }
-ISOLATED_GPU_TEST("everyday indexing replays") { check_area(everyday::indexing_uses()); }
+ISOLATED_GPU_TEST("everyday layers replay") { check_area(everyday::layer_uses(), at::kCUDA); }
+ISOLATED_GPU_TEST("everyday sequence models replay") {
+  check_area(everyday::sequence_uses(), at::kCUDA);
+}
+ISOLATED_GPU_TEST("everyday losses replay") { check_area(everyday::loss_uses(), at::kCUDA); }
+ISOLATED_GPU_TEST("everyday nn::functional replays") {
+  check_area(everyday::functional_uses(), at::kCUDA);
+}
+ISOLATED_GPU_TEST("everyday linalg and fft replay") {
+  check_area(everyday::linalg_uses(), at::kCUDA);
+}
+ISOLATED_GPU_TEST("everyday indexing replays") { check_area(everyday::indexing_uses(), at::kCUDA); }
 ISOLATED_GPU_TEST("everyday statistics and branches replay") {
-  check_area(everyday::statistics_uses());
+  check_area(everyday::statistics_uses(), at::kCUDA);
 }
 #endif
 

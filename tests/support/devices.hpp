@@ -57,6 +57,7 @@ class CpuExecutable final : public reprise::detail::Executable {
       for (at::Tensor& result : out.tensors) {
         const at::Tensor copy = at::empty_strided(result.sizes(), result.strides(), result.dtype());
         copy_elements(copy, std::exchange(result, copy).detach());
+        set_version(*copy.unsafeGetTensorImpl(), 0);
       }
       for (std::size_t i = 0; i < copies.size(); ++i) {
         if (!written[i]) continue;

@@ -18,14 +18,10 @@ class Counts {
  public:
   std::atomic<std::size_t>& eager(Why cause) { return eager_.at(static_cast<std::size_t>(cause)); }
 
-  [[nodiscard]] std::size_t eager_calls() const {
-    return std::accumulate(eager_.begin(), eager_.end(), std::size_t{0});
-  }
-
   void add_to(GraphedStats& stats) const {
     stats.eager = {eager_[0], eager_[1], eager_[2], eager_[3],
                    eager_[4], eager_[5], eager_[6], eager_[7]};
-    stats.eager_calls = eager_calls();
+    stats.eager_calls = std::accumulate(eager_.begin(), eager_.end(), std::size_t{0});
     stats.failed_guards = failed_guards;
     stats.resumed = resumed;
   }

@@ -6,87 +6,21 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "reprise/cache/budget.hpp"
-#include "reprise/cache/call_gate.hpp"
 #include "reprise/cache/counts.hpp"
-#include "reprise/cache/fallback.hpp"
-#include "reprise/cache/key.hpp"
-#include "reprise/cache/segment_table.hpp"
-#include "reprise/cache/table.hpp"
+#include "reprise/cache/segment_capturer.hpp"
 #include "reprise/cache/trouble.hpp"
+#include "reprise/script/eager_runner.hpp"
 #include "reprise/script/guide.hpp"
 
 namespace reprise::detail {
 
-/// The graphs that one call has launched, and the breaks between them.
-struct CallSummary {
-  c10::SmallVector<std::weak_ptr<const SegmentGraph>, 2> graphs;
-  c10::SmallVector<std::pair<std::string_view, BreakCause>, 2> breaks;
-};
-
-/// What the calls of one `Graphed` share. The mutex guards all that has no lock of its own, and is
-/// never held while the body runs.
-struct FollowingState {
-  explicit FollowingState(GraphedOptions given) : options(std::move(given)) {}
-
-  const GraphedOptions options;
-  Budget budget;
-  mutable std::mutex mutex;
-  CallGate gate;
-  /// By their number and device. The graphs point at them, and so have to go first.
-  std::map<std::pair<std::size_t, c10::DeviceIndex>, Instance> instances;
-  InstanceOfStream instance_of_stream;
-  SegmentTable table;
-  GraphedStats stats;
-  FallbackNotices notices;
-  /// Some graph writes memory that outlasts a call.
-  bool writes_state = false;
-  /// What backward passes through the results of eager calls have shown.
-  std::shared_ptr<Differentiation> results = std::make_shared<Differentiation>();
-  /// Captures that the budget has granted already, to replace graphs that have gone stale.
-  std::size_t granted = 0;
-  /// Of the latest call that has launched a graph.
-  CallSummary latest;
-};
-
-/// While it lives, a call is outside the gate, so that it can wait for a capture. It may then ask
-/// to be alone.
-class Solitude {
- public:
-  explicit Solitude(FollowingState& state) : state_(&state) {
-    CallGate::Lock lock{state.mutex};
-    state.gate.leave(lock);
-  }
-  Solitude(Solitude&&) = delete;
-
-  ~Solitude() {
-    CallGate::Lock lock{state_->mutex};
-    if (is_alone_) state_->gate.open(lock);
-    state_->gate.enter(lock);
-  }
-
-  /// Waits until the other calls have returned, and the device has finished their work.
-  void be_alone() {
-    if (is_alone_) return;
-    CallGate::Lock lock{state_->mutex};
-    state_->gate.close(lock);
-    is_alone_ = true;
-    for (auto& [name, instance] : state_->instances) instance.pool.order->drain();
-  }
-
- private:
-  FollowingState* state_;
-  bool is_alone_ = false;
-};
-
-class FollowedCall final : public Guide {
+class FollowedCall final : public Guide, public Findings {
  public:
   struct Terms {
     /// A digest of the user's `key` and `modules`.
@@ -97,12 +31,16 @@ class FollowedCall final : public Guide {
     bool is_padded = false;
     /// It is no call but a run of `prepare`. It captures, launches nothing, and is undone.
     bool is_rehearsal = false;
+    /// The run is eager and unpadded, and is watched only so that it can be undone.
+    bool is_only_watched = false;
     std::optional<std::size_t> instance{};
+    /// Set if the run as a whole is outside the gate.
+    Solitude* solitude = nullptr;
   };
 
   /// The call is inside the gate.
   FollowedCall(FollowingState& state, std::shared_ptr<Kind> kind, Terms terms)
-      : state_(&state), kind_(std::move(kind)), terms_(terms), is_funded_(terms.is_listed) {}
+      : state_(&state), kind_(std::move(kind)), terms_(terms) {}
   FollowedCall(FollowedCall&&) = delete;
 
   /// Later calls come after this one on the device, also where it has done work eagerly.
@@ -126,6 +64,8 @@ class FollowedCall final : public Guide {
       level_ = kind_->level;
     }
     if (device.is_cuda()) order().join(device_.emplace(device));
+    capturer_.emplace(*state_, *kind_, *instance_, *this, terms_.is_listed || terms_.is_rehearsal,
+                      terms_.solitude);
     why = Why::early;
     return level_;
   }
@@ -137,6 +77,7 @@ class FollowedCall final : public Guide {
   Segments expected() override {
     const std::scoped_lock lock{state_->mutex};
     Segments segments;
+    if (terms_.is_only_watched) return segments;
     for (const std::weak_ptr<SegmentEntry>& weak : place().next) {
       std::shared_ptr<SegmentEntry> entry = weak.lock();
       if (entry && !entry->is_erased && entry->unconfirmed.empty() && entry->script.seed == seed())
@@ -172,8 +113,10 @@ class FollowedCall final : public Guide {
     // A graph that has gone stale is captured again at once.
     for (int tries = 0; tries < 2; ++tries) {
       std::shared_ptr<SegmentGraph> graph = find_graph(entry, &needs.outputs);
+      if (!graph && runs_backward_twice(entry.script, needs.outputs))
+        return on_backward(), std::nullopt;
       if ((!graph || graph->is_outdated()) && may_capture)
-        graph = capture(cursor.segment(), needs.outputs, arguments, graph.get());
+        graph = (*capturer_)(cursor.segment(), needs.outputs, arguments, graph.get());
       if (graph && terms_.is_rehearsal) summary.graphs.push_back(graph);
       if (!graph || terms_.is_rehearsal) break;
       try {
@@ -239,10 +182,15 @@ class FollowedCall final : public Guide {
       ++eager_work;
       trouble.on_break(name, cause);
     }
+    if (cause != BreakCause::wait || !refuses_waits() || failure) return;
+    why = Why::fallback;
+    failure = refused_wait(name, name);
+    const std::scoped_lock lock{state_->mutex};
+    kind_->refusal = failure;
   }
 
   void on_backward() override {
-    if (level_ == Level::below_autograd) return;
+    if (level_ == Level::below_autograd || std::exchange(needs_autograd_, true)) return;
     needs_another_run = true;
     eager_work += served_work + 1;
     const std::scoped_lock lock{state_->mutex};
@@ -250,13 +198,15 @@ class FollowedCall final : public Guide {
   }
 
   bool may_record() override {
+    if (terms_.is_only_watched) return false;
     if (terms_.is_rehearsal || terms_.is_padded) return true;
     const std::scoped_lock lock{state_->mutex};
     return place().is_worth_recording();
   }
 
   Checkpoint* before_new_work() override {
-    if (terms_.is_padded && !checkpoint) checkpoint.emplace();
+    const bool may_be_undone = terms_.is_padded || (refuses_waits() && !state_->options.fallback);
+    if (may_be_undone && !checkpoint) save_named_state(checkpoint.emplace());
     return checkpoint ? &*checkpoint : nullptr;
   }
 
@@ -272,6 +222,32 @@ class FollowedCall final : public Guide {
     advance(entry);
   }
 
+  void on_refusal(const Obstacle& obstacle) override {
+    was_refused = true;
+    undo();
+    const std::scoped_lock lock{state_->mutex};
+    if (obstacle.code == Errc::host_sync) kind_->refusal = obstacle;
+  }
+
+  bool may_run_in_vain() override {
+    const std::scoped_lock lock{state_->mutex};
+    kind_->has_clauses = true;
+    return !state_->options.fallback || terms_.is_rehearsal || kind_->is_prepared ||
+           kind_->host_state.passed();
+  }
+
+  void save_named_state(Checkpoint& saver) const override {
+    Modes::plain(/*grad=*/false).run([&] {
+      for (const at::Tensor& state : state_->options.capture.state)
+        saver.before_use(state, Access::write_part);
+    });
+  }
+
+  /// Takes back what the eager operators have done, as far as the checkpoint has saved it.
+  void undo() {
+    if (checkpoint) Modes::plain(/*grad=*/false).run([&] { checkpoint->restore(); });
+  }
+
   void on_unfollowed() override {
     if (std::exchange(is_unfollowed, true)) return;
     const std::scoped_lock lock{state_->mutex};
@@ -285,24 +261,16 @@ class FollowedCall final : public Guide {
   /// What the graphs have taken, and what the operators that were recorded have.
   std::chrono::nanoseconds served_time{};
   Seconds eager_time{};
-  /// Why the call is no replay, if it is none.
-  Why why = Why::no_gpu;
   bool has_differed = false;
   bool is_unfollowed = false;
   bool has_recorded = false;
-  /// The call has found that the body has to be followed in another way.
-  bool needs_another_run = false;
+  bool was_refused = false;
   /// A graph has written state, which no checkpoint has saved.
   bool has_written = false;
   /// A digest of the segments that it has gone through.
   std::uint64_t path = 1;
   CallSummary summary;
-  Trouble trouble;
-  /// Why a segment could not be captured, if one could not.
-  std::optional<Obstacle> failure;
   std::optional<Checkpoint> checkpoint;
-  /// Set while the run as a whole is outside the gate.
-  Solitude* solitude = nullptr;
 
  private:
   /// A launch that was made before the body had come to the end of the segment.
@@ -313,9 +281,16 @@ class FollowedCall final : public Guide {
     Tensors results;
   };
 
-  /// The table has made every segment that a follower is given.
-  static SegmentEntry& entry_of(const Segment& segment) {
-    return const_cast<SegmentEntry&>(static_cast<const SegmentEntry&>(segment));
+  /// Whether `script` runs backward itself, and backward could also run through its `outputs`.
+  static bool runs_backward_twice(const Script& script, const TensorIds& outputs) {
+    const auto needs_history = [](const Op& op) {
+      return op.callee.routine() != nullptr && op.callee.routine()->needs_history;
+    };
+    return has_history(script, outputs) && std::ranges::any_of(script.ops, needs_history);
+  }
+
+  [[nodiscard]] bool refuses_waits() const {
+    return state_->options.capture.breaks == Breaks::refuse;
   }
 
   [[nodiscard]] LaunchOrder& order() const { return *instance_->pool.order; }
@@ -417,180 +392,6 @@ class FollowedCall final : public Guide {
     std::erase(entry.graphs, stale);
   }
 
-  /// Whether a capture of `entry` is worth its time. One grant serves all segments of a call.
-  bool is_funded(const SegmentEntry& entry) {
-    if (is_funded_ || terms_.is_rehearsal) return true;
-    // A reload is one event, however many graphs it has made stale.
-    const SegmentTable::Stale stale = state_->table.take_stale();
-    if (stale.graphs > 0 &&
-        state_->budget.ask({std::max<std::size_t>(stale.replays, 1), 0, stale.graphs}))
-      state_->granted += stale.graphs;
-    if (state_->granted > 0) return --state_->granted, true;
-    // The user has asked for each instance.
-    const auto is_own = [&](const auto& graph) { return graph->instance == instance_; };
-    if (!entry.graphs.empty() && std::ranges::none_of(entry.graphs, is_own)) return true;
-
-    // Each graph that it has had and lost makes the next one less promising.
-    const std::size_t lost = entry.captures / state_->options.instances;
-    const std::size_t calls =
-        std::max(entry.eager_calls, kind_->misses) >> std::min<std::size_t>(2 * lost, 10);
-    funds_ = state_->budget.ask({std::max<std::size_t>(calls, 1), entry.replays});
-    return is_funded_ = funds_.has_value();
-  }
-
-  /// Claims the right to capture `entry`. A graph that `replaces` another needs no funds.
-  bool begin_capture(SegmentEntry& entry, bool replaces) {
-    const std::scoped_lock lock{state_->mutex};
-    if (entry.failure) {
-      failure = entry.failure;
-      why = Why::fallback;
-      return false;
-    }
-    if (entry.is_being_captured || entry.is_erased) return false;
-    if (!replaces && !is_funded(entry)) {
-      why = Why::cost;
-      trouble.on_unfunded(entry.captures > 0);
-      return false;
-    }
-    return entry.is_being_captured = true;
-  }
-
-  /// Gives null if there is to be no graph for now. `outdated` may be null.
-  [[gnu::cold]] std::shared_ptr<SegmentGraph> capture(const std::shared_ptr<const Segment>& segment,
-                                                      const TensorIds& needed,
-                                                      const GraphArguments& arguments,
-                                                      const SegmentGraph* outdated) {
-    SegmentEntry& entry = entry_of(*segment);
-    const Script& script = entry.script;
-    const auto needs_history = [](const Op& op) {
-      return op.callee.routine() != nullptr && op.callee.routine()->needs_history;
-    };
-    if (has_history(script, needed) && std::ranges::any_of(script.ops, needs_history))
-      return on_backward(), nullptr;
-    if (process_settings() != script.settings || !begin_capture(entry, outdated != nullptr))
-      return nullptr;
-    const auto end = finally([&] {
-      const std::scoped_lock lock{state_->mutex};
-      entry.is_being_captured = false;
-    });
-
-    const TensorIds outputs = outdated != nullptr ? outdated->outputs : needed;
-    auto graph = std::make_shared<SegmentGraph>(SegmentGraph{
-        outputs, instance_, std::make_shared<ScriptBody>(segment, outputs),
-        outdated != nullptr ? outdated->differentiation : std::make_shared<Differentiation>()});
-    graph->differentiation->fallback = true;
-    if (outdated == nullptr) {
-      graph->differentiation->body = graph->differentiation->script = graph->body;
-      expect_backward(*graph->differentiation, script, outputs);
-    }
-    const Timer timer;
-    try {
-      capture_outside_gate(*graph, script, arguments);
-    } catch (...) {
-      on_failure(entry, current_obstacle(), graph->body->failed());
-      return nullptr;
-    }
-    if (funds_ == Funds::savings) state_->budget.spend(timer.elapsed());
-    state_->budget.on_capture(timer.elapsed());
-    return enter(entry, std::move(graph), outdated);
-  }
-
-  /// Once backward has run through a result of the body, a new graph gets its backward pass from
-  /// the start. The gradient of an output is likely to have the layout of that of a result like it.
-  void expect_backward(Differentiation& own, const Script& script, const TensorIds& outputs) const {
-    if (state_->results->seeded == 0) return;
-    const SeedLayouts layouts = state_->results->layouts();
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      if (!has_history(script, {outputs[i]})) continue;
-      own.seeded |= result_bit(i);
-      for (const auto& [result, layout] : layouts) {
-        if (layout.sizes == script.tensors[outputs[i]].layout.sizes) own.note_layout(i, layout);
-      }
-    }
-  }
-
-  void capture_outside_gate(SegmentGraph& graph, const Script& script,
-                            const GraphArguments& arguments) {
-    if (device_) {
-      order().join(*device_);
-      set_up_device(*device_);
-    }
-    for (bool may_compile = false;; may_compile = true) {
-      std::optional<KernelsMissing> missing;
-      {
-        std::optional<Solitude> own;
-        Solitude& outside = solitude != nullptr ? *solitude : own.emplace(*state_);
-        if (others_write()) outside.be_alone();
-        try {
-          return capture_segment(
-              graph, script, arguments,
-              {state_->options.capture, [&] { outside.be_alone(); }, &state_->mutex}, may_compile);
-        } catch (KernelsMissing& thrown) {
-          missing = std::move(thrown);
-        }
-      }
-      missing->compile();
-    }
-  }
-
-  /// Whether other calls could change what a capture reads.
-  [[nodiscard]] bool others_write() const {
-    const std::scoped_lock lock{state_->mutex};
-    return state_->writes_state || !state_->options.capture.state.empty();
-  }
-
-  /// `op` is the operator that has thrown, if one has.
-  void on_failure(SegmentEntry& entry, const Obstacle& obstacle, std::optional<std::size_t> op) {
-    const std::scoped_lock lock{state_->mutex};
-    needs_another_run = true;
-    const bool is_operators = obstacle.code == Errc::host_sync || obstacle.code == Errc::body_threw;
-    if (op && is_operators && !refuses_waits()) {
-      // It waits for the device without any sign, so it runs between two segments from now on.
-      state_->table.never_skip(entry.script, *op);
-      return state_->table.erase(entry);
-    }
-    if (obstacle.code == Errc::stale_tensor) return state_->table.erase(entry);
-    if (is_lasting(obstacle.code) || ++entry.failures == 3) entry.failure = obstacle;
-    failure = obstacle;
-    why = Why::fallback;
-  }
-
-  [[nodiscard]] bool refuses_waits() const {
-    return state_->options.capture.breaks == Breaks::refuse;
-  }
-
-  /// Puts a new graph into the table. Gives null if it is too large to stay there.
-  std::shared_ptr<SegmentGraph> enter(SegmentEntry& entry, std::shared_ptr<SegmentGraph> graph,
-                                      const SegmentGraph* outdated) {
-    const std::scoped_lock lock{state_->mutex};
-    ++state_->stats.captures;
-    state_->writes_state = state_->writes_state || graph->executable->stateful;
-    if (graph->seeded != 0 && state_->results->seeded == 0) state_->results->seeded = ~ResultSet{0};
-    if (entry.is_erased) return graph;
-    std::erase_if(entry.graphs, [&](const auto& each) { return each.get() == outdated; });
-    entry.captures += outdated == nullptr ? 1 : 0;
-    entry.eager_calls = 0;
-    graph->last_use = state_->table.tick();
-    entry.graphs.push_back(graph);
-
-    const bool is_only = state_->table.graphs() == 1;
-    const std::size_t bytes = state_->table.bytes();
-    const std::size_t evicted = state_->table.evict(state_->options);
-    state_->stats.evictions += evicted;
-    if (!is_only || evicted == 0) {
-      // One that went with the rest of its pool is made again, in a new pool.
-      if (entry.graphs.empty()) ++state_->granted;
-      return graph;
-    }
-    failure = entry.failure =
-        Obstacle{Errc::limit_exceeded,
-                 c10::str("one graph takes ", bytes, " bytes but GraphedOptions::max_bytes is ",
-                          state_->options.max_bytes),
-                 "raise that limit"};
-    why = Why::fallback;
-    return nullptr;
-  }
-
   FollowingState* state_;
   std::shared_ptr<Kind> kind_;
   Terms terms_;
@@ -601,8 +402,8 @@ class FollowedCall final : public Guide {
   /// The segment at whose end the call is. It is null at the start.
   std::shared_ptr<const Segment> previous_;
   std::optional<EarlyLaunch> early_;
-  bool is_funded_;
-  std::optional<Funds> funds_;
+  bool needs_autograd_ = false;
+  std::optional<SegmentCapturer> capturer_;
 };
 
 }  // namespace reprise::detail

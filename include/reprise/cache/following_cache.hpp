@@ -16,7 +16,8 @@
 #include "reprise/cache/buckets.hpp"
 #include "reprise/cache/eager.hpp"
 #include "reprise/cache/followed_call.hpp"
-#include "reprise/cache/host_calls.hpp"
+#include "reprise/cache/padding_guard.hpp"
+#include "reprise/cache/recorded_call.hpp"
 #include "reprise/cache/settings.hpp"
 #include "reprise/script/follower.hpp"
 
@@ -85,24 +86,7 @@ class FollowingCache final : public AnyGraphed {
   /// So many calls in a row gain nothing before the user is told.
   static constexpr std::size_t calls_before_warning = 16;
 
-  struct Call {
-    Flat& in;
-    c10::Device device = c10::kCPU;
-    std::shared_ptr<const BucketPlan> plan{};
-    Fit fit{};
-    Views views{};
-    CacheKey key{};
-    HostWords host_words{};
-    /// Why it runs without a follower, if it does. A call inside a capture is not counted.
-    std::optional<Why> why{};
-    /// No graph has had a part in it.
-    bool is_eager = true;
-
-    /// The key without its buckets.
-    [[nodiscard]] c10::IntArrayRef family() const {
-      return {key.data(), key.size() - fit.buckets.size() - fit.lengths.size()};
-    }
-  };
+  using Call = AdmittedCall;
 
   /// Keeps a call inside the gate while it lives.
   class Visit {
@@ -125,8 +109,6 @@ class FollowingCache final : public AnyGraphed {
   };
 
   [[nodiscard]] const GraphedOptions& options() const { return state_.options; }
-  static bool follows_on_cpu() { return static_cast<bool>(cpu_graphs_for_testing()); }
-
   /// Checks the inputs, fits them to their buckets and makes the key. False if the call is to run
   /// without a follower.
   bool admit(Call& call) {
@@ -161,29 +143,26 @@ class FollowingCache final : public AnyGraphed {
     std::optional<Visit> visit;
     if (call.why == Why::size) visit.emplace(state_, CacheKey{});
     const auto join = [&] {
-      if (is_ordered) order_for(call.device).join(call.device);
+      if (is_ordered) state_.order_for(call.device).join(call.device);
     };
     join();
     const auto publish = finally(join);
     // Narrowing may be the very thing that was refused.
     if (call.why == Why::fallback) call.in = call.views.widened(call.in);
     const Timer timer;
+    has_run_.store(true, std::memory_order_relaxed);
     Bundled out = run_eagerly(*body_, call.in, call.device);
     if (is_ordered) state_.budget.on_eager_call(timer.elapsed());
     if (call.why) ++counts_.eager(*call.why);
     return out;
   }
 
-  LaunchOrder& order_for(c10::Device device) {
-    const std::scoped_lock lock{state_.mutex};
-    const std::size_t index = state_.instance_of_stream.find(device, options().instances);
-    return *state_.instances[{index, device.index()}].pool.order;
-  }
-
   Bundled serve(Call& call) {
     const Visit visit{state_, call.key};
     call.why = reason_not_to_follow(call, *visit.kind);
     if (call.why) return run_plainly(call);
+    if (options().fallback && is_on_probation(call, *visit.kind))
+      return serve_on_probation(call, *visit.kind);
     if (call.fit.changed()) return serve_padded(call, visit.kind);
     FollowedCall run{state_, visit.kind, terms_for(call, *visit.kind)};
     Bundled out = follow(call, run);
@@ -197,6 +176,8 @@ class FollowingCache final : public AnyGraphed {
     if (is_new && !call.family().equals(families_[0]))
       families_ = {CacheKey{call.family()}, std::move(families_[0])};
     if (kind.calls < options().eager_calls) return Why::early;
+    if (kind.refusal && !options().fallback) throw Refusal{*kind.refusal};
+    if (kind.refusal) return Why::fallback;
     // While new kinds keep coming and none comes again, a first sight is not worth recording.
     const bool is_fleeting = is_new && misses_ >= calls_before_warning;
     if (!is_fleeting && kind.is_worth_following()) return std::nullopt;
@@ -204,6 +185,35 @@ class FollowingCache final : public AnyGraphed {
     if (kind.stays_on_cpu && call.device.is_cpu() && !follows_on_cpu()) return Why::no_gpu;
     ++misses_;
     return kind.why.value_or(Why::cost);
+  }
+
+  /// The check of padding and the clauses of a loop run parts of the body in vain, which nothing
+  /// undoes on the host. So where calls may fall back, real ones first have to show that the body
+  /// keeps no state there.
+  bool is_on_probation(const Call& call, const Kind& kind) const {
+    const std::scoped_lock lock{state_.mutex};
+    return (call.fit.changed() || kind.has_clauses) && !kind.host_state.passed() &&
+           !kind.is_prepared;
+  }
+
+  [[gnu::cold]] Bundled serve_on_probation(Call& call, Kind& kind) {
+    const Solitude outside{state_};
+    const auto join = [&] {
+      if (call.device.is_cuda()) state_.order_for(call.device).join(call.device);
+    };
+    join();
+    const auto publish = finally(join);
+    RecordedCall run{
+        open_context(call.device), /*undoable=*/false, {.waits = true, .windows = false}};
+    run.run(*body_, call.in, eager_inputs(call.in, call.device));
+    std::unique_lock lock{state_.mutex};
+    const std::optional<Obstacle> failure = kind.host_state.add(
+        {at::DimVector{c10::IntArrayRef{call.fit.sizes}}, run.outline(), run.obstacle(), run.kept});
+    if (failure) kind.refusal = failure;
+    lock.unlock();
+    ++counts_.eager(failure ? Why::fallback : Why::early);
+    if (failure) state_.tell_once(*failure);
+    return run.outputs;
   }
 
   FollowedCall::Terms terms_for(const Call& call, const Kind& kind) {
@@ -218,15 +228,16 @@ class FollowingCache final : public AnyGraphed {
   }
 
   /// Runs the body once. With buckets, it gets the padded inputs and gives padded results.
-  Bundled follow(const Call& call, FollowedCall& run) {
+  Bundled follow(const Call& call, FollowedCall& run, bool pads = true) {
     c10::SmallVector<std::optional<Slot>, 4> slots;
-    for (std::size_t i = 0; call.plan && i < call.in.leaves.size(); ++i)
+    for (std::size_t i = 0; pads && call.plan && i < call.in.leaves.size(); ++i)
       slots.push_back(call.plan->padded_slot(call.in, i, call.fit.buckets));
     const EagerRunner::Rules rules{
         .refuses_waits = options().capture.breaks == Breaks::refuse && !options().fallback,
         .refuses_bad_indices = call.fit.changed()};
     const auto follower = std::make_shared<Follower>(run, call.device, follows_on_cpu(), rules,
                                                      run.checkpoint ? &*run.checkpoint : nullptr);
+    has_run_.store(true, std::memory_order_relaxed);
     return follower->run(*body_, call.in, slots, call.device);
   }
 
@@ -270,37 +281,55 @@ class FollowingCache final : public AnyGraphed {
 
   /// A padded call stands only if the padding has been checked for the path that it takes.
   Bundled serve_padded(Call& call, const std::shared_ptr<Kind>& kind) {
-    std::optional<PaddingVerdict> verdict;
-    if (!rule_for(call, *kind, std::nullopt)) {
-      verdict = check_padding(call, *kind, /*is_call=*/true);
-      if (!verdict) return run_plainly(call);
-    }
-
+    if (!has_run_ && !options().fallback) return serve_first_padded(call, kind);
     FollowedCall::Terms terms = terms_for(call, *kind);
     terms.is_padded = true;
-    FollowedCall run{state_, kind, terms};
-    Bundled out = follow(call, run);
-    std::optional<CutRule> rule = verdict ? std::nullopt : rule_for(call, *kind, run.path);
+    std::optional<FollowedCall> run;
+    Bundled out;
+    std::optional<CutRule> rule;
+    if (padding_.rule_for(call, *kind, std::nullopt)) {
+      out = follow(call, run.emplace(state_, kind, terms));
+      rule = padding_.rule_for(call, *kind, run->path);
+    }
     if (!rule) {
-      const auto undo = [&] {
-        if (run.checkpoint) Modes::plain(/*grad=*/false).run([&] { run.checkpoint->restore(); });
-      };
-      try {
-        if (!verdict) verdict = check_padding(call, *kind, /*is_call=*/true);
-      } catch (...) {
-        undo();
-        throw;
-      }
+      // The check has to start from the state that the call has found.
+      const bool stands = run && run->has_written;
+      if (run && !stands) run->undo();
+      std::optional<PaddingVerdict> verdict = padding_.check(call, *kind, /*is_call=*/true);
+      if (verdict && !stands) out = follow(call, run.emplace(state_, kind, terms));
       if (!verdict || (call.fit.padded() && !verdict->rule.is_for(out.tensors))) {
-        if (run.has_written) throw Exception{unchecked_padding()};
-        undo();
+        if (run && run->has_written) throw Exception{unchecked_padding()};
+        if (verdict) run->undo();
         call.why = call.why.value_or(Why::guard);
         return run_plainly(call);
       }
-      rule = learn(*kind, *std::move(verdict), run.path);
+      rule = padding_.learn(*kind, *std::move(verdict), run->path);
     }
-    if (call.fit.padded()) cut(out, rule->cuts(call.fit));
-    count(call, *kind, run);
+    if (call.fit.padded()) cut_padding(out, rule->cuts(call.fit));
+    count(call, *kind, *run);
+    return out;
+  }
+
+  /// The first run of a body may make state, which a check could not take back. So that run is the
+  /// call itself, unpadded. The check comes after it, and undoes the call if it fails.
+  [[gnu::cold]] Bundled serve_first_padded(Call& call, const std::shared_ptr<Kind>& kind) {
+    FollowedCall run{state_, kind, {.is_only_watched = true}};
+    run.save_named_state(run.checkpoint.emplace());
+    Bundled out;
+    try {
+      out = follow(call, run, /*pads=*/false);
+    } catch (const Exception&) {
+      // A check can tell more about an index that is out of range.
+      if (run.was_refused) (void)padding_.check(call, *kind, /*is_call=*/true);
+      throw;
+    }
+    try {
+      if (run.why != Why::no_gpu) (void)prepare_kind(call, kind, /*is_call=*/true);
+    } catch (...) {
+      run.undo();
+      throw;
+    }
+    ++counts_.eager(call.why.value_or(run.why));
     return out;
   }
 
@@ -309,107 +338,6 @@ class FollowingCache final : public AnyGraphed {
                       "a padded call has written state and then taken a path whose padding could "
                       "not be checked, so that state may hold the padding's effects; prepare each "
                       "path, or name what selects it in GraphedOptions::key");
-  }
-
-  std::optional<CutRule> rule_for(const Call& call, const Kind& kind,
-                                  std::optional<std::uint64_t> path) {
-    const std::scoped_lock lock{state_.mutex};
-    if (kind.checked_gradients != checks_gradients()) return std::nullopt;
-    const CutRule* const rule = kind.padding.rule_for(call.fit, path);
-    return rule != nullptr ? std::optional{*rule} : std::nullopt;
-  }
-
-  [[nodiscard]] bool checks_gradients() const {
-    return state_.results->seeded != 0 && at::GradMode::is_enabled();
-  }
-
-  CutRule learn(Kind& kind, PaddingVerdict verdict, std::uint64_t path) {
-    verdict.rule.kind = path;
-    const std::scoped_lock lock{state_.mutex};
-    if (std::exchange(kind.checked_gradients, checks_gradients()) != checks_gradients())
-      kind.padding.rules.clear();
-    kind.padding.learn(verdict);
-    return std::move(verdict.rule);
-  }
-
-  /// Runs the body several times, padded and not, and undoes those runs. Throws if the padding
-  /// changes the answer, unless the call may fall back. If it gives nothing, it has set `why`.
-  [[gnu::cold]] std::optional<PaddingVerdict> check_padding(Call& call, Kind& kind, bool is_call) {
-    std::unique_lock lock{state_.mutex};
-    // The first call of a body may make state, which no rollback could take back.
-    const bool is_first =
-        is_call && state_.budget.replays() + counts_.eager_calls() == 0 && !is_prepared_;
-    const bool is_dear = is_call && !kind.padding.failure && !is_first &&
-                         kind.padding.checks++ >= PaddingHistory::free_checks;
-    std::optional<Obstacle> failure = kind.padding.failure;
-    const bool tries_values = !kind.padding.values_tried;
-    const bool with_gradients = checks_gradients();
-    const bool is_alone = state_.writes_state || !options().capture.state.empty();
-    lock.unlock();
-    call.why = is_dear ? Why::cost : Why::early;
-    if (is_first || (is_dear && !state_.budget.is_in_credit())) return std::nullopt;
-
-    if (!failure) {
-      const Timer timer;
-      const auto charge =
-          finally([&] { state_.budget.spend(is_dear ? timer.elapsed() : Seconds{}); });
-      try {
-        Solitude outside{state_};
-        if (is_alone) outside.be_alone();
-        std::optional<PaddingVerdict> verdict =
-            compare_padded(call, outside, with_gradients, tries_values);
-        if (verdict) call.why.reset();
-        return verdict;
-      } catch (...) {
-        failure = current_obstacle();
-      }
-    }
-    lock.lock();
-    if (is_lasting(failure->code)) kind.padding.failure = failure;
-    const bool may_fall_back = options().fallback || call.device.is_cpu() != follows_on_cpu();
-    const bool is_new = may_fall_back && state_.notices.is_new(*failure);
-    lock.unlock();
-    if (!may_fall_back) throw Refusal{*failure};
-    if (is_new) state_.notices.tell(*failure, Why::fallback, options().on_fallback);
-    call.why = Why::fallback;
-    return std::nullopt;
-  }
-
-  std::optional<PaddingVerdict> compare_padded(const Call& call, Solitude& outside,
-                                               bool with_gradients, bool tries_values) {
-    std::optional<TracedBody> traced;
-    if (with_gradients) traced.emplace(*body_, state_.results->seeded, std::nullopt);
-    const c10::Device device =
-        call.device.is_cpu() ? gpu_used_by(*body_, call.in, options().capture).value_or(call.device)
-                             : call.device;
-    if (device.is_cuda()) order_for(device).join(device);
-    PaddingProbe probe;
-    if (call.fit.at_edge) probe.remedy = by_remedy;
-    WarmUp warm_up{open_context(device), traced ? *traced : *body_, options().capture};
-    warm_up.allowances.windows = warm_up.allowances.norms = false;
-    warm_up.state().company = [&] { outside.be_alone(); };
-    warm_up.state().inspector = &probe;
-    if (!traced && at::GradMode::is_enabled())
-      warm_up.state().gradients.emplace(std::vector<WeakTensor>{});
-    return PaddingCheck{warm_up, probe, *call.plan, call.views.widened(call.in), call.fit}.run(
-        options().pad_random, tries_values);
-  }
-
-  /// Takes the padding off the results.
-  static void cut(Bundled& out, const Cuts& cuts) {
-    for (std::size_t i = 0; i < out.tensors.size(); ++i) {
-      at::Tensor& result = out.tensors[i];
-      if (out.kinds[i] == LeafKind::in_place || result.sizes() == c10::IntArrayRef{cuts[i]})
-        continue;
-      const bool is_alone = result.use_count() == 1 && result.storage().use_count() == 1;
-      if (is_alone && !result.requires_grad() && result.is_contiguous() &&
-          result.sizes().slice(1) == c10::IntArrayRef{cuts[i]}.slice(1)) {
-        result.unsafeGetTensorImpl()->set_sizes_contiguous(
-            cuts[i]);  // The first rows need no copy.
-      } else {
-        result = corner(result, cuts[i]).clone();
-      }
-    }
   }
 
   // Preparing.
@@ -421,22 +349,30 @@ class FollowingCache final : public AnyGraphed {
     Call call{fitted};
     if (!admit(call)) return;
     const Visit visit{state_, call.key};
+    const std::optional<std::uint64_t> path = prepare_kind(call, visit.kind, /*is_call=*/false);
+    if (path && call.plan) check_smaller_calls(example, call, *visit.kind, *path);
+  }
+
+  /// Checks the padding and makes the graphs. Gives the path of the body if both have succeeded.
+  std::optional<std::uint64_t> prepare_kind(Call& call, const std::shared_ptr<Kind>& kind,
+                                            bool is_call) {
     std::optional<PaddingVerdict> verdict;
-    if (call.fit.changed() && !(verdict = check_padding(call, *visit.kind, /*is_call=*/false)))
-      return;
+    if (call.fit.changed() && !(verdict = padding_.check(call, *kind, is_call)))
+      return std::nullopt;
     std::optional<std::uint64_t> path;
-    for (std::size_t instance = 0; instance < options().instances; ++instance) {
-      path = rehearse(call, visit.kind, instance);
-      if (!path) return;
+    for (std::size_t instance = 0; instance < (is_call ? 1 : options().instances); ++instance) {
+      path = rehearse(call, kind, is_call ? std::nullopt : std::optional{instance});
+      if (!path) return std::nullopt;
     }
-    if (verdict) learn(*visit.kind, *std::move(verdict), *path);
-    if (call.plan) check_smaller_calls(example, call, *visit.kind, *path);
+    if (verdict) padding_.learn(*kind, *std::move(verdict), *path);
+    return path;
   }
 
   /// Runs the body until a run finds a graph for each of its segments, and undoes each run. Gives
-  /// the path of the last run, unless some segment cannot be captured.
+  /// the path of the last run, unless some segment cannot be captured. Only `prepare` names an
+  /// `instance`, and only there is that an error.
   std::optional<std::uint64_t> rehearse(const Call& call, const std::shared_ptr<Kind>& kind,
-                                        std::size_t instance) {
+                                        std::optional<std::size_t> instance) {
     constexpr int most_runs = 8;
     Solitude outside{state_};
     LastingEffects lasting;
@@ -444,26 +380,21 @@ class FollowingCache final : public AnyGraphed {
       FollowedCall::Terms terms = terms_for(call, *kind);
       terms.is_rehearsal = true;
       terms.instance = instance;
+      terms.solitude = &outside;
       FollowedCall run{state_, kind, terms};
-      run.solitude = &outside;
       Checkpoint& checkpoint = run.checkpoint.emplace();
       checkpoint.before_first_write = [&] { outside.be_alone(); };
       {
-        const auto undo =
-            finally([&] { Modes::plain(/*grad=*/false).run([&] { checkpoint.restore(); }); });
-        for (const at::Tensor& state : options().capture.state)
-          checkpoint.before_use(state, Access::write_part);
+        const auto undo = finally([&] { run.undo(); });
+        run.save_named_state(checkpoint);
         (void)follow(call, run);
       }
       lasting.add(checkpoint);
-      if (run.failure && !options().fallback) throw Refusal{*run.failure};
-      std::unique_lock lock{state_.mutex};
-      is_prepared_ = true;
-      if (run.failure && state_.notices.is_new(*run.failure)) {
-        lock.unlock();
-        state_.notices.tell(*run.failure, Why::fallback, options().on_fallback);
-      }
+      if (run.failure && instance && !options().fallback) throw Refusal{*run.failure};
+      if (run.failure) state_.tell_once(*run.failure);
       if (run.failure || run.why == Why::no_gpu) return std::nullopt;
+      const std::scoped_lock lock{state_.mutex};
+      kind->is_prepared = true;
       if (!run.summary.graphs.empty()) state_.latest = run.summary;
       if ((!run.has_recorded && !run.needs_another_run) || runs == most_runs) return run.path;
     }
@@ -478,15 +409,11 @@ class FollowingCache final : public AnyGraphed {
       Flat in = example;
       first.plan->shrink(in, sizes, parts);
       Call call{in};
-      if (!admit(call) || call.key != first.key || rule_for(call, kind, path)) continue;
+      if (!admit(call) || call.key != first.key || padding_.rule_for(call, kind, path)) continue;
       // Nothing that an example of reprise's own making shows against the body counts.
       std::optional<PaddingVerdict> verdict;
-      quietly([&] {
-        Solitude outside{state_};
-        if (state_.writes_state) outside.be_alone();
-        verdict = compare_padded(call, outside, kind.checked_gradients, !kind.padding.values_tried);
-      });
-      verdict && !verdict->doubtful ? void(learn(kind, *std::move(verdict), path))
+      quietly([&] { verdict = padding_.compare(call, kind, padding_.results_to_check()); });
+      verdict && !verdict->doubtful ? void(padding_.learn(kind, *std::move(verdict), path))
                                     : void(--failures);
       if (failures == 0 || --checks == 0) break;
     }
@@ -511,13 +438,14 @@ class FollowingCache final : public AnyGraphed {
   std::shared_ptr<Body> body_;
   FollowingState state_;
   BucketPlans plans_;
+  PaddingGuard padding_{state_, *body_};
   Counts counts_;
+  std::atomic<bool> has_run_ = false;
 
   // The rest is under the lock of the state.
   /// The calls since the last replay, of any kind.
   std::size_t misses_ = 0;
   bool has_warned_ = false;
-  bool is_prepared_ = false;
   /// Keys without buckets: the first to come, and the latest two that were new.
   std::optional<CacheKey> first_family_;
   std::array<CacheKey, 2> families_;

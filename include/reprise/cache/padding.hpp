@@ -353,10 +353,10 @@ class PaddingCheck {
   }
 
   /// One that is 0 but for rounding has no scale of its own to be compared by.
-  static at::Tensor joined(const Tensors& gradients) {
+  [[nodiscard]] at::Tensor joined(const Tensors& gradients) const {
     std::vector<at::Tensor> parts;
     for (const at::Tensor& gradient : gradients) {
-      if (gradient.defined() && gradient.is_cuda())
+      if (gradient.defined() && gradient.device() == exact_.device)
         parts.push_back(numbers_of(gradient.to_dense()));
     }
     return parts.empty() ? at::Tensor{} : at::cat(parts);

@@ -27,6 +27,8 @@ inline std::function<std::shared_ptr<Executable>(WarmUp&, Example)>& cpu_graphs_
   return make;
 }
 
+inline bool follows_on_cpu() { return static_cast<bool>(cpu_graphs_for_testing()); }
+
 /// What one launch is given: the input tensors of a segment, and then its input numbers.
 class GraphArguments {
  public:

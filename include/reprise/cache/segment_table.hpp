@@ -14,6 +14,7 @@
 
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/generalize.hpp"
+#include "reprise/cache/host_state_check.hpp"
 #include "reprise/cache/lru_map.hpp"
 #include "reprise/cache/options.hpp"
 #include "reprise/cache/padding.hpp"
@@ -83,9 +84,18 @@ struct Kind {
   bool stays_on_cpu = true;
   /// Why its latest followed call was no replay.
   std::optional<Why> why{};
+  /// Why its calls fail, or with `fallback` why they are eager.
+  std::optional<Obstacle> refusal{};
+  bool is_prepared = false;
+  /// Its body has a loop or a `cond`.
+  bool has_clauses = false;
+  /// With `fallback`, this has to be passed before any part of the body runs in vain.
+  HostStateCheck host_state{};
   PaddingHistory padding{};
-  /// Whether those checks have compared the gradients of the results.
-  bool checked_gradients = false;
+  /// The results whose gradients those checks have compared.
+  ResultSet checked_results = 0;
+  /// Why padding would change gradients that no backward pass has asked for so far.
+  std::optional<Obstacle> gradient_failure{};
 
   /// Following costs a little, so a kind that keeps gaining nothing is followed only now and then.
   [[nodiscard]] bool is_worth_following() const {

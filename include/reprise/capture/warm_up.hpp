@@ -41,18 +41,7 @@ class WarmUp {
         state_.gradients->begin_trial()) {
       (void)attempt(Errc::body_threw, "", [&] { run_under(new_recorder(), example, false); });
     }
-    std::vector<Error> changes;
-    for (std::size_t disagreements = 1;; ++disagreements) {
-      const std::shared_ptr<const Run> previous = last_;
-      run(example, true);
-      changes = differences(previous->record, last_->record, {0, 0});
-      if (changes.empty() && !previous->record.rnn_dropout_rebuilt) break;
-      reference_.update(reference_.results(), false);
-      if (never_settles(disagreements,
-                        previous->record.steps.size() == last_->record.steps.size())) {
-        break;
-      }
-    }
+    const std::vector<Error> changes = repeat_until_steady(example);
     std::vector<Obstacle> obstacles = last_->record.obstacles;
     for (const Error& change : changes) obstacles.push_back(Obstacle::of(change));
     if (const auto error = lasting_state()) {
@@ -69,6 +58,14 @@ class WarmUp {
 
   void require_settled(Example example) {
     if (auto obstacles = settle(example); !obstacles.empty()) throw Refusal{obstacles.front()};
+  }
+
+  /// Throws if the body keeps state of its own, which the runs so far have changed for good.
+  [[gnu::cold]] void require_repeatable(Example example) {
+    run(example, false);
+    const std::vector<Error> changes = repeat_until_steady(example);
+    if (!changes.empty()) throw Refusal{Obstacle::of(changes.front())};
+    if (const auto error = lasting_state()) throw Refusal{Obstacle::of(*error)};
   }
 
   /// One more run. With `repeat`, its inputs are those of the last one. With `vary_state`, what
@@ -153,6 +150,23 @@ class WarmUp {
 
  private:
   [[nodiscard]] bool on_gpu() const { return context_->device().is_cuda(); }
+
+  /// Repeats the last run until two in a row agree. Otherwise it gives their differences.
+  std::vector<Error> repeat_until_steady(Example example) {
+    std::vector<Error> changes;
+    for (std::size_t disagreements = 1;; ++disagreements) {
+      const std::shared_ptr<const Run> previous = last_;
+      run(example, true);
+      changes = differences(previous->record, last_->record, {0, 0});
+      if (changes.empty() && !previous->record.rnn_dropout_rebuilt) break;
+      reference_.update(reference_.results(), false);
+      if (never_settles(disagreements,
+                        previous->record.steps.size() == last_->record.steps.size())) {
+        break;
+      }
+    }
+    return changes;
+  }
 
   void run_once(Example example, bool repeat, bool vary_state) {
     const auto recorder = new_recorder();

@@ -11,6 +11,7 @@
 
 #include "reprise/replay/input_effects.hpp"
 #include "reprise/replay/signature.hpp"
+#include "reprise/script/checkpoint.hpp"
 #include "reprise/script/recording.hpp"
 #include "reprise/torch/placeholder.hpp"
 
@@ -94,13 +95,15 @@ class CallInputs {
   }
 
   /// Ends the call, once the body has let go of what it does not keep. This does to the caller's
-  /// tensors what the body has done to their padded copies.
-  void finish() {
+  /// tensors what the body has done to their padded copies, and shows that to a `checkpoint`.
+  void finish(Checkpoint* checkpoint) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       Placeholder* const unused = Placeholder::pending(tensors_[i], *owner_);
       if (unused != nullptr) {
         tensors_[i].use_count() > 1 ? make_real(*unused) : unused->give_up();
       } else if (is_padded(i)) {
+        if (checkpoint != nullptr)
+          checkpoint->before_use(*in_->leaves[i].tensor, Access::overwrite);
         hand_back(i);
       }
     }

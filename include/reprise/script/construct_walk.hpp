@@ -29,6 +29,7 @@ class ConstructWalk {
       if (std::optional<Bundled> result = follow(construct)) return result;
       if (walk_->is_passive() || is_left_to_host(construct)) return std::nullopt;
       if (!walk_->recording && !walk_->guide->may_record()) return std::nullopt;
+      if (!walk_->guide->may_run_in_vain()) return walk_->stop_following(), std::nullopt;
     }
     return record(construct);
   }
@@ -52,7 +53,8 @@ class ConstructWalk {
       walk_->after_skip({});
       return result;
     }
-    if (result || walk_->clauses.are_unfit) {
+    const bool escapes = result.has_value();
+    if (walk_->clauses.are_unfit) {
       walk_->guide->never_skip(walk_->cursor->script().digest_of_first(open), *construct.mark);
       walk_->guide->on_cut(*walk_->cursor->segment(), /*wrong=*/false);
     }
@@ -60,6 +62,7 @@ class ConstructWalk {
     walk_->clauses = {};
     walk_->cursor->rewind(open);
     walk_->stray();
+    if (escapes) throw Refusal{escapes_from(construct.mark->name, "a variable outside it")};
     return std::nullopt;
   }
 
@@ -89,24 +92,15 @@ class ConstructWalk {
     const std::uint64_t before = recorder.script().digest();
     walk_->make_inputs_real(construct.head);
 
-    Checkpoint in_vain;
-    walk_->runner.checkpoint = &in_vain;
+    Checkpoint* const outer = walk_->runner.checkpoint;
     std::optional<Stack> last;
-    quietly([&] {
-      last = record_in_vain(construct);
-      if (!construct.is_loop()) return;
-      // A step that keeps state on the host is not the same in each iteration.
-      const Script first = recorder.script();
-      last.reset();
+    const std::optional<Obstacle> fault = record_until_steady(construct, last);
+    walk_->runner.checkpoint = outer != nullptr ? outer : walk_->guide->before_new_work();
+    if (fault) {
       recorder.discard(open);
-      last = record_in_vain(construct);
-      walk_->clauses.are_unfit = !is_repeated(first, recorder.script());
-    });
-    walk_->clauses.depth = 0;
-    walk_->recording->close_gap();
-    Modes::plain(/*grad=*/false).run([&] { in_vain.restore(); });
-    walk_->runner.checkpoint = walk_->guide->before_new_work();
-    if (!last || walk_->clauses.are_left || walk_->clauses.are_unfit) {
+      throw Refusal{*fault};
+    }
+    if (!last) {
       recorder.discard(open);
       walk_->guide->never_skip(before, *construct.mark);
       if (open == 0) walk_->recording.reset();
@@ -117,6 +111,40 @@ class ConstructWalk {
     walk_->record(end_mark, *last, [&] { *last = construct.copies_of(construct.run()); });
     if (walk_->recording) recorder.end_construct(open);
     return bundle_in(*std::move(last));
+  }
+
+  /// Records the clauses until two runs agree, as the first may set things up. `last` is then as
+  /// from `record_in_vain`, or empty if no graph can hold them. If the runs have changed something
+  /// on the host, which cannot be undone, this gives that fault.
+  std::optional<Obstacle> record_until_steady(const Construct& construct,
+                                              std::optional<Stack>& last) {
+    constexpr int most_runs = 3;
+    ScriptRecorder& recorder = walk_->recording->recorder;
+    const std::size_t open = recorder.script().ops.size();
+    std::optional<Script> earlier;
+    Checkpoint::Storages kept;
+    for (int runs = 1;; ++runs) {
+      Checkpoint in_vain;
+      walk_->guide->save_named_state(in_vain);
+      walk_->runner.checkpoint = &in_vain;
+      quietly([&] { last = record_in_vain(construct); });
+      walk_->clauses.depth = 0;
+      walk_->recording->close_gap();
+      Modes::plain(/*grad=*/false).run([&] { in_vain.restore(); });
+      if (!last || walk_->clauses.are_left) return last.reset(), std::nullopt;
+
+      for (const auto& [id, storage] : kept) {
+        if (storage.expired()) return escapes_from(construct.mark->name, "a variable outside it");
+        if (in_vain.updated().contains(id)) return clause_makes_state(construct.mark->name);
+      }
+      if (earlier && is_repeated(*earlier, recorder.script())) return std::nullopt;
+      if (runs == most_runs) return clause_keeps_changing(construct.mark->name);
+      earlier = recorder.script();
+      last.reset();
+      recorder.discard(open);
+      kept = in_vain.made();
+      std::erase_if(kept, [](const auto& each) { return each.second.expired(); });
+    }
   }
 
   /// Records all but the last mark, and gives the arguments for that.

@@ -177,6 +177,7 @@ class Cursor {
   /// Makes the placeholders real from the `results` that a graph has given for the tensors `ids`.
   void fulfil(const Needs& needs, c10::ArrayRef<TensorId> ids, Tensors results) {
     const Transition transition{*this};
+    for (std::size_t i = 0; i < ids.size(); ++i) make_like_eager(ids[i], results[i]);
     if (needs.views.empty()) {
       for (std::size_t i = 0; i < ids.size(); ++i) make_real(ids[i], results[i]);
       return;
@@ -374,6 +375,10 @@ class Cursor {
       if (Placeholder* pending = tensor.defined() ? Placeholder::pending(tensor, *owner_) : nullptr)
         trap_history(*pending);
     }
+    for (const auto& [id, version] : op.versions) {
+      const auto tensor = slots_[id].placeholder.lock();
+      if (tensor && script().tensors[id].op >= done_) set_version(*tensor, version);
+    }
   }
 
   at::Tensor new_placeholder(TensorId id) {
@@ -386,6 +391,8 @@ class Cursor {
       const auto bytes = elements * static_cast<std::int64_t>(base.layout.dtype.itemsize());
       tensor->set_storage_offset(known.layout.offset + (bytes / tensor->itemsize()));
     }
+    if (base.role != Role::made && is_above() && !tensor->is_inference())
+      tensor->set_version_counter(slots_[known.base].held.unsafeGetTensorImpl()->version_counter());
     if (known.tracked) trap_history(*tensor);
     at::Tensor handle{std::move(tensor)};
     slots_[id].placeholder = WeakTensor{handle.getIntrusivePtr()};
@@ -415,6 +422,22 @@ class Cursor {
     if (std::ranges::count(needs.views, known.op) > 0) return;
     needs.views.push_back(known.op);
     for (const TensorId argument : script().ops[known.op].tensors) add_source_of(argument, needs);
+  }
+
+  /// A graph gives a plain new tensor, where the operators may have left a lazy conjugate or
+  /// negation, and may have counted writes.
+  void make_like_eager(TensorId id, at::Tensor& result) const {
+    const c10::DispatchKeySet keys = script().tensors[id].layout.keys;
+    if (keys.has(c10::DispatchKey::Conjugate) || keys.has(c10::DispatchKey::Negative)) {
+      Modes::plain(/*grad=*/true).run([&] {
+        if (keys.has(c10::DispatchKey::Conjugate)) result = result.conj_physical().conj();
+        if (keys.has(c10::DispatchKey::Negative)) result = result.neg()._neg_view();
+      });
+    }
+    const auto placeholder = is_above() ? slots_[id].placeholder.lock() : nullptr;
+    if (placeholder && !placeholder->is_inference() &&
+        script().tensors[script().tensors[id].base].role == Role::made)
+      set_version(*result.unsafeGetTensorImpl(), placeholder->version_counter().current_version());
   }
 
   [[nodiscard]] Reissue prepare_reissue() const {

@@ -36,6 +36,15 @@ class FreshStorages {
   std::unordered_map<const c10::StorageImpl*, WeakStorage> sorted_;
 };
 
+/// For an operator that makes the host wait `through` one that it calls, where no break is allowed.
+[[gnu::cold]] inline Obstacle refused_wait(std::string_view name, std::string_view through) {
+  Obstacle wait = sync_obstacle(name == through ? std::string{name}
+                                                : c10::str(name, " (through ", through, ")"));
+  wait.remedy += "; or allow it as a break, with Breaks::allow";
+  wait.site = CallSite::here();
+  return wait;
+}
+
 class EagerRunner {
  public:
   /// What an operator is not allowed to do.
@@ -63,6 +72,7 @@ class EagerRunner {
     for_each_storage([&](const c10::Storage& x) { given.push_back(x.unsafeGetStorageImpl()); });
     effects = {};
     rules_ = rules;
+    name_ = callee.name();
     {
       is_running_ = true;
       const auto done = c10::make_scope_exit([&] { is_running_ = false; });
@@ -80,9 +90,7 @@ class EagerRunner {
     const auto top = [&] { return c10::ArrayRef<c10::IValue>(stack).slice(first); };
     if (device) effects.note(facts, top(), *device);
     if (rules_.refuses_waits && !effects.waits_in.empty()) {
-      Obstacle wait = refused_break(sync_obstacle(effects.waits_in));
-      wait.site = CallSite::here();
-      throw Refusal{std::move(wait)};
+      throw Refusal{refusal.emplace(refused_wait(name_, effects.waits_in))};
     }
     if (checkpoint != nullptr) before_change(facts, std::span{stack}.subspan(first));
     run();
@@ -108,9 +116,11 @@ class EagerRunner {
   /// Those of the operator that is running, or has run last.
   Effects effects;
   FreshStorages fresh;
+  /// Set if the body has broken a rule, so that its call fails.
+  std::optional<Obstacle> refusal;
 
  private:
-  void before_change(const OperatorFacts& facts, std::span<c10::IValue> given) const {
+  void before_change(const OperatorFacts& facts, std::span<c10::IValue> given) {
     const c10::ArrayRef<c10::IValue> arguments(given.data(), given.size());
     const c10::Device where = device_of(arguments);
     Modes::plain(/*grad=*/false).run([&] {
@@ -118,9 +128,11 @@ class EagerRunner {
       const auto fault = is_checked ? bad_argument(facts, arguments) : std::nullopt;
       if (fault && rules_.is_in_vain) make_harmless(facts, given);
       if (fault && !rules_.is_in_vain) {
-        raise(Errc::invalid_argument, "in a padded call, ", facts.name, " is given ", *fault,
-              ", which would fail an assert on the device; give that field a valid pad in "
-              "Buckets::pads");
+        throw Refusal{
+            refusal.emplace(Obstacle{Errc::invalid_argument,
+                                     c10::str("in a padded call, ", facts.name, " is given ",
+                                              *fault, ", which would fail an assert on the device"),
+                                     "give that field a valid pad in Buckets::pads"})};
       }
       checkpoint->before(facts, arguments, where.is_cuda() ? device.value_or(where) : where);
     });
@@ -129,6 +141,7 @@ class EagerRunner {
   /// Other threads read this.
   std::atomic<bool> is_running_ = false;
   Rules rules_;
+  std::string_view name_;
 };
 
 }  // namespace reprise::detail

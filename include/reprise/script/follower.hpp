@@ -46,6 +46,7 @@ class Follower final : public Interceptor, public std::enable_shared_from_this<F
       out = body.run(inputs, in.extents);
     } catch (...) {
       quietly([&] { finish(/*has_thrown=*/true); });
+      if (walk_.runner.refusal) walk_.guide->on_refusal(*walk_.runner.refusal);
       throw;
     }
     finish(/*has_thrown=*/false);

@@ -77,15 +77,22 @@ class Guide {
   /// After operators with this `digest`, no graph can hold `callee`.
   virtual void never_skip(std::uint64_t digest, const Callee& callee) = 0;
   virtual void on_break(std::string_view name, BreakCause cause) = 0;
-  /// The body runs backward, which a follower above autograd cannot skip.
+  /// The body needs autograd to see each operator, as it does if it runs backward.
   virtual void on_backward() = 0;
 
   /// Whether operators that no segment has are worth recording at this place.
   virtual bool may_record() = 0;
-  /// Such operators are about to run. Gives the checkpoint that has to save their effects, if any.
+  /// Whether clauses may be run that an eager call would not run.
+  virtual bool may_run_in_vain() = 0;
+  /// Has `checkpoint` save the memory that the user has named, as raw launches write to it.
+  virtual void save_named_state(Checkpoint& checkpoint) const = 0;
+  /// Operators that no segment has are about to run. Gives the checkpoint that has to save their
+  /// effects, if any.
   virtual Checkpoint* before_new_work() = 0;
   /// They have run, and have taken the host so many `seconds`.
   virtual void on_recorded(Script script, Suspects suspects, double seconds) = 0;
+  /// The call has failed because an operator has broken the `EagerRunner::Rules`.
+  virtual void on_refusal(const Obstacle& obstacle) = 0;
   /// The rest of the call is eager.
   virtual void on_unfollowed() = 0;
 

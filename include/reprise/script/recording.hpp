@@ -154,6 +154,7 @@ class ScriptRecorder {
       }));
     }
     for (std::size_t i = 0; i < arguments_.size(); ++i) track(op, op.tensors[i], arguments_[i]);
+    note_versions(op);
     for (const TensorIds* ids : {&op.tensors, &op.returned}) {
       for (const TensorId id : *ids) {
         ScriptTensor& tensor = script_.tensors[id];
@@ -179,6 +180,7 @@ class ScriptRecorder {
     const auto is_gone = [&](const auto& entry) { return entry.second >= script_.tensors.size(); };
     std::erase_if(ids_, is_gone);
     std::erase_if(made_in_, is_gone);
+    seen_.resize(script_.tensors.size());
   }
 
   /// The operators from `open` on are a whole loop or `cond`. What its clauses take from around it
@@ -256,6 +258,8 @@ class ScriptRecorder {
   void know(const at::Tensor& tensor, TensorId id) {
     ids_[tensor.unsafeGetTensorImpl()] = id;
     tensor_pins_.emplace_back(tensor.getIntrusivePtr());
+    if (id >= seen_.size()) seen_.resize(id + 1);
+    seen_[id].handle = tensor_pins_.back();
   }
 
   TensorId add_tensor(const at::Tensor& tensor, ScriptTensor::Role role) {
@@ -332,6 +336,29 @@ class ScriptRecorder {
     }
   }
 
+  /// A custom autograd function notes the version of a placeholder that it saves.
+  void note_versions(Op& op) {
+    const auto has_changed = [&](TensorId id) {
+      const at::Tensor tensor{seen_[id].handle.lock()};
+      if (!is_above() || !tensor.defined() || tensor.is_inference() ||
+          script_.tensors[script_.tensors[id].base].role != ScriptTensor::Role::made) {
+        return false;
+      }
+      const auto version = static_cast<std::uint32_t>(tensor._version());
+      if (std::exchange(seen_[id].version, version) == version) return false;
+      op.versions.emplace_back(id, version);
+      return true;
+    };
+    for (const TensorId id : op.tensors) {
+      if (!has_changed(id)) continue;
+      const TensorId base = script_.tensors[id].base;
+      for (TensorId other = base; other < script_.tensors.size(); ++other) {
+        if (script_.tensors[other].base == base) has_changed(other);
+      }
+    }
+    std::ranges::for_each(op.returned, has_changed);
+  }
+
   void add_draw(Op& op, const Effects& effects) {
     const std::uint64_t distance = position_of(effects.generator).offset - effects.start.offset;
     if (distance == 0) return;
@@ -342,7 +369,14 @@ class ScriptRecorder {
     op.digest = mix(op.digest, distance);
   }
 
+  /// The tensor that has a number now, and its version after the latest operator.
+  struct Seen {
+    WeakTensor handle{at::Tensor{}.getIntrusivePtr()};
+    std::uint32_t version = 0;
+  };
+
   Script script_;
+  std::vector<Seen> seen_;
   std::unordered_map<const c10::TensorImpl*, TensorId> ids_;
   /// The tensors on each storage that the script has allocated.
   std::unordered_multimap<const void*, TensorId> made_in_;

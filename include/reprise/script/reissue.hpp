@@ -40,6 +40,12 @@ class Reissue {
       : tensors(script.tensors.size()), numbers(script.numbers.size()), script_(&script) {}
 
   void run(std::size_t begin, std::size_t end) {
+    // The body has cleared autocast's casts of the weights by now, and nobody would clear new ones.
+    const auto cache_again =
+        c10::make_scope_exit([was = at::autocast::is_autocast_cache_enabled()] {
+          at::autocast::set_autocast_cache_enabled(was);
+        });
+    at::autocast::set_autocast_cache_enabled(false);
     for (std::size_t i = begin; i < end; ++i) {
       current = i;
       const Op& op = script_->ops[i];

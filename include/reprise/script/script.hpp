@@ -98,6 +98,10 @@ struct ScriptTensor {
   /// The input of the call that it was. A graph can be launched before the body comes to use it.
   std::optional<std::size_t> input{};
 
+  [[nodiscard]] bool is_tracked_result() const {
+    return role == Role::made && (tracked || gets_history);
+  }
+
   /// Whether `given` can take the place of this tensor from outside.
   [[nodiscard]] bool admits(const at::Tensor& given, Level level) const {
     const c10::TensorImpl& tensor = *given.unsafeGetTensorImpl();
@@ -153,6 +157,8 @@ struct Op {
   std::size_t end_number = 0;
   /// The earlier tensors that get a history because it writes to their memory.
   TensorIds tracks{};
+  /// The tensors of the script whose version is another one after it, with that version.
+  c10::SmallVector<std::pair<TensorId, std::uint32_t>, 0> versions{};
   std::optional<Draw> draw{};
   /// It launches something, as opposed to making a view or allocating.
   bool works = false;

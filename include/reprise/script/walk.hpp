@@ -98,9 +98,10 @@ class Walk final : public PlaceholderOwner {
   /// Makes real all that the body has returned or kept.
   void finish(bool has_thrown) {
     may_capture_ = !has_thrown;
+    is_ending_ = true;
     settle();
     stop_intercepting();
-    inputs_->finish();
+    inputs_->finish(runner.checkpoint);
     if (stream_ && !stream_->device().is_cpu()) order_streams(*stream_, current_stream());
   }
 
@@ -332,6 +333,8 @@ class Walk final : public PlaceholderOwner {
 
   void execute(const Callee& callee, Stack& stack, c10::function_ref<void()> run) {
     const std::size_t first = callee.first_argument(stack);
+    if (!sources_.empty() && catch_up_ != CatchUp::unrecorded && at::GradMode::is_enabled())
+      require_own_sources(callee.arguments_in(stack));
     EagerRunner::Rules now = rules;
     now.refuses_waits = now.refuses_waits && !is_passive_ && !clauses.recorded_from;
     now.is_in_vain = clauses.depth > 0;
@@ -339,6 +342,26 @@ class Walk final : public PlaceholderOwner {
     if (catch_up_ != CatchUp::no) return;
     hold_gradients(c10::ArrayRef<c10::IValue>(stack).slice(first));
     release_gradients();
+  }
+
+  /// `script` has ended, and `handle_of` gives the tensors that it has taken from outside.
+  void note_sources(const Script& script, c10::function_ref<WeakTensor(TensorId)> handle_of) {
+    if (is_ending_ || std::ranges::none_of(script.tensors, &ScriptTensor::is_tracked_result))
+      return;
+    for (TensorId id = 0; id < script.tensors.size(); ++id) {
+      if (script.tensors[id].role == ScriptTensor::Role::made || !script.tensors[id].tracked)
+        continue;
+      WeakTensor handle = handle_of(id);
+      sources_.try_emplace(handle._unsafe_get_target(), std::move(handle));
+    }
+  }
+
+  /// A graph adds up its parts of a gradient before autograd adds those of later operators, which
+  /// is not eager's order. So a tensor that is used on both sides of a break needs autograd itself.
+  void require_own_sources(c10::ArrayRef<c10::IValue> arguments) {
+    for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
+      if (sources_.contains(tensor.unsafeGetTensorImpl())) guide->on_backward();
+    });
   }
 
   /// `cause` counts unless the operator has made the host wait.
@@ -429,6 +452,7 @@ class Walk final : public PlaceholderOwner {
     if (!recording) return;
     clauses.require_none();
     ProbedRecording ended = *std::exchange(recording, std::nullopt);
+    note_sources(ended.script(), [&](TensorId id) { return ended.script().tensors[id].handle; });
     const Aside aside;
     std::move(ended).hand_to(*guide);
   }
@@ -459,6 +483,8 @@ class Walk final : public PlaceholderOwner {
   bool serve() {
     release_gradients();
     if (cursor->done() > 0 || (!cursor->is_at_end() && !end_in_another_segment())) return false;
+    note_sources(cursor->script(),
+                 [&](TensorId id) { return WeakTensor{cursor->given(id).getIntrusivePtr()}; });
     const Needs needs = cursor->needs();
     bool served = false;
     while_settling(CatchUp::unrecorded, [&] {
@@ -576,6 +602,9 @@ class Walk final : public PlaceholderOwner {
   const Segment* launched_ = nullptr;
   bool is_passive_ = false;
   bool may_capture_ = true;
+  bool is_ending_ = false;
+  /// The tensors with a gradient that earlier segments of this call have taken from outside.
+  std::unordered_map<const c10::TensorImpl*, WeakTensor> sources_;
   std::unordered_map<const c10::TensorImpl*, at::Tensor> gradients_;
 };
 

@@ -38,6 +38,12 @@ inline AutogradState& autograd_state_of(c10::TensorImpl& tensor) {
   return tensor.*pointer_to_member(AutogradStateMember{});
 }
 
+/// Sets the count of writes by which autograd tells that a saved tensor has been changed.
+inline void set_version(const c10::TensorImpl& tensor, std::uint32_t version) {
+  c10::VariableVersion shared = tensor.version_counter();
+  if (shared.enabled()) shared.set_version(version);
+}
+
 class Placeholder;
 
 class PlaceholderOwner {

@@ -55,6 +55,20 @@ inline std::string without_remedy(const Error& error) {
           "a graph would freeze that, so return it as a tensor"};
 }
 
+[[gnu::cold]] inline Obstacle clause_keeps_changing(std::string_view construct) {
+  return {Errc::host_value_changes,
+          c10::str("a function that is given to ", construct,
+                   " does something else each time, so it changes a variable on the host"),
+          "only the device knows how often it runs, so return whatever changes as a tensor"};
+}
+
+[[gnu::cold]] inline Obstacle clause_makes_state(std::string_view construct) {
+  return {Errc::invalid_state,
+          c10::str("a function that is given to ", construct,
+                   " makes a tensor in its first run and updates it in later ones"),
+          "that run cannot be undone, so make the tensor beforehand"};
+}
+
 [[gnu::cold]] inline Obstacle step_drops_tensor() {
   return {Errc::host_value_changes,
           "the step of reprise::while_loop drops a tensor from before the loop",

@@ -320,7 +320,10 @@ class RecordBuilder : public Interceptor {
         }
         for_each_part(whole, [&](const at::Tensor& tensor) {
           // CPU kernels make temporaries unseen, which would pass for outside memory.
-          if (tensor.is_cpu() && frame.step.barrier.empty() && !known(tensor)) return;
+          const bool has_hidden_state =
+              !frame.step.barrier.empty() &&
+              !(device_.is_cpu() && is_plain(whole) && frame.step.name.starts_with("aten::"));
+          if (tensor.is_cpu() && !has_hidden_state && !known(tensor)) return;
           touch(frame, tensor, access, false);
         });
       });

@@ -1,0 +1,96 @@
+#pragma once
+
+// What all calls of a `Graphed` that follows its body have in common.
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "reprise/cache/budget.hpp"
+#include "reprise/cache/call_gate.hpp"
+#include "reprise/cache/fallback.hpp"
+#include "reprise/cache/segment_table.hpp"
+
+namespace reprise::detail {
+
+/// The graphs that one call has launched, and the breaks between them.
+struct CallSummary {
+  c10::SmallVector<std::weak_ptr<const SegmentGraph>, 2> graphs;
+  c10::SmallVector<std::pair<std::string_view, BreakCause>, 2> breaks;
+};
+
+/// What the calls of one `Graphed` share. The mutex guards all that has no lock of its own, and is
+/// never held while the body runs.
+struct FollowingState {
+  explicit FollowingState(GraphedOptions given) : options(std::move(given)) {}
+
+  /// The order among the calls that come on the current stream of `device`.
+  LaunchOrder& order_for(c10::Device device) {
+    const std::scoped_lock lock{mutex};
+    const std::size_t index = instance_of_stream.find(device, options.instances);
+    return *instances[{index, device.index()}].pool.order;
+  }
+
+  /// Tells the user why calls are eager, unless that has been done. The caller holds no lock.
+  [[gnu::cold]] void tell_once(const Obstacle& obstacle) {
+    std::unique_lock lock{mutex};
+    if (!notices.is_new(obstacle)) return;
+    lock.unlock();
+    notices.tell(obstacle, Why::fallback, options.on_fallback);
+  }
+
+  const GraphedOptions options;
+  Budget budget;
+  mutable std::mutex mutex;
+  CallGate gate;
+  /// By their number and device. The graphs point at them, and so have to go first.
+  std::map<std::pair<std::size_t, c10::DeviceIndex>, Instance> instances;
+  InstanceOfStream instance_of_stream;
+  SegmentTable table;
+  GraphedStats stats;
+  FallbackNotices notices;
+  /// Some graph writes memory that outlasts a call.
+  bool writes_state = false;
+  /// What backward passes through the results of eager calls have shown.
+  std::shared_ptr<Differentiation> results = std::make_shared<Differentiation>();
+  /// Captures that the budget has granted already, to replace graphs that have gone stale.
+  std::size_t granted = 0;
+  /// Of the latest call that has launched a graph.
+  CallSummary latest;
+};
+
+/// While it lives, a call is outside the gate, so that it can wait for a capture. It may then ask
+/// to be alone.
+class Solitude {
+ public:
+  explicit Solitude(FollowingState& state) : state_(&state) {
+    CallGate::Lock lock{state.mutex};
+    state.gate.leave(lock);
+  }
+  Solitude(Solitude&&) = delete;
+
+  ~Solitude() {
+    CallGate::Lock lock{state_->mutex};
+    if (is_alone_) state_->gate.open(lock);
+    state_->gate.enter(lock);
+  }
+
+  /// Waits until the other calls have returned, and the device has finished their work.
+  void be_alone() {
+    if (is_alone_) return;
+    CallGate::Lock lock{state_->mutex};
+    state_->gate.close(lock);
+    is_alone_ = true;
+    for (auto& [name, instance] : state_->instances) instance.pool.order->drain();
+  }
+
+ private:
+  FollowingState* state_;
+  bool is_alone_ = false;
+};
+
+}  // namespace reprise::detail
