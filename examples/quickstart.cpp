@@ -38,7 +38,7 @@ int main() try {
     at::Tensor tokens, mask;
   };
   const auto body = [&](const In& in) { return model(in.tokens, in.mask); };
-  auto net = reprise::graphed<In>(body);  // Captures on first use, and for new shapes if it pays.
+  auto net = reprise::graphed<In>(body);  // Makes a graph for each shape that comes again.
 
   const In in{torch::randn({32, 1, 128}, device), torch::zeros({32, 32}, device)};
   const reprise::Result<at::Tensor> out = net(in);
@@ -47,6 +47,7 @@ int main() try {
     return 1;
   }
 
+  reprise::or_throw(net.prepare({in}));  // Or else one of the next calls would make the graph.
   if (net.stats().captures == 0) {
     const auto obstacles = reprise::check(body, in);
     std::cout << "No graph was made: there is no GPU, or graphs are switched off. The model ran "

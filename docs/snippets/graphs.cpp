@@ -1,4 +1,4 @@
-// For capture.md, optimizer.md, changing-shapes.md, errors.md and migrating.md.
+// For capture.md, following.md, optimizer.md, changing-shapes.md, errors.md and migrating.md.
 #include <torch/torch.h>
 
 #include <cstdint>
@@ -77,8 +77,20 @@ at::Tensor serving(torch::nn::Sequential model, const at::Tensor& batch,
     std::cout << done << " of " << total << '\n';
   }));
 
-  auto keyed = reprise::graphed<at::Tensor>(body, {.key = [&] { return model->is_training(); }});
+  auto keyed = reprise::graphed<at::Tensor>(
+      body, {.key = [&] { return model->is_training(); }, .recheck = 0});
   return out + or_throw(keyed(batch));
+}
+
+at::Tensor following(torch::nn::Sequential model, const at::Tensor& batch) {
+  double temperature = 1;
+  auto sample = reprise::graphed<at::Tensor>(
+      [&](const at::Tensor& x) { return (model->forward(x) / temperature).softmax(-1); });
+  const at::Tensor before = or_throw(sample(batch));
+  model->eval();
+  temperature = 0.7;
+  const at::Tensor after = or_throw(sample(batch));  // As in eager mode.
+  return after - before;
 }
 
 at::Tensor masking(const at::Tensor& states) {

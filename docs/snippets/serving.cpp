@@ -29,11 +29,13 @@ bool is_close(const at::Tensor& a, const at::Tensor& b) {
   return a.sizes() == b.sizes() && a.allclose(b, 1e-4, 1e-4);
 }
 
-/// On a GPU, every call must have been a replay of one of so many graphs.
+/// On a GPU, there must be so many graphs, and only the calls that were recorded may have been
+/// eager.
 void require_graphs(const reprise::GraphedStats& stats, std::size_t count, at::Device device) {
-  TORCH_CHECK(device.is_cpu() || (stats.captures == count && stats.eager_calls == 0),
-              stats.captures, " captures for ", count, " graphs, and ", stats.eager_calls,
-              " eager calls");
+  TORCH_CHECK(
+      device.is_cpu() || (stats.captures == count && stats.eager_calls == stats.eager.early),
+      stats.captures, " captures for ", count, " graphs, and ", stats.eager_calls,
+      " eager calls, of which ", stats.eager.early, " were recorded");
 }
 
 struct Mlp {
@@ -84,7 +86,8 @@ void static_fields(at::Device device) {
   const auto [scores, best] = or_throw(recommend({user, Catalog::films, 10}));
 
   TORCH_CHECK(best.equal(std::get<1>(at::linear(user, films).topk(10))));
-  for (const int top_k : {10, 3, 10}) {
+  or_throw(recommend.prepare({Query{user, Catalog::films, 10}}));
+  for (const int top_k : {10, 3, 10, 3, 10, 3}) {
     TORCH_CHECK(is_close(std::get<0>(or_throw(recommend({user, Catalog::books, top_k}))),
                          std::get<0>(at::linear(user, books).topk(top_k))));
   }
@@ -135,7 +138,7 @@ void prefilling(at::Device device) {
   auto prefill = reprise::graphed<Prompt>(read, {.buckets = lengths});
 
   const at::Tensor cache = at::randn({1024, 2 * width}, device);
-  for (const std::int64_t length : {11, 40, 16, 5, 57}) {
+  for (const std::int64_t length : {11, 40, 16, 5, 57, 33, 64}) {
     const at::Tensor tokens = random_tokens(length, device);
     TORCH_CHECK(is_close(or_throw(prefill({tokens, 0, cache})), model.causal(tokens).slice(0, -1)));
     TORCH_CHECK(is_close(cache.narrow(0, 0, length), model.entries(tokens)));
@@ -213,7 +216,7 @@ void ragged_tables(at::Device device) {
   auto embed = reprise::graphed<Bags>(look_up, {.buckets = {indices, batch}});
 
   // The bags of the second table have 5 to 8 indices, so these requests fall into two graphs.
-  for (const std::int64_t size : {5, 20, 8, 3, 27}) {
+  for (const std::int64_t size : {5, 20, 8, 3, 27, 19, 22}) {
     const at::Tensor lengths = at::stack({at::randint(1, 5, {size}), at::randint(5, 9, {size})});
     Bags request{{}, lengths.to(at::kLong).cumsum(1).to(device)};
     std::vector<at::Tensor> sums;
@@ -243,7 +246,7 @@ void masked_mean(at::Device device) {
   const reprise::Buckets lengths{.dim = 1, .sizes = {16, 64}, .mask = "real"};
   auto summarize = reprise::graphed<Text>(mean, {.buckets = lengths});
 
-  for (const std::int64_t length : {9, 16, 40, 3, 100}) {
+  for (const std::int64_t length : {9, 16, 40, 3, 33, 64, 100}) {
     if (length > 64) require_graphs(summarize.stats(), 2, device);
     const at::Tensor states = at::randn({2, length, width}, device);
     TORCH_CHECK(is_close(or_throw(summarize({states})), model(states).mean(1)));
@@ -272,6 +275,7 @@ void swapping_in_place(at::Device device) {
   const at::Tensor x = matrix(4, device);
 
   auto net = reprise::graphed<at::Tensor>(model);
+  or_throw(net.prepare({x}));
   const at::Tensor before = or_throw(net(x));
   for (std::size_t i = 0; i < model.weights.size(); ++i) {
     model.weights[i].copy_(update.weights[i]);  // Between two requests, on their stream.

@@ -18,7 +18,7 @@ void basics(torch::nn::Sequential model, const std::vector<Batch>& batches) {
   torch::optim::StepLR schedule(optimizer, 1000, 0.5);
   auto step = reprise::train_step<Batch>(
       [&](const Batch& batch) { return at::mse_loss(model->forward(batch.x), batch.y); }, optimizer,
-      {.clip_norm = 1.0, .modules = {model}});
+      {.clip_norm = 1.0});
 
   for (const Batch& batch : batches) {
     at::Tensor loss = reprise::or_throw(step(batch));  // On the device; the host does not wait.
@@ -48,8 +48,8 @@ void padded(torch::nn::Sequential model, torch::optim::Optimizer& optimizer) {
 
 void block(torch::nn::Sequential encoder, torch::nn::Linear head,
            torch::optim::Optimizer& optimizer, const std::vector<Batch>& batches) {
-  auto encode = reprise::graphed<at::Tensor>(
-      [&](const at::Tensor& x) { return encoder->forward(x); }, {.modules = {encoder}});
+  auto encode =
+      reprise::graphed<at::Tensor>([&](const at::Tensor& x) { return encoder->forward(x); });
   for (const Batch& batch : batches) {
     optimizer.zero_grad();
     at::mse_loss(head(reprise::or_throw(encode(batch.x))), batch.y).backward();

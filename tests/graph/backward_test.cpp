@@ -58,21 +58,21 @@ void check_steps(const Net& net, const Body& body, const Tensors& leaves, const 
 }
 
 GPU_TEST("a block in an eager step gives its inputs and weights their gradients") {
-  for (const bool fallback : {false, true}) {
+  for (const auto& [fallback, recheck] : {std::pair{false, 1U}, {false, 0U}, {true, 0U}}) {
     const test::Mlp model{at::kCUDA, /*trainable=*/true};
     const Tensor before = rows(16).requires_grad_();
     model.first.register_hook([](const Tensor& gradient) { return gradient * 2; });
     int runs = 0;
-    const auto net =
-        graphed<Tensor>([&](const Tensor& x) { return ++runs, model(x); }, {.fallback = fallback});
+    const auto net = graphed<Tensor>([&](const Tensor& x) { return ++runs, model(x); },
+                                     {.fallback = fallback, .recheck = recheck});
     const auto loss = [&](const auto& block) { return block(rows().mm(before)).relu_().sum(); };
     check_steps(net, model, {before, model.first, model.second}, loss);
-    CHECK_EQ(net.stats().captures, fallback ? 1 : 2);
+    CHECK_EQ(net.stats().captures, fallback || recheck == 1 ? 1 : 2);
     CHECK_EQ(net.stats().graphs, 1);
     CHECK(net.report()->verified);
     runs = 0;
     check_steps(net, model, {before, model.first, model.second}, loss);
-    CHECK_EQ(runs, 0);
+    CHECK_EQ(runs, 5 * recheck);
   }
 }
 
@@ -93,8 +93,8 @@ GPU_TEST("a cell is called many times before one backward") {
     for (int i = 0; i < 12; ++i) state = block(state);
     return state.first.square().sum();
   });
-  CHECK_EQ(net.stats().captures, 2);
-  CHECK_EQ(net.stats().replays, 60);
+  CHECK_LE(net.stats().captures, 3);
+  CHECK_GE(net.stats().replays, 56);
 }
 
 GPU_TEST("results and gradients stay the caller's and backward passes come in any order") {
@@ -183,10 +183,12 @@ ISOLATED_GPU_TEST("a recurrent network with dropout has both passes from its fir
   const Block body = [&](const Tensor& x) {
     return std::get<0>(lstm(x.view({4, 2, 16}))).view_as(x);
   };
-  const auto net = graphed<Tensor>(body);
-  check_steps(net, body, lstm->parameters(), [](const auto& block) {
+  const auto loss = [](const auto& block) {
     return block(block(rows().requires_grad_())).square().sum();
-  });
+  };
+  check_steps(graphed<Tensor>(body), body, lstm->parameters(), loss);
+  const auto net = graphed<Tensor>(body, test::snapshot());
+  check_steps(net, body, lstm->parameters(), loss);
   CHECK_EQ(net.stats().captures, 1);
 }
 
@@ -272,23 +274,24 @@ GPU_TEST("weights that are frozen and unfrozen select the graph") {
   CHECK_EQ(net.stats().captures, 3);
 }
 
-GPU_TEST("a first backward that cannot repeat its call says why") {
+GPU_TEST("a first backward that cannot repeat the call of a snapshot says why") {
   const test::Mlp model{at::kCUDA, /*trainable=*/true};
   double scale = 1;
   const Block body = [&](const Tensor& x) { return model(x) * scale; };
-  const Tensor orphan = or_throw(graphed<Tensor>(body)(rows()));
+  const Tensor orphan = or_throw(graphed<Tensor>(body, test::snapshot())(rows()));
   CHECK_THROWS_WITH(orphan.sum().backward(), doctest::Contains("Graphed is gone"));
 
-  const auto net = graphed<Tensor>(body, {.key = [&] { return scale; }});
+  const auto net = graphed<Tensor>(body, {.key = [&] { return scale; }, .recheck = 0});
   const Tensor result = or_throw(net(rows()));
   scale = 2;
   CHECK_THROWS_WITH(result.sum().backward(), doctest::Contains("other results"));
 }
 
-GPU_TEST("backward through a body that gives state a history throws whatever it asks for") {
+GPU_TEST("backward through a snapshot that gives state a history throws whatever it asks for") {
   const test::Mlp model{at::kCUDA, /*trainable=*/true};
   const Tensor state = rows();
-  const auto carries = graphed<Tensor>([&](const Tensor& x) { return state.copy_(model(x)) * 2; });
+  const auto carries =
+      graphed<Tensor>([&](const Tensor& x) { return state.copy_(model(x)) * 2; }, test::snapshot());
   const Tensor x = rows().requires_grad_();
   CHECK_THROWS_WITH(or_throw(carries(x)).sum().backward(), doctest::Contains("detach"));
   for (const Tensor& wanted : {x, model.first}) {
@@ -327,8 +330,9 @@ ISOLATED_GPU_TEST("inference without a NoGradGuard has the same graph and keeps 
   const auto net = graphed<Tensor>(std::cref(model));
   {
     const at::NoGradGuard no_grad;
-    or_throw(guarded(rows()));
+    or_throw(guarded.prepare({rows()}));
   }
+  or_throw(net.prepare({rows()}));
   Tensor state = or_throw(net(rows()));
   CHECK_EQ(net.report()->nodes, guarded.report()->nodes);
   CHECK(net.report()->breaks.empty());

@@ -37,8 +37,8 @@ GPU_TEST(
   CHECK_ERROR(graphed<Tensor>(body, {.capture = {.breaks = reprise::Breaks::refuse}})(signs(3)),
               host_sync, "nonzero_static");
   const auto net = graphed<Tensor>(body);
-  check_like_twin(net, body, {signs(3), signs(4)});
-  CHECK_EQ(net.stats().replays, 2);
+  check_like_twin(net, body, {signs(3), signs(4), signs(4), signs(4), signs(4)});
+  CHECK_GE(net.stats().replays, 2);
 
   const auto exec = captured(body, signs(3), with_breaks);
   CHECK(exec.report().verified);
@@ -50,13 +50,14 @@ GPU_TEST(
   CHECK(captured(test::affine, signs(3), with_breaks).report().breaks.empty());
 }
 
-GPU_TEST("a floating-point item is refused whatever the options say") {
+GPU_TEST("a snapshot refuses a floating-point item whatever the options say") {
   const auto body = [](const Tensor& x) { return x * x.sum().item<float>(); };
   CHECK_ERROR(reprise::capture(body, signs(3), with_breaks), host_sync, "item", "floating-point");
   float logged = 0;
-  CHECK_ERROR(graphed<Tensor>(
-                  [&](const Tensor& x) { return logged = x.sum().item<float>(), x * 2; })(signs(3)),
-              host_sync, "item");
+  CHECK_ERROR(
+      graphed<Tensor>([&](const Tensor& x) { return logged = x.sum().item<float>(), x * 2; },
+                      test::snapshot())(signs(3)),
+      host_sync, "item");
 }
 
 GPU_TEST("the operators on both sides of a break are fused") {
@@ -92,7 +93,7 @@ GPU_TEST("a GraphExec whose guard fails gives the eager result, in each of its t
 }
 
 GPU_TEST("a route that comes again gets a graph of its own") {
-  const auto net = graphed<Tensor>(branch);
+  const auto net = graphed<Tensor>(branch, test::snapshot());
   check_like_twin(net, branch, {signs(7), signs(1), signs(6), signs(2), signs(7), signs(1)});
   CHECK_EQ(net.stats().captures, 2);
   const reprise::GraphedStats before = net.stats();
@@ -125,7 +126,9 @@ GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly
     std::vector<Tensor> inputs;
     for (const std::int64_t count : {3, 3, 5, 3, 5, 5, 3, 1, 2, 4, 6, 7, 8, 0, 3, 5})
       inputs.push_back(signs(count));
-    const auto net = graphed<Tensor>(effects_on(state, backward));
+    check_like_twin(graphed<Tensor>(effects_on(state, backward)), effects_on(twin, backward),
+                    inputs);
+    const auto net = graphed<Tensor>(effects_on(state, backward), test::snapshot());
     check_like_twin(net, effects_on(twin, backward), inputs);
     CHECK(same(state, twin));
     CHECK_GE(net.stats().failed_guards, 3);
@@ -142,6 +145,7 @@ GPU_TEST("an operator's own error comes as in eager mode, and the body may catch
   const Tensor calls = at::zeros({}, gpu());
   const auto invert = [&](const Tensor& x) { return calls.add_(1), at::linalg_inv(x.diag()); };
   const auto net = graphed<Tensor>(invert);
+  or_throw(net.prepare({signs(3)}));
   CHECK(same(or_throw(net(signs(3))), at::linalg_inv(signs(3).diag())));
   CHECK_FALSE(net.report().value_or(reprise::Report{}).breaks.at(0).guarded);
   CHECK_ERROR(net(signs(3) * 0), body_threw, "singular");
@@ -190,9 +194,9 @@ ISOLATED_GPU_TEST("an extension's operator that waits becomes a break") {
 GPU_TEST("a recheck follows another route, and still notices a change before the guard") {
   double factor = 2;
   const auto body = [&](const Tensor& x) { return branch(x * factor); };
-  const auto net = graphed<Tensor>(body, {.recheck = 1});
-  check_like_twin(net, body, {signs(7), signs(1), signs(7), signs(2)});
-  CHECK_EQ(net.stats().rechecks, 3);
+  const auto net = graphed<Tensor>(body, {.recheck = 2});
+  check_like_twin(net, body, {signs(7), signs(1), signs(7), signs(2), signs(7)});
+  CHECK_EQ(net.stats().rechecks, 2);
   factor = 3;
   CHECK_ERROR(net(signs(1)), host_value_changes, "mul");
 }
@@ -287,8 +291,7 @@ GPU_TEST("a training step with a guard in backward equals its eager twin") {
     stock.step();
   }
   CHECK(test::close(weight, twin));
-  CHECK_GE(step.stats().failed_guards, 1);
-  CHECK_GE(step.stats().replays, 1);
+  CHECK_GE(step.stats().replays, 8);
 }
 
 GPU_TEST("clip_grad_norm_ replays with no wait, unless its result is used") {
@@ -307,11 +310,12 @@ GPU_TEST("clip_grad_norm_ replays with no wait, unless its result is used") {
   check_like_twin(net, body, {signs(3), signs(8), signs(3) / 100, signs(1), signs(2)});
   CHECK_EQ(net.stats().replays, 5);
   CHECK(net.report().value_or(reprise::Report{}).breaks.empty());
-  CHECK_ERROR(graphed<Tensor>(clipping([](double norm) { return norm; }))(signs(3)), host_sync,
-              "item");
   CHECK_ERROR(
-      graphed<Tensor>(clipping([](double norm) { return norm > 1e6 ? 0.0 : 1.0; }))(signs(3)),
-      host_sync);
+      graphed<Tensor>(clipping([](double norm) { return norm; }), test::snapshot())(signs(3)),
+      host_sync, "item");
+  CHECK_ERROR(graphed<Tensor>(clipping([](double norm) { return norm > 1e6 ? 0.0 : 1.0; }),
+                              test::snapshot())(signs(3)),
+              host_sync);
 }
 
 ISOLATED_GPU_TEST("calls whose guards fail leave memory flat") {

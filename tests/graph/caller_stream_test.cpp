@@ -85,7 +85,7 @@ void use_everything() {
   CHECK_ERROR(reprise::capture(waits, batch()), host_sync);
 
   auto net = reprise::graphed<Tensor>(plain, {.buckets = reprise::Buckets{.sizes = {4, 8}}});
-  for (const std::int64_t rows : {3, 8}) or_throw(net(batch(rows)));
+  for (const std::int64_t rows : {3, 8, 8, 8}) or_throw(net(batch(rows)));
   CHECK_EQ(net.stats().captures, 2);
 
   auto scope = or_throw(reprise::GraphCapture<Tensor>::begin(batch()));
@@ -98,7 +98,7 @@ void use_everything() {
   reprise::AdamW optimizer{std::vector{model.first, model.second}};
   auto step =
       reprise::train_step<Tensor>([&](const Tensor& x) { return model(x).sum(); }, optimizer);
-  for (int i = 0; i < 2; ++i) or_throw(step(batch()));
+  for (int i = 0; i < 5; ++i) or_throw(step(batch()));
   CHECK_EQ(step.stats().captures, 1);
 }
 

@@ -176,7 +176,10 @@ GPU_TEST("a region is not run again when a later guard fails") {
     eagerly([](const Tensor& in) { in.add_(1); }, y);
     return y.index({y > 0});
   };
-  CHECK_ERROR(reprise::graphed<Tensor>(writes)(signs(3)), host_sync, "could not be undone");
+  test::check_like_twin(reprise::graphed<Tensor>(writes), writes,
+                        {signs(3), signs(3), signs(3), signs(5)});
+  CHECK_ERROR(reprise::graphed<Tensor>(writes, test::snapshot())(signs(3)), host_sync,
+              "could not be undone");
 }
 
 struct Scaled : torch::autograd::Function<Scaled> {

@@ -102,21 +102,26 @@ std::string difference(const Tensors& actual, const Tensors& eager, bool varies)
 /// The first difference of `instance` from an eager twin, in eight calls and in the state they
 /// leave.
 std::string unlike_twin(const everyday::Instance& instance, const Use& use, Direction direction,
-                        c10::Device device, const std::function<bool()>& varies) {
+                        c10::Device device, const std::function<bool()>& has_varied) {
   const everyday::Instance twin = instance_of(use, direction, device);
-  std::uint64_t call = 0;
+  std::vector<std::pair<Tensors, Tensors>> calls;
+  bool varies = false;
   for (const Tensor& x : inputs_of(use, device)) {
-    at::manual_seed(++call);
+    at::manual_seed(calls.size() + 1);
     const Tensors actual = instance.body(x);
-    at::manual_seed(call);
-    if (const std::string found = difference(actual, twin.body(x), varies()); !found.empty())
-      return c10::str("in call ", call, ", ", found);
+    at::manual_seed(calls.size() + 1);
+    calls.emplace_back(actual, twin.body(x));
+    varies = has_varied();
   }
-  if (const std::string found = difference(instance.parameters, twin.parameters, varies());
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    if (const std::string found = difference(calls[i].first, calls[i].second, varies);
+        !found.empty())
+      return c10::str("in call ", i + 1, ", ", found);
+  }
+  if (const std::string found = difference(instance.parameters, twin.parameters, varies);
       !found.empty())
     return "of the parameters, " + found;
-  if (const std::string found = difference(instance.buffers, twin.buffers, varies());
-      !found.empty())
+  if (const std::string found = difference(instance.buffers, twin.buffers, varies); !found.empty())
     return "of the buffers, " + found;
   return {};
 }
@@ -127,7 +132,8 @@ struct Outcome {
   std::size_t replays = 0;
 };
 
-Outcome run_graphed(const Use& use, Direction direction, c10::Device device) {
+/// `varies` is set once a graph has found that eager calls of the use do not repeat their bits.
+Outcome run_graphed(const Use& use, Direction direction, c10::Device device, bool& varies) {
   Outcome outcome;
   int call = 0;
   bool refused = false;
@@ -143,13 +149,12 @@ Outcome run_graphed(const Use& use, Direction direction, c10::Device device) {
         return reprise::or_throw(std::move(result));
       };
     };
-    // Only a graph can tell whether eager calls vary, so the calls before it get the benefit.
-    const auto varies = [&] {
+    const auto has_varied = [&] {
       const std::optional<reprise::Report> report = graphed->report();
-      return device.is_cuda() && (!report || report->eager_varies);
+      return varies = varies || (report && report->eager_varies);
     };
     outcome.fault =
-        unlike_twin(instance_of(use, direction, device, wrap), use, direction, device, varies);
+        unlike_twin(instance_of(use, direction, device, wrap), use, direction, device, has_varied);
     outcome.replays = graphed->stats().replays;
   } catch (const std::exception& error) {
     outcome.fault =
@@ -170,7 +175,8 @@ TEST_CASE("each everyday use runs on the CPU, is finite, and agrees with its twi
   for (const Use& use : all_uses()) {
     INFO(use.name);
     for (const Direction direction : directions_of(use)) {
-      const Outcome outcome = run_graphed(use, direction, at::kCPU);
+      bool varies = false;
+      const Outcome outcome = run_graphed(use, direction, at::kCPU, varies);
       CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
       if (direction == Direction::backward) ++differentiable;
     }
@@ -180,8 +186,9 @@ TEST_CASE("each everyday use runs on the CPU, is finite, and agrees with its twi
 
 void check_area(const Uses& uses, c10::Device device) {
   for (const Use& use : uses) {
+    bool varies = false;
     for (const Direction direction : directions_of(use)) {
-      const Outcome outcome = run_graphed(use, direction, device);
+      const Outcome outcome = run_graphed(use, direction, device, varies);
       CHECK_MESSAGE(outcome.fault.empty(), title(use, direction), ": ", outcome.fault);
       if (outcome.fault.empty()) CHECK_MESSAGE(outcome.replays >= 2, title(use, direction));
     }

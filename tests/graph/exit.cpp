@@ -38,10 +38,12 @@ void use_graphs(const Tensor& x) {
 
   static auto exec = or_throw(reprise::capture(twice, x));
   or_throw(exec(x));
-  or_throw(early_net.emplace(reprise::graphed<Tensor>(twice))(x));
+  or_throw(early_net.emplace(reprise::graphed<Tensor>(twice)).prepare({x}));
+  or_throw((*early_net)(x));
   or_throw(early_exec.emplace(or_throw(reprise::capture(twice, x)))(x));
 
   thread_local const auto own = reprise::graphed<Tensor>(twice);
+  or_throw(own.prepare({x}));
   or_throw(own(x));
 }
 

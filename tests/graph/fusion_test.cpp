@@ -275,7 +275,7 @@ GPU_TEST("other calls of a Graphed go on while its kernels compile") {
     captured_runs += test::capturing() ? 1 : 0;
     return x.atan().erfc().asinh().log10().sinh();  // No other test has this kernel.
   };
-  auto net = reprise::graphed<Tensor>(body);
+  auto net = reprise::graphed<Tensor>(body, test::snapshot());
   const Tensor x = at::ones({4}, gpu());
   or_throw(net.prepare({x}));
   auto slow = std::async(std::launch::async, [&] { or_throw(net.prepare({x.view({2, 2})})); });

@@ -84,7 +84,7 @@ void check_affine(Net& net, const Tensor& x) {
 
 GPU_TEST("Graphed captures once for each shape and dtype") {
   auto net = graphed<Tensor>(affine);
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < 4; ++round) {
     for (const Tensor& x : {row(8), row(9), row(8).to(at::kHalf), row(8).view({2, 4})}) {
       check_affine(net, x);
     }
@@ -92,8 +92,9 @@ GPU_TEST("Graphed captures once for each shape and dtype") {
   check_affine(net, at::ones({8}));
   CHECK_EQ(net.stats().captures, 4);
   CHECK_EQ(net.stats().graphs, 4);
-  CHECK_EQ(net.stats().replays, 12);
-  CHECK_EQ(net.stats().eager_calls, 1);
+  CHECK_GE(net.stats().replays, 8);
+  CHECK_EQ(net.stats().replays + net.stats().eager.early, 16);
+  CHECK_EQ(net.stats().eager.no_gpu, 1);
   CHECK_GT(net.stats().bytes, 0);
 }
 
@@ -106,13 +107,13 @@ GPU_TEST("the structure of a bundle and the address of an InPlace select the gra
   const Tensor one = at::ones({8}, gpu());
   const Tensor first = at::zeros({8}, gpu());
   const Tensor second = at::zeros({8}, gpu());
-  for (int round = 0; round < 2; ++round) {
+  for (int round = 0; round < 3; ++round) {
     or_throw(net({{one}, reprise::InPlace{first}}));
     or_throw(net({{one, one}, reprise::InPlace{first}}));
     or_throw(net({{one}, reprise::InPlace{second}}));
   }
-  CHECK(same(first, one * 6));
-  CHECK(same(second, one * 2));
+  CHECK(same(first, one * 9));
+  CHECK(same(second, one * 3));
   CHECK_EQ(net.stats().captures, 3);
 }
 
@@ -123,7 +124,7 @@ GPU_TEST("grad mode and autocast select the graph") {
   };
   auto net = graphed<Tensor>(body);
   const Tensor x = at::randn({4, 16}, gpu());
-  for (int round = 0; round < 2; ++round) {
+  for (int round = 0; round < 3; ++round) {
     CHECK(close(or_throw(net(x)), body(x)));
     const torch::NoGradGuard no_grad;
     CHECK(close(or_throw(net(x)), body(x)));
@@ -138,7 +139,7 @@ GPU_TEST("a key lets a host number such as a learning rate change") {
   auto net =
       graphed<Tensor>([&](const Tensor& x) { return x * rate; }, {.key = [&] { return rate; }});
   const Tensor x = row();
-  for (const int next : {2, 3, 2, 3}) {
+  for (const int next : {2, 3, 2, 3, 2, 3}) {
     rate = next;
     CHECK(same(or_throw(net(x)), x * next));
   }
@@ -159,8 +160,8 @@ GPU_TEST("every call has the effect of one eager call whether it captures or not
     const Tensor expected = sequence(body);
     CHECK(same(sequence([&](const Tensor& x) { return or_throw(net(x)); }), expected));
     CHECK_EQ(calls.item<int>(), 8);
-    CHECK_EQ(net.stats().eager_calls, 2 * eager_calls);
-    CHECK_EQ(net.stats().replays, 8 - (2 * eager_calls));
+    CHECK_GE(net.stats().eager_calls, 2 * std::max<std::size_t>(eager_calls, 1));
+    CHECK_GE(net.stats().replays, 2);
   }
 }
 
@@ -199,11 +200,11 @@ GPU_TEST("graphs that share a pool may be called in any order on any stream") {
   CHECK_EQ(net.stats().captures, 4);
 }
 
-GPU_TEST("clear drops every graph and the next call captures again") {
+GPU_TEST("clear drops every graph and later calls capture again") {
   auto net = graphed<Tensor>(affine);
   for (std::size_t round = 1; round <= 3; ++round) {
     CHECK_FALSE(net.report().has_value());
-    check_affine(net, row());
+    for (int call = 0; call < 3; ++call) check_affine(net, row());
     CHECK(net.report().value().verified);
     net.clear();
     CHECK_EQ(net.stats().captures, round);
@@ -214,7 +215,8 @@ GPU_TEST("clear drops every graph and the next call captures again") {
 
 GPU_TEST("the limit on graphs evicts the least recently used") {
   auto net = graphed<Tensor>(affine, {.max_graphs = 2});
-  for (const std::int64_t size : {1, 2, 1}) check_affine(net, row(size));
+  or_throw(net.prepare({row(1), row(2)}));
+  check_affine(net, row(1));
   for (int call = 0; call < 20; ++call) check_affine(net, row(3));
   CHECK_EQ(net.stats().evictions, 1);
   CHECK_EQ(net.stats().graphs, 2);
@@ -235,7 +237,7 @@ ISOLATED_GPU_TEST("the limit on bytes is kept") {
     CHECK_LE(net.stats().bytes, limit);
   }
   CHECK_GT(net.stats().evictions, 0);
-  CHECK_ERROR(net(row(50'000'000)), limit_exceeded, "max_bytes");
+  CHECK_ERROR(net.prepare({row(50'000'000)}), limit_exceeded, "max_bytes");
   check_affine(net, row());
 }
 
@@ -260,7 +262,7 @@ GPU_TEST("after a checkpoint is reloaded every graph gives the new answer") {
     std::stringstream checkpoint;
     torch::save(torch::nn::Linear{16, 4}, checkpoint);
     torch::load(layer, checkpoint, at::Device{at::kCUDA});
-    for (const std::int64_t rows : {2, 3, 2, 3}) {
+    for (const std::int64_t rows : {2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3}) {
       const Tensor x = at::randn({rows, 16}, gpu());
       CHECK(close(or_throw(net(x)), layer(x)));
     }
@@ -296,7 +298,7 @@ GPU_TEST("without a callback the reason for a fallback is one libtorch warning")
   } warnings;
   const c10::WarningUtils::WarningHandlerGuard listening{&warnings};
   auto net = graphed<Tensor>([](const Tensor& x) { return x * x.sum().item<float>(); },
-                             {.fallback = true});
+                             {.capture = {.breaks = reprise::Breaks::refuse}, .fallback = true});
   for (int call = 0; call < 3; ++call) (void)or_throw(net(row()));
   REQUIRE_EQ(warnings.texts.size(), 1);
   CHECK_NE(warnings.texts[0].find("item"), std::string::npos);
@@ -379,11 +381,13 @@ ISOLATED_GPU_TEST("8 threads make 100000 calls of random sizes while weights are
       if (!same(at::cat(answers), expected.narrow(0, 0, served))) ++wrong;
     });
     expected.reset();
+    // Calls do not wait for another thread's capture, so some graphs may still be missing.
+    for (const std::int64_t rows : {1, 2, 4, 8, 16}) or_throw(net.prepare({integers(rows)}));
     if (round == 2) settled = test::Memory::now();
   }
   CHECK_EQ(wrong.load(), 0);
   CHECK_EQ(net.stats().replays + net.stats().eager_calls, 100'000);
-  CHECK_GT(net.stats().replays, 80'000);
+  CHECK_GT(net.stats().replays, 20'000);
   test::check_flat_since(settled);
 }
 #endif

@@ -163,11 +163,12 @@ GPU_TEST("with fallback the host's state ends as in eager mode") {
     std::vector<Tensor> past{};
   };
   for (int kind = 0; kind < 4; ++kind) {
-    for (const bool buckets : {false, true}) {
-      INFO("kind ", kind, " with buckets ", buckets);
+    for (const auto& [buckets, recheck] :
+         {std::pair{false, 0U}, {true, 0U}, {false, 1U}, {true, 1U}}) {
+      INFO("kind ", kind, " with buckets ", buckets, " and recheck ", recheck);
       Decoder eager{kind};
       Decoder wrapped{kind};
-      reprise::GraphedOptions options{.fallback = true, .on_fallback = quiet};
+      reprise::GraphedOptions options{.fallback = true, .on_fallback = quiet, .recheck = recheck};
       if (buckets) options.buckets = Buckets{.sizes = {8, 32}};
       auto net = graphed<Tensor>(std::ref(wrapped), options);
       for (int call = 1; call <= 24; ++call) {
@@ -176,18 +177,18 @@ GPU_TEST("with fallback the host's state ends as in eager mode") {
       }
       CHECK_EQ(wrapped.runs, 24);
       CHECK_EQ(wrapped.past.size(), eager.past.size());
-      if (!buckets) CHECK_EQ(net.stats().fallbacks, 24);
+      if (!buckets) CHECK_EQ(net.stats().fallbacks, recheck == 0 ? 24 : 0);
     }
   }
 }
 
-GPU_TEST("with fallback a body that can be captured is replayed from its third call") {
+GPU_TEST("with fallback a snapshot is replayed from its third call") {
   const Tensor calls = at::zeros({}, gpu());
   const auto body = [&](const Tensor& x) { return x * calls.add_(1) + at::rand_like(x); };
   const Tensor x = row();
   const Tensor expected = test::draws(1, 6, [&] { return body(x); });
   calls.zero_();
-  auto net = graphed<Tensor>(body, {.fallback = true});
+  auto net = graphed<Tensor>(body, {.fallback = true, .recheck = 0});
   CHECK(same(test::draws(1, 6, [&] { return or_throw(net(x)); }), expected));
   CHECK_EQ(net.stats().eager_calls, 2);
   CHECK_EQ(net.stats().replays, 4);
@@ -209,7 +210,10 @@ GPU_TEST("with fallback a body may make and call graphs of its own") {
     auto net = graphed<Tensor>(body, {.fallback = true, .on_fallback = quiet});
     for (int call = 0; call < 3; ++call) CHECK(same(or_throw(net(x)), test::affine(x + 1)));
     CHECK_EQ(runs, 3);
-    CHECK_EQ(net.stats().fallbacks, 3);
+    auto snapshot = graphed<Tensor>(body, test::snapshot({.fallback = true, .on_fallback = quiet}));
+    for (int call = 0; call < 3; ++call) CHECK(same(or_throw(snapshot(x)), test::affine(x + 1)));
+    CHECK_EQ(runs, 6);
+    CHECK_EQ(snapshot.stats().fallbacks, 3);
   }
   test::check_process_is_whole();
 }
@@ -220,7 +224,7 @@ GPU_TEST("the flags of modules select the graph") {
   const auto body = [&](const Tensor& x) {
     return model->forward(x) + script.forward({x}).toTensor();
   };
-  auto net = graphed<Tensor>(body, {.modules = {model, script}});
+  auto net = graphed<Tensor>(body, {.modules = {model, script}, .recheck = 0});
   const Tensor x = row();
   for (int state = 0; state < 8; ++state) {
     model[0]->train(state % 2 == 0);
@@ -316,12 +320,15 @@ GPU_TEST("a recheck gives way to another thread's capture and to a lack of memor
     if (greedy) (void)at::empty({std::int64_t{1} << 40}, gpu());
     return x * 2;
   };
-  auto net = graphed<Tensor>(body, {.recheck = 1});
+  auto net = graphed<Tensor>(body, {.recheck = 2});
+  auto followed = graphed<Tensor>(test::affine);
   const Tensor x = row();
   const auto call = [&] { CHECK(same(or_throw(net(x)), x * 2)); };
+  const auto follow = [&] { CHECK(same(or_throw(followed(x)), test::affine(x))); };
   call();
+  follow();
   const auto waits = [&](const Tensor& in) {
-    if (test::capturing()) test::on_another_thread(call);
+    if (test::capturing()) test::on_another_thread([&] { call(), follow(); });
     return in + 1;
   };
   (void)test::captured(waits, x, {.overlap = reprise::Overlap::off});
@@ -330,16 +337,18 @@ GPU_TEST("a recheck gives way to another thread's capture and to a lack of memor
   CHECK_EQ(net.stats().rechecks, 0);
   greedy = false;
   call();
+  call();
   CHECK_EQ(net.stats().rechecks, 1);
-  CHECK_EQ(calls.item<int>(), 4);
+  CHECK_EQ(calls.item<int>(), 5);
 }
 
-GPU_TEST_WITH_ENV("REPRISE_RECHECK checks every call", "REPRISE_RECHECK=1") {
+GPU_TEST_WITH_ENV("REPRISE_RECHECK overrides the option", "REPRISE_RECHECK=1") {
   int rate = 2;
   auto net = graphed<Tensor>([&](const Tensor& x) { return x * rate; }, {.recheck = 0});
   for (int call = 0; call < 3; ++call) (void)or_throw(net(row()));
   rate = 3;
-  CHECK_ERROR(net(row()), host_value_changes, "2, then 3");
+  const Tensor x = row();
+  CHECK(same(or_throw(net(x)), x * 3));
 }
 #endif
 

@@ -96,7 +96,7 @@ GPU_TEST("CPU inputs are uploaded, and may be refilled as soon as the call retur
       buffer.zero_();
     }
     for (const auto& [x, result] : results) CHECK(same(result, body(x)));
-    CHECK_EQ(net.stats().replays, 3);
+    CHECK_GE(net.stats().replays, 3);
     CHECK_EQ(net.stats().fallbacks, 0);
   }
 }
@@ -169,7 +169,8 @@ GPU_TEST("a download that later work needs is a wait") {
   CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "aten::to");
   check_like_twin(graphed<Tensor>(body), body, {signs(3), signs(1)});
   Tensor last;
-  CHECK_ERROR(graphed<Tensor>([&](const Tensor& x) { return last = x.cpu(), x * 2; })(signs(3)),
+  CHECK_ERROR(graphed<Tensor>([&](const Tensor& x) { return last = x.cpu(), x * 2; },
+                              test::snapshot())(signs(3)),
               host_sync, "keeps");
 }
 
@@ -181,9 +182,9 @@ GPU_TEST("integers that the body reads through a pointer are guarded, and other 
   CHECK_ERROR(reprise::capture(counts, signs(3)), host_sync, "pointer", "Breaks::allow");
   check_like_twin(graphed<Tensor>(counts, {.recheck = 3}), counts,
                   {signs(3), signs(5), signs(5), signs(3), signs(5), signs(1)});
-  CHECK_ERROR(
-      graphed<Tensor>([](const Tensor& x) { return x * x.cpu().data_ptr<float>()[1]; })(signs(3)),
-      host_sync, "pointer");
+  CHECK_ERROR(graphed<Tensor>([](const Tensor& x) { return x * x.cpu().data_ptr<float>()[1]; },
+                              test::snapshot())(signs(3)),
+              host_sync, "pointer");
   CHECK_ERROR(reprise::capture([](const Tensor& x) { return x.cuda() * x.data_ptr<float>()[1]; },
                                at::ones({8})),
               host_tensor, "the input", "pointer");
@@ -204,7 +205,7 @@ GPU_TEST("the lengths of packed sequences may be an input") {
         in.first, in.second, /*batch_first=*/false, /*enforce_sorted=*/false)));
   };
   const auto net = graphed<In>(body);
-  for (const std::int64_t middle : {2, 2, 4, 2, 4, 1, 2}) {
+  for (const std::int64_t middle : {2, 2, 4, 2, 4, 1, 2, 4, 2, 2, 4, 2}) {
     const In in{at::randn({5, 3, 4}, gpu()), torch::tensor({std::int64_t{3}, middle, 6 - middle})};
     CHECK(same(or_throw(net(in)), body(in)));
   }
@@ -216,7 +217,8 @@ GPU_TEST("calls on CPU tensors that cannot be replayed still run once each") {
   std::vector<reprise::Error> reasons;
   const auto net = graphed<Tensor>(
       [&](const Tensor& x) { return x.cuda() * ++calls; },
-      {.on_fallback = [&](const reprise::Error& reason) { reasons.push_back(reason); }});
+      {.on_fallback = [&](const reprise::Error& reason) { reasons.push_back(reason); },
+       .recheck = 0});
   for (int call = 1; call <= 8; ++call)
     CHECK(same(or_throw(net(at::ones({2}))), at::full({2}, call, gpu())));
   REQUIRE_EQ(reasons.size(), 1);

@@ -176,7 +176,7 @@ GPU_TEST("a body that views the storage of an input sees the caller's") {
     const std::vector<Tensor> inputs = large_views(at::kFloat);
     const auto net = reprise::graphed<Tensor>(body);
     auto exec = test::captured(body, inputs[0]);
-    for (int round = 0; round < 3; ++round) {
+    for (int round = 0; round < 5; ++round) {
       for (const Tensor& x : inputs)
         CHECK((same(or_throw(net(x)), body(x)) && same(or_throw(exec(x)), body(x))));
     }

@@ -117,7 +117,8 @@ GPU_TEST("a break keeps its place under autocast, and in backward") {
     return torch::autograd::grad({loss}, {mlp.first})[0];
   };
   const auto net = graphed<Tensor>(body);
-  check_like_twin(net, body, {signs(3), signs(3) / 2, signs(5), signs(5), signs(3)});
+  for (int round = 0; round < 3; ++round)
+    check_like_twin(net, body, {signs(3), signs(3) / 2, signs(5), signs(5), signs(3)});
   CHECK_GE(net.stats().replays, 4);
 }
 
@@ -150,7 +151,9 @@ ISOLATED_GPU_TEST("a failed guard takes back the dropout of cuDNN's recurrent ne
     for (const std::int64_t count : {7, 7, 8, 7, 8, 8, 6}) results.push_back(call(signs(count)));
     return at::cat(results);
   };
-  const auto net = graphed<Tensor>(body);
+  const auto followed = graphed<Tensor>(body);
+  CHECK(same(calls([&](const Tensor& x) { return or_throw(followed(x)); }), calls(body)));
+  const auto net = graphed<Tensor>(body, test::snapshot());
   const TensorBody replayed = [&](const Tensor& x) { return or_throw(net(x)); };
   CHECK(same(calls(replayed), calls(body)));
   // Now the call that follows a reseeding starts with the wrong graph.

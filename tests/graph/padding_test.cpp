@@ -46,6 +46,7 @@ Buckets powers_of_two() { return {.dim = 0, .sizes = {2, 4, 8, 16}}; }
 GPU_TEST("one graph serves every size of its bucket and larger sizes run eagerly") {
   const test::Mlp model{at::kCUDA};
   auto net = graphed<Tensor>(std::cref(model), {.buckets = powers_of_two()});
+  or_throw(net.prepare({batch(2), batch(4), batch(8), batch(16)}));
   for (const std::int64_t rows : {16, 9, 1, 2, 3, 4, 8, 5, 7, 12, 17, 40}) {
     INFO(rows, " rows");
     const Tensor x = batch(rows);
@@ -209,6 +210,7 @@ ISOLATED_GPU_TEST("32 buckets take little more memory than the largest in either
     auto net = graphed<Tensor>(body, {.buckets = Buckets{.sizes = ascending}});
     for (const std::int64_t rows : calls) {
       const Tensor x = table.narrow(0, 0, rows);
+      or_throw(net.prepare({x}));
       REQUIRE(same(or_throw(net(x)), body(x)));
     }
     CHECK_EQ(net.stats().graphs, calls.size());

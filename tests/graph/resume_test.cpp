@@ -30,7 +30,7 @@ GPU_TEST("the body takes over from a long graph, and keeps what it is given") {
     if (found.numel() == 1) kept = y;
     return found.numel() == 2 ? y[0] : y[0].index({found});
   };
-  const auto net = graphed<Tensor>(body);
+  const auto net = graphed<Tensor>(body, test::snapshot());
   std::vector<Tensor> inputs;
   for (int call = 0; call < 40; ++call) inputs.push_back(signs(2 + ((call + 1) % 6)));
   check_like_twin(net, body, inputs);

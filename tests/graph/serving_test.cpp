@@ -40,7 +40,8 @@ template <class F>
 std::vector<reprise::Error> warnings_of(const F& request_for, const Tensor& weight) {
   std::vector<reprise::Error> told;
   const auto body = [&](const Request& in) { return (in.x * weight) + in.step.value(); };
-  auto net = graphed<Request>(body, {.on_fallback = [&](const auto& why) { told.push_back(why); }});
+  auto net = graphed<Request>(
+      body, {.on_fallback = [&](const auto& why) { told.push_back(why); }, .recheck = 0});
   for (int call = 0; call < 300; ++call) {
     const Request in = request_for(call);
     REQUIRE(same(or_throw(net(in)), body(in)));
@@ -71,7 +72,7 @@ GPU_TEST("captures stop where they do not pay and one warning names the cause") 
 GPU_TEST("ragged sizes get one capture and eager calls are counted by cause") {
   using In = std::vector<Tensor>;
   auto net = graphed<In>([](const In& in) { return at::cat(in).sum(); },
-                         {.on_fallback = [](const auto&) {}});
+                         {.on_fallback = [](const auto&) {}, .recheck = 0});
   for (std::int64_t call = 1; call <= 20; ++call) {
     In in;
     for (std::int64_t i = 1; i <= 8; ++i) in.push_back(at::ones({call * i}, gpu()));
@@ -89,7 +90,7 @@ GPU_TEST("ragged sizes get one capture and eager calls are counted by cause") {
            std::vector<std::size_t>{1, 1, 1, 3});
 }
 
-GPU_TEST("after prepare no request of any size on any stream runs the body") {
+GPU_TEST("after prepare no request of any size on any stream is eager or checked") {
   struct Text {
     Tensor tokens;
     Tensor mask{};
@@ -121,7 +122,8 @@ GPU_TEST("after prepare no request of any size on any stream runs the body") {
       CHECK_EQ(or_throw(strided(text(2, length)))[1].size(1), (length + 1) / 2);
     }
   });
-  CHECK_EQ(runs.load(), 0);
+  CHECK_EQ(runs.load(), 2 * 8 * 5);
+  CHECK_EQ(net.stats().eager_calls + strided.stats().eager_calls, 0);
   CHECK_EQ(net.stats().captures, 4);
 }
 
@@ -135,7 +137,7 @@ bool passes_a_capture(std::chrono::milliseconds patience, const F& prelude) {
     if (test::capturing() && interrupt) std::exchange(interrupt, nullptr)();
     return affine(x);
   };
-  auto net = graphed<Tensor>(body);
+  auto net = graphed<Tensor>(body, test::snapshot());
   const Tensor old = at::randn({8}, gpu());
   or_throw(net(old));
   std::future<Tensor> other;
@@ -224,9 +226,11 @@ GPU_TEST("a raw write to a large InPlace is undone like any other") {
     const Tensor place = in.cache.tensor().slice(0, 5'000'000, 5'000'008);
     test::raw_copy(place, place + in.x);
   };
-  auto net = graphed<Step>(body);
+  auto net = graphed<Step>(body, test::snapshot());
+  auto followed = graphed<Step>(body);
   for (int call = 0; call < 3; ++call) or_throw(net({at::ones({8}, gpu()), 0, cache}));
-  CHECK_EQ((cache - 1).sum().item<float>(), 24);
+  for (int call = 0; call < 6; ++call) or_throw(followed({at::ones({8}, gpu()), 0, cache}));
+  CHECK_EQ((cache - 1).sum().item<float>(), 72);
   CHECK_EQ(net.stats().replays, 3);
 }
 
@@ -235,7 +239,7 @@ ISOLATED_GPU_TEST("state that there is no memory to save gives an error that nam
   const auto total = static_cast<double>(at::cuda::getCurrentDeviceProperties()->totalGlobalMem);
   c10::cuda::CUDACachingAllocator::setMemoryFraction(
       1.5 * static_cast<double>(state.nbytes()) / total, 0);
-  auto net = graphed<Tensor>([&](const Tensor& x) { state.add_(x); });
+  auto net = graphed<Tensor>([&](const Tensor& x) { state.add_(x); }, test::snapshot());
   CHECK_ERROR(net(at::ones({1}, gpu())), out_of_memory, "CaptureOptions::rollback");
   CHECK_EQ(state.max().item<float>(), 0);
 }

@@ -220,7 +220,7 @@ GPU_TEST("one instance launches while the call of another is held up on the host
     });
     return test::affine(x);
   };
-  const auto net = reprise::graphed<Tensor>(body, {.instances = 2});
+  const auto net = reprise::graphed<Tensor>(body, {.instances = 2, .recheck = 0});
   const Tensor x = at::randn({4}, test::gpu());
   const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool()};
   const auto call_on = [&](std::size_t index) {
@@ -251,9 +251,9 @@ GPU_TEST("other threads may call while the user is told of a fallback") {
     other = std::async(std::launch::async, call);
     status = other.wait_for(std::chrono::seconds{20});
   };
-  const auto net =
-      reprise::graphed<Tensor>([](const Tensor& in) { return in * in.sum().item<float>(); },
-                               {.fallback = true, .on_fallback = tell});
+  const auto net = reprise::graphed<Tensor>(
+      [](const Tensor& in) { return in * in.sum().item<float>(); },
+      {.capture = {.breaks = reprise::Breaks::refuse}, .fallback = true, .on_fallback = tell});
   call = [&] { return net(x).has_value(); };
   CHECK(call());
   CHECK((status == std::future_status::ready));
@@ -294,7 +294,7 @@ ISOLATED_GPU_TEST("a body may call its own Graphed from an eager call on any thr
     };
     const Tensor x = row(other_thread ? 16 : 32);
     CHECK(same(or_throw((*net)(x)), x * 2));
-    CHECK_EQ(net->stats().replays, other_thread ? 0 : 4);
+    CHECK_EQ(net->stats().replays + net->stats().eager_calls, other_thread ? 3 : 7);
     CHECK_GT(asked, 0);
   }
 }

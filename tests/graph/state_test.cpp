@@ -172,7 +172,7 @@ GPU_TEST("Graphed lets the run that creates momentum count as the call") {
   }
   CHECK(close(graphed.layer->weight, eager.layer->weight));
   CHECK_EQ(step.stats().captures, 1);
-  CHECK_GE(step.stats().replays, 8);
+  CHECK_GE(step.stats().replays, 5);
 }
 
 GPU_TEST("stock Adam and AdamW are refused for their step count") {

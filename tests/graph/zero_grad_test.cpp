@@ -35,7 +35,7 @@ struct Learner {
 
 /// One round calls each of the `scripts` in turn, eagerly if it begins with `!`. All that a user
 /// could see must be as in the eager loop.
-reprise::GraphedStats check_loop(const std::vector<std::string>& scripts) {
+reprise::GraphedStats check_loop(const std::vector<std::string>& scripts, std::size_t recheck = 7) {
   struct In {
     Tensor x;
     reprise::Static<int> script;
@@ -46,7 +46,7 @@ reprise::GraphedStats check_loop(const std::vector<std::string>& scripts) {
     Learner learner;
     const auto net = reprise::graphed<In>(
         [&](const In& in) { return learner.run(scripts[in.script.value()], in.x); },
-        {.enabled = enabled, .recheck = 7});
+        {.enabled = enabled, .recheck = recheck});
     std::vector<Tensor> seen;
     for (int round = 0; round < 20; ++round) {
       for (int i = 0; i < std::ssize(scripts); ++i) {
@@ -80,6 +80,8 @@ void check_steady(const std::vector<std::string>& scripts, std::size_t captures,
   INFO(c10::Join(" ", scripts));
   CHECK_EQ(stats.captures, captures);
   CHECK_EQ(stats.eager_calls, eager_calls);
+  const reprise::GraphedStats followed = check_loop(scripts, 1);
+  CHECK_GT(followed.replays, followed.eager_calls);
 }
 
 GPU_TEST("zero_grad may stand anywhere in a body") {
@@ -108,13 +110,15 @@ GPU_TEST("a body may freeze and unfreeze weights") {
   CHECK_LE(check_loop({"+zfbs", "-zfbs"}).captures, 3);
 }
 
-GPU_TEST("a scheduler that is stepped inside a body is refused") {
+GPU_TEST("a snapshot refuses a scheduler that is stepped inside the body") {
   Learner learner;
   torch::optim::StepLR schedule{learner.optimizer, 1, 0.9};
-  const auto net = reprise::graphed<Tensor>([&](const Tensor& x) {
-    learner.run("zfbs", x);
-    schedule.step();
-  });
+  const auto net = reprise::graphed<Tensor>(
+      [&](const Tensor& x) {
+        learner.run("zfbs", x);
+        schedule.step();
+      },
+      test::snapshot());
   CHECK_ERROR(net(at::ones({8, 16}, test::gpu())), host_value_changes, "scheduler");
 }
 

@@ -189,7 +189,8 @@ class Trial:
         fast = self.mode == FAST
         body = JointBody(samples)
         judges = [Judge(sample, fast) for sample in samples]
-        net = bodies.Graphed(body, fast=fast, freeze=fast and database.is_module(self.name))
+        freeze = fast and database.is_module(self.name)
+        net = bodies.Graphed(body, fast=fast, freeze=freeze, recheck=0)
         spare = torch.zeros(1, device=self.device)
         on_gpu = self.device == "cuda"
         replays = 0

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "reprise/reprise.hpp"
@@ -190,6 +191,72 @@ DEVICE_TEST("a flag that the body sets does not reach back to earlier operators"
   CHECK(twins.settles());
   twins.change([](Model& model) { model.sets = true; });
   CHECK(twins.settles());
+}
+
+/// Saves a tensor that it has written to.
+struct Rectified : torch::autograd::Function<Rectified> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x, bool strays) {
+    const Tensor y = (x * 2).relu_();
+    context->save_for_backward({y});
+    return strays ? y.clone() : y * 1;
+  }
+
+  static std::vector<Tensor> backward(torch::autograd::AutogradContext* context,
+                                      const std::vector<Tensor>& given) {
+    return {given[0] * (context->get_saved_variables()[0] > 0) * 2, Tensor{}};
+  }
+};
+
+DEVICE_TEST("a custom function may save what it has written, whether or not the call strays") {
+  bool strays = false;
+  const auto body = [&](const Tensor& x) { return Rectified::apply(x, strays).sin(); };
+  const auto net = graphed<Tensor>(body, following());
+  for (int call = 0; call < 10; ++call) {
+    strays = call == 6;
+    const Tensor x = sample({4, 8}, call, device).requires_grad_();
+    CHECK(same(torch::autograd::grad({or_throw(net(x)).sum()}, {x})[0],
+               torch::autograd::grad({body(x).sum()}, {x})[0]));
+  }
+  CHECK_GE(net.stats().replays, 4);
+}
+
+DEVICE_TEST("catching up leaves no cast of a weight in the cache of autocast") {
+  const Tensor weight = sample({8, 8}, 1, device).requires_grad_();
+  int ending = 0;
+  const auto body = [&](const Tensor& x) {
+    Tensor y;
+    {
+      const reprise::detail::AutocastScope autocast{device.type(), at::kBFloat16};
+      y = x.mm(weight);
+    }
+    return ending == 0 ? y.sin() : y.cos();
+  };
+  const auto net = graphed<Tensor>(body, following());
+  for (int call = 0; call < 8; ++call) {
+    ending = call == 5 ? 1 : 0;
+    const Tensor x = sample({4, 8}, call, device);
+    const Tensor actual = or_throw(net(x));
+    const Tensor product = x.to(at::kBFloat16).mm(weight.to(at::kBFloat16));
+    CHECK(same(actual, ending == 0 ? product.sin() : product.cos()));
+    weight.detach().mul_(2);
+    CHECK(same(body(x), body(x)));
+  }
+}
+
+DEVICE_TEST("padding that changes only gradients leaves calls unpadded until backward asks") {
+  const Tensor weight = sample({8, 8}, 1, device).requires_grad_();
+  const auto body = [&](const Tensor& x) { return x.mm(weight).square().sum(1).sqrt(); };
+  std::vector<std::string> told;
+  reprise::GraphedOptions options = following(&told);
+  options.buckets = reprise::Buckets{.sizes = {8}};
+  const auto net = graphed<Tensor>(body, options);
+  const Tensor x = sample({5, 8}, 2, device);
+  for (int call = 0; call < 3; ++call) CHECK(same(or_throw(net(x)), body(x)));
+  REQUIRE_EQ(told.size(), 1);
+  CHECK_NE(told[0].find("NoGradGuard"), std::string::npos);
+  CHECK(same(torch::autograd::grad({or_throw(net(x)).sum()}, {weight})[0],
+             torch::autograd::grad({body(x).sum()}, {weight})[0]));
+  CHECK_ERROR(net(x), replay_mismatch, "the gradient");
 }
 
 DEVICE_TEST("train_step runs the loss once in each call and follows the host") {

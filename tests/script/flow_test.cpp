@@ -3,9 +3,11 @@
 #include <torch/torch.h>
 
 #include <cstdint>
+#include <functional>
 #include <tuple>
 
 #include "reprise/reprise.hpp"
+#include "reprise/train.hpp"
 #include "support/devices.hpp"
 #include "support/twins.hpp"
 
@@ -91,6 +93,42 @@ DEVICE_TEST("a branch that is not taken has no effect and may index out of range
   twins.call(10);
   CHECK(same(twins.followed.counts, twins.eager.counts));
   CHECK_GT(twins.eager.counts.sum().item<float>(), 0);
+}
+
+DEVICE_TEST("a clause that changes the host gives an error") {
+  const Tensor x = sample({4, 8}, 1, device);
+  const auto call_with = [&](const std::function<void(const Tensor&)>& clause) {
+    return reprise::graphed<Tensor>(
+        [&](const Tensor& in) { reprise::cond(in.sum() > 100, [&] { clause(in); }, [] {}); })(x);
+  };
+  Tensor kept;
+  CHECK_ERROR(call_with([&](const Tensor& in) { kept = in * 2; }), invalid_argument, "gets out");
+  int count = 0;
+  CHECK_ERROR(call_with([&](const Tensor& /*in*/) { kept.add_(++count); }), host_value_changes,
+              "something else each time");
+  Tensor sum;
+  const auto add = [&](const Tensor& in) {
+    (sum.defined() ? sum : sum = at::zeros_like(in)).add_(in);
+  };
+  CHECK_ERROR(call_with(add), invalid_state, "make the tensor beforehand");
+}
+
+DEVICE_TEST("a training step may take gradients through a loop") {
+  const auto train = [&](bool enabled) {
+    const Tensor weight = sample({8, 8}, 1, device).div(8).requires_grad_();
+    const auto loss = [&](const Tensor& x) {
+      const auto is_large = [](const Tensor& y) { return y.abs().max() > 0.5; };
+      const auto step = [&](const Tensor& y) { return y.mm(weight).tanh() * 0.7; };
+      return reprise::while_loop(is_large, step, x * 3, 4).square().sum();
+    };
+    reprise::SGD optimizer{{weight}, 0.01};
+    reprise::GraphedOptions options = test::following();
+    options.enabled = enabled;
+    auto step = reprise::train_step<Tensor>(loss, optimizer, {.graphed = options});
+    for (int i = 0; i < 12; ++i) reprise::or_throw(step(sample({4, 8}, i, device)));
+    return weight.detach();
+  };
+  CHECK(test::close(train(true), train(false)));
 }
 
 }  // namespace script_flow_test

@@ -3,6 +3,7 @@
 
 #include <torch/torch.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -204,7 +205,7 @@ struct Twisted {
 
   Tensor operator()(const Tensor& x) {
     total.add_(x);
-    const Tensor noisy = at::dropout(total * 2, 0.5, true);
+    Tensor noisy = at::dropout(total * 2, 0.5, true);
     const Tensor row = noisy[1];
     if (twist == throws) throw std::runtime_error{"half way"};
     if (twist == keeps) kept = {noisy, row, total[2]};
@@ -311,6 +312,54 @@ DEVICE_TEST("inference mode and Values are followed") {
     CHECK(y.is_inference());
   }
   CHECK_GE(net.stats().replays, 6);
+}
+
+DEVICE_TEST("the number of a Value is read without a wait, unless the body has written to it") {
+  using In = std::pair<Tensor, reprise::Value<std::int64_t>>;
+  for (const bool writes : {false, true}) {
+    const auto body = [&](const In& in) {
+      const Tensor count = in.second.tensor();
+      if (writes) count.add_(1);
+      return (in.first.sin() * count.item<double>()) + count;
+    };
+    const auto net = graphed<In>(body, following());
+    for (int call = 0; call < 8; ++call) {
+      const Tensor x = sample({4, 8}, call, device);
+      const int count = call + (writes ? 1 : 0);
+      CHECK(same(or_throw(net({x, call})), (x.sin() * count) + count));
+    }
+    CHECK_EQ(net.report().value().breaks.size(), writes ? 1 : 0);
+  }
+}
+
+DEVICE_TEST("a wait that is refused leaves no effect in any call") {
+  const Tensor calls = at::zeros({}, device);
+  const auto body = [&](const Tensor& x) { return calls.add_(1), x * x.sum().item<float>(); };
+  const auto net = graphed<Tensor>(body, {.capture = {.breaks = reprise::Breaks::refuse}});
+  for (int call = 0; call < 3; ++call)
+    CHECK_ERROR(net(sample({4}, call, device)), host_sync, "aten::item");
+  CHECK_EQ(calls.item<int>(), 0);
+}
+
+DEVICE_TEST("a first call that needs padding may make state, and is undone if its check fails") {
+  const reprise::Buckets buckets{.sizes = {8}};
+  const Tensor x = sample({5, 8}, 1, device);
+  Tensor total;
+  const auto sums = graphed<Tensor>(
+      [&](const Tensor& in) {
+        if (!total.defined()) total = at::zeros({8}, device);
+        total.add_(in.sum(0));
+      },
+      {.buckets = buckets});
+  for (int call = 0; call < 3; ++call) or_throw(sums(x));
+  CHECK(test::close(total, x.sum(0) * 3));
+  CHECK_EQ(sums.stats().replays, 2);
+
+  total.zero_();
+  const auto means =
+      graphed<Tensor>([&](const Tensor& in) { total.add_(in.mean(0)); }, {.buckets = buckets});
+  CHECK_ERROR(means(x), replay_mismatch, "padding");
+  CHECK(same(total, at::zeros({8}, device)));
 }
 
 DEVICE_TEST("a body that keeps gaining nothing is told why once") {
@@ -434,6 +483,26 @@ GPU_TEST("a raw launch on outside memory keeps its place between the operators")
   Twins<Model> twins{cuda};
   CHECK(twins.settles());
   CHECK(same(twins.followed.copy, twins.eager.copy));
+}
+
+GPU_TEST("each sensor notices the least work in a gap") {
+  using namespace reprise::detail;
+  const Tensor memory = at::zeros({8}, test::gpu());
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const auto check = [&](GapSensor&& sensor) {
+    constexpr int gaps = 40;
+    for (int gap = 0; gap < gaps; ++gap) {
+      (void)sensor.open();
+      if (gap % 8 == 1) C10_CUDA_CHECK(cudaMemsetAsync(memory.data_ptr(), 0, 1, stream));
+      if (gap % 8 == 5) stream.synchronize();
+      sensor.close();
+    }
+    const std::vector<bool> readings = sensor.readings();
+    for (int gap = 1; gap < gaps; gap += 4) CHECK(readings.at(gap));
+    CHECK_LT(std::ranges::count(readings, true), gaps);
+  };
+  check(TimingSensor{stream});
+  if (at::cuda::getCurrentDeviceProperties()->major >= 9) check(OverlapSensor{stream});
 }
 
 GPU_TEST("a body may ask whether it is being captured and may wait for the device") {

@@ -12,6 +12,7 @@
 
 #include "reprise/cache/segment_graph.hpp"
 #include "reprise/reprise.hpp"
+#include "reprise/trace/liveness.hpp"
 #include "support/test.hpp"
 
 namespace test {

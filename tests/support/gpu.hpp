@@ -90,6 +90,12 @@ void on_threads(int count, const F& work) {
   for (std::future<void>& thread : threads) thread.get();
 }
 
+/// `options` for a `Graphed` whose graphs are snapshots, so that the body runs only to be captured.
+inline reprise::GraphedOptions snapshot(reprise::GraphedOptions options = {}) {
+  options.recheck = 0;
+  return options;
+}
+
 template <class F, class In>
 auto captured(F body, const In& example, reprise::CaptureOptions options = {}) {
   return reprise::or_throw(reprise::capture(std::move(body), example, std::move(options)));

@@ -14,9 +14,9 @@
 
 namespace test {
 
-/// Options under which the body runs in every call. The notices are added to `told`.
+/// The default options, but for the notices. Those are added to `told`, or else fail the test.
 inline reprise::GraphedOptions following(std::vector<std::string>* told = nullptr) {
-  reprise::GraphedOptions options{.recheck = 1};
+  reprise::GraphedOptions options;
   options.on_fallback = [told](const reprise::Error& error) {
     if (told == nullptr) FAIL_CHECK("an unexpected notice: " << error.message());
     if (told != nullptr) told->push_back(error.message());

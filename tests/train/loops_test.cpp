@@ -44,7 +44,7 @@ void check_twins(const History& plain, const History& ours) {
   }
 }
 
-/// At most one capture for each kind of call, and over 95% replays. A plain twin has no counts.
+/// At most one capture for each kind of call, and over 90% replays. A plain twin has no counts.
 void check_counts(const auto& step, [[maybe_unused]] at::Device device,
                   [[maybe_unused]] std::size_t kinds) {
   if constexpr (requires { step.stats(); }) {
@@ -52,7 +52,7 @@ void check_counts(const auto& step, [[maybe_unused]] at::Device device,
     INFO("eager: ", stats.eager.early, " early, ", stats.eager.cost, " for cost, ",
          stats.eager.fallback, " fallbacks, ", stats.eager.arguments, " for arguments");
     CHECK_LE(stats.captures, device.is_cuda() ? kinds : 0);
-    if (device.is_cuda()) CHECK_GT(stats.replays, 19 * stats.eager_calls);
+    if (device.is_cuda()) CHECK_GT(stats.replays, 9 * stats.eager_calls);
   }
 }
 

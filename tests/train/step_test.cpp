@@ -12,7 +12,9 @@ namespace optim = torch::optim;
 template <class Step>
 void check_captures(const Step& step, at::Device device, std::uint64_t captures) {
   CHECK_EQ(step.stats().captures, device.is_cuda() ? captures : 0);
-  if (device.is_cuda()) CHECK_EQ(step.stats().eager_calls, 0);
+  // A graph takes one recorded call, or two if the first has made state or looked suspect.
+  CHECK_LE(step.stats().eager.early, (2 * captures) + 1);
+  if (device.is_cuda()) CHECK_EQ(step.stats().eager_calls, step.stats().eager.early);
 }
 
 /// Two equal models without BatchNorm or dropout: one for a step, and one for the eager loop.
@@ -409,11 +411,11 @@ GPU_TEST("a model wide enough to be updated in several launches equals the eager
   pair.run(step, 10);
 }
 
-GPU_TEST("a loss that syncs with the host is refused and nothing is trained") {
+GPU_TEST("a loss that waits for the device trains nothing where breaks are refused") {
   Pair pair{at::kCUDA};
   auto step = train_step<Batch>(
       [&](const Batch& batch) { return loss_of(pair.model)(batch) * batch.x.max().item<float>(); },
-      pair.ours);
+      pair.ours, {.graphed = {.capture = {.breaks = reprise::Breaks::refuse}}});
   CHECK_ERROR(step(batch_number(0, at::kCUDA)), host_sync);
   CHECK_EQ(distance(pair.model, pair.reference), 0);
 }

@@ -135,7 +135,7 @@ class FollowedCall final : public Guide, public Findings {
 
   void on_followed(const std::shared_ptr<const Segment>& segment, bool served) override {
     SegmentEntry& entry = entry_of(*segment);
-    (served ? served_work : eager_work) += entry.work;
+    if (!entry.is_idle) (served ? served_work : eager_work) += entry.work;
     const std::scoped_lock lock{state_->mutex};
     ++(served ? entry.replays : entry.eager_calls);
     state_->table.on_followed(place(), entry);
@@ -283,9 +283,7 @@ class FollowedCall final : public Guide, public Findings {
 
   /// Whether `script` runs backward itself, and backward could also run through its `outputs`.
   static bool runs_backward_twice(const Script& script, const TensorIds& outputs) {
-    const auto needs_history = [](const Op& op) {
-      return op.callee.routine() != nullptr && op.callee.routine()->needs_history;
-    };
+    const auto needs_history = [](const Op& op) { return op.callee.needs_history(); };
     return has_history(script, outputs) && std::ranges::any_of(script.ops, needs_history);
   }
 
@@ -375,8 +373,9 @@ class FollowedCall final : public Guide, public Findings {
     for (const TensorId id : entry.input_tensors) {
       if (tensors[id].input || tensors[id].role != ScriptTensor::Role::moving) continue;
       for (TensorId other = 0; other < tensors.size(); ++other) {
-        if (tensors[other].role != ScriptTensor::Role::fixed ||
-            !cursor.given(id).is_alias_of(cursor.given(other))) {
+        if (other == id || tensors[other].role == ScriptTensor::Role::made ||
+            !(tensors[id].is_written || tensors[other].is_written) ||
+            !shares_memory(cursor.given(id), cursor.given(other))) {
           continue;
         }
         const std::scoped_lock lock{state_->mutex};
@@ -384,6 +383,11 @@ class FollowedCall final : public Guide, public Findings {
         return state_->table.erase(entry);
       }
     }
+  }
+
+  static bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
+    const c10::Storage& storage = a.unsafeGetTensorImpl()->unsafe_storage();
+    return storage && storage.is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage());
   }
 
   void drop(SegmentEntry& entry, const std::shared_ptr<SegmentGraph>& stale) {

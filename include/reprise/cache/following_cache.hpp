@@ -78,6 +78,10 @@ class FollowingCache final : public AnyGraphed {
   void clear() override {
     const std::scoped_lock lock{state_.mutex};
     state_.table.clear();
+    for (auto& [name, instance] : state_.instances) {
+      instance.reservation.reset();
+      instance.has_tried_to_reserve = false;
+    }
     state_.budget.renew();
     first_family_.reset();
   }
@@ -91,10 +95,11 @@ class FollowingCache final : public AnyGraphed {
   /// Keeps a call inside the gate while it lives.
   class Visit {
    public:
-    Visit(FollowingState& state, const CacheKey& key) : state_(&state) {
+    Visit(FollowingState& state, const Call& call)
+        : state_(&state), turn_(state.take_turn(call.device)) {
       CallGate::Lock lock{state.mutex};
       state.gate.enter(lock);
-      kind = state.table.kind_of(key);
+      kind = state.table.kind_of(call.key);
     }
     Visit(Visit&&) = delete;
     ~Visit() {
@@ -106,6 +111,7 @@ class FollowingCache final : public AnyGraphed {
 
    private:
     FollowingState* state_;
+    std::unique_lock<std::recursive_timed_mutex> turn_;
   };
 
   [[nodiscard]] const GraphedOptions& options() const { return state_.options; }
@@ -141,7 +147,7 @@ class FollowingCache final : public AnyGraphed {
   Bundled run_plainly(Call& call) {
     const bool is_ordered = call.why && *call.why > Why::no_gpu && call.device.is_cuda();
     std::optional<Visit> visit;
-    if (call.why == Why::size) visit.emplace(state_, CacheKey{});
+    if (call.why == Why::size) visit.emplace(state_, call);
     const auto join = [&] {
       if (is_ordered) state_.order_for(call.device).join(call.device);
     };
@@ -158,7 +164,7 @@ class FollowingCache final : public AnyGraphed {
   }
 
   Bundled serve(Call& call) {
-    const Visit visit{state_, call.key};
+    const Visit visit{state_, call};
     call.why = reason_not_to_follow(call, *visit.kind);
     if (call.why) return run_plainly(call);
     if (options().fallback && is_on_probation(call, *visit.kind))
@@ -296,6 +302,7 @@ class FollowingCache final : public AnyGraphed {
       const bool stands = run && run->has_written;
       if (run && !stands) run->undo();
       std::optional<PaddingVerdict> verdict = padding_.check(call, *kind, /*is_call=*/true);
+      if (verdict) padding_.reserve_largest(call);
       if (verdict && !stands) out = follow(call, run.emplace(state_, kind, terms));
       if (!verdict || (call.fit.padded() && !verdict->rule.is_for(out.tensors))) {
         if (run && run->has_written) throw Exception{unchecked_padding()};
@@ -348,7 +355,7 @@ class FollowingCache final : public AnyGraphed {
     Flat fitted = example;
     Call call{fitted};
     if (!admit(call)) return;
-    const Visit visit{state_, call.key};
+    const Visit visit{state_, call};
     const std::optional<std::uint64_t> path = prepare_kind(call, visit.kind, /*is_call=*/false);
     if (path && call.plan) check_smaller_calls(example, call, *visit.kind, *path);
   }
@@ -361,7 +368,9 @@ class FollowingCache final : public AnyGraphed {
       return std::nullopt;
     std::optional<std::uint64_t> path;
     for (std::size_t instance = 0; instance < (is_call ? 1 : options().instances); ++instance) {
-      path = rehearse(call, kind, is_call ? std::nullopt : std::optional{instance});
+      const std::optional<std::size_t> named = is_call ? std::nullopt : std::optional{instance};
+      if (call.plan) padding_.reserve_largest(call, named);
+      path = rehearse(call, kind, named);
       if (!path) return std::nullopt;
     }
     if (verdict) padding_.learn(*kind, *std::move(verdict), *path);

@@ -2,6 +2,8 @@
 
 // What all calls of a `Graphed` that follows its body have in common.
 
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -9,6 +11,7 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "reprise/cache/budget.hpp"
 #include "reprise/cache/call_gate.hpp"
@@ -35,6 +38,19 @@ struct FollowingState {
     return *instances[{index, device.index()}].pool.order;
   }
 
+  /// Takes the turn of the instance that serves the current stream, if calls have to take turns.
+  std::unique_lock<std::recursive_timed_mutex> take_turn(c10::Device device) {
+    if (!writes_state) return {};
+    std::unique_lock lock{mutex};
+    const std::size_t index = device.is_cuda() ? instance_of_stream.find(device, turns.size()) : 0;
+    lock.unlock();
+    std::unique_lock turn{turns[index], std::chrono::seconds{10}};
+    if (turn) return turn;
+    raise(Errc::invalid_state,
+          "another call of this Graphed has kept this one waiting for ten seconds; a body that "
+          "writes state must not wait for another thread's call of its own Graphed");
+  }
+
   /// Tells the user why calls are eager, unless that has been done. The caller holds no lock.
   [[gnu::cold]] void tell_once(const Obstacle& obstacle) {
     std::unique_lock lock{mutex};
@@ -54,7 +70,9 @@ struct FollowingState {
   GraphedStats stats;
   FallbackNotices notices;
   /// Some graph writes memory that outlasts a call.
-  bool writes_state = false;
+  std::atomic<bool> writes_state = false;
+  /// The calls of one instance then take turns, as they would if each were a single launch.
+  std::vector<std::recursive_timed_mutex> turns{options.instances};
   /// What backward passes through the results of eager calls have shown.
   std::shared_ptr<Differentiation> results = std::make_shared<Differentiation>();
   /// Captures that the budget has granted already, to replace graphs that have gone stale.
@@ -75,7 +93,15 @@ class Solitude {
 
   ~Solitude() {
     CallGate::Lock lock{state_->mutex};
-    if (is_alone_) state_->gate.open(lock);
+    if (is_alone_) {
+      // The state may still be being put back.
+      for (auto& [name, instance] : state_->instances) {
+        const c10::DeviceIndex device = name.second;
+        if (device >= 0)
+          quietly([&order = *instance.pool.order, device] { order.join({c10::kCUDA, device}); });
+      }
+      state_->gate.open(lock);
+    }
     state_->gate.enter(lock);
   }
 

@@ -18,6 +18,9 @@ namespace reprise::detail {
 struct Instance {
   std::mutex mutex;
   SharedPool pool;
+  /// Keeps a pool open that has been sized ahead of its first graph.
+  std::shared_ptr<const void> reservation;
+  bool has_tried_to_reserve = false;
 };
 
 /// The locks of one call. A replay gives up the first before it launches.

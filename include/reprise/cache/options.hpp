@@ -151,9 +151,10 @@ struct GraphedOptions {
   std::function<void(const Error&)> on_fallback{};
   /// Their `train()` and `eval()` flags, and those of their submodules, select the graph.
   std::vector<ModuleRef> modules{};
-  /// Every n-th call of a graph runs the body instead, and compares what it does with what was
-  /// captured. 0 is never. The variable REPRISE_RECHECK overrides it.
-  std::size_t recheck = 1000;
+  /// How often the body runs. With 1 it runs in every call, so the answer is always eager's. With a
+  /// larger n, a graph is a snapshot that every n-th call compares with the body. With 0 you vouch
+  /// that the body never changes. The variable REPRISE_RECHECK overrides it.
+  std::size_t recheck = 1;
 };
 
 /// Why calls ran eagerly. Each counts once.

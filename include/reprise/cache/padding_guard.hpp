@@ -113,15 +113,50 @@ class PaddingGuard {
     PaddingProbe probe;
     if (call.fit.at_edge) probe.remedy = by_remedy;
     WarmUp warm_up{open_context(device), traced ? *traced : *body_, options};
-    warm_up.allowances.windows = warm_up.allowances.norms = false;
-    warm_up.state().company = [&] { outside.be_alone(); };
-    warm_up.state().inspector = &probe;
-    if (!traced && at::GradMode::is_enabled())
-      warm_up.state().gradients.emplace(std::vector<WeakTensor>{});
+    watch(warm_up, probe, outside, traced.has_value());
     warm_up.require_repeatable(
         {signature_of("input", call.in, body_->input_paths, device), call.in});
     return PaddingCheck{warm_up, probe, *call.plan, call.views.widened(call.in), call.fit}.run(
         state_->options.pad_random, tries_values);
+  }
+
+  /// A pool that has grown by small steps is too fragmented for a large graph. So a new pool is
+  /// sized by a capture of the largest bucket. That runs the body, and undoes those runs.
+  [[gnu::cold]] void reserve_largest(const AdmittedCall& call,
+                                     std::optional<std::size_t> index = {}) {
+    const GraphedOptions& options = state_->options;
+    const Fit::Sizes largest = call.plan->largest();
+    if (!call.device.is_cuda() || options.max_bytes != 0 || !options.capture.rollback ||
+        largest == call.fit.buckets || state_->results->seeded != 0) {
+      return;
+    }
+    std::unique_lock lock{state_->mutex};
+    if (!index) index = state_->instance_of_stream.find(call.device, options.instances);
+    Instance& instance = state_->instances[{*index, call.device.index()}];
+    if (!instance.pool.pool.expired() || std::exchange(instance.has_tried_to_reserve, true)) return;
+    SharedPool pool = instance.pool;
+    lock.unlock();
+
+    // If this fails, the pool grows as it can.
+    quietly([&] {
+      Solitude outside{*state_};
+      if (state_->writes_state || !options.capture.state.empty()) outside.be_alone();
+      pool.order->join(call.device);
+      set_up_device(call.device);
+      CaptureOptions plain = options.capture;
+      plain.fuse = plain.verify = false;
+      plain.breaks = Breaks::refuse;
+      PaddingProbe probe;
+      WarmUp warm_up{open_context(call.device), *body_, plain};
+      watch(warm_up, probe, outside, /*is_traced=*/false);
+      const Signature exact = signature_of("input", call.in, body_->input_paths, call.device);
+      auto graph =
+          capture_graph(warm_up, {call.plan->padded(exact, call.in, largest), call.in}, &pool);
+      const std::scoped_lock again{state_->mutex};
+      if (!instance.pool.pool.expired()) return;
+      instance.pool = pool;
+      instance.reservation = std::move(graph);
+    });
   }
 
   /// Until backward has run through some result, it could run through any.
@@ -132,6 +167,15 @@ class PaddingGuard {
   }
 
  private:
+  /// Keeps the runs of `warm_up` from failing on indices, and from disturbing other calls.
+  static void watch(WarmUp& warm_up, PaddingProbe& probe, Solitude& outside, bool is_traced) {
+    warm_up.allowances.windows = warm_up.allowances.norms = false;
+    warm_up.state().company = [&outside] { outside.be_alone(); };
+    warm_up.state().inspector = &probe;
+    if (!is_traced && at::GradMode::is_enabled())
+      warm_up.state().gradients.emplace(std::vector<WeakTensor>{});
+  }
+
   /// Nobody may ever ask for the gradients. So if only those differ, calls are left unpadded.
   std::optional<PaddingVerdict> compare_on_guess(AdmittedCall& call, Kind& kind) {
     std::optional<Obstacle> failure;

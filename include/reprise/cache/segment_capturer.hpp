@@ -35,7 +35,7 @@ class SegmentCapturer {
  public:
   /// If the call `is_funded`, its captures need no budget. `solitude` is null unless the call as a
   /// whole is outside the gate.
-  SegmentCapturer(FollowingState& state, const Kind& kind, Instance& instance, Findings& findings,
+  SegmentCapturer(FollowingState& state, Kind& kind, Instance& instance, Findings& findings,
                   bool is_funded, Solitude* solitude)
       : state_(&state),
         kind_(&kind),
@@ -50,6 +50,8 @@ class SegmentCapturer {
       const GraphArguments& arguments, const SegmentGraph* outdated) {
     SegmentEntry& entry = entry_of(*segment);
     const Script& script = entry.script;
+    // Another thread's capture may take long, and the call can do without a graph meanwhile.
+    if (solitude_ == nullptr && !CaptureLock{std::try_to_lock}.owns()) return nullptr;
     if (process_settings() != script.settings || !begin_capture(entry, outdated != nullptr))
       return nullptr;
     const auto end = finally([&] {
@@ -68,9 +70,9 @@ class SegmentCapturer {
     }
     const Timer timer;
     try {
-      capture_outside_gate(*graph, script, arguments);
+      capture_in_some_way(*graph, script, arguments);
     } catch (...) {
-      on_failure(entry, current_obstacle(), graph->body->failed());
+      on_failure(entry, current_obstacle(), *graph);
       return nullptr;
     }
     if (funds_ == Funds::savings) state_->budget.spend(timer.elapsed());
@@ -82,6 +84,7 @@ class SegmentCapturer {
   /// Whether a capture of `entry` is worth its time. One grant serves all segments of a call.
   bool is_funded(const SegmentEntry& entry) {
     if (is_funded_) return true;
+    if (entry.eager_calls == 0) state_->table.drop_stale();
     // A reload is one event, however many graphs it has made stale.
     const SegmentTable::Stale stale = state_->table.take_stale();
     if (stale.graphs > 0 &&
@@ -108,7 +111,7 @@ class SegmentCapturer {
       findings_->why = Why::fallback;
       return false;
     }
-    if (entry.is_being_captured || entry.is_erased) return false;
+    if (entry.is_being_captured || entry.is_erased || entry.is_idle) return false;
     if (!replaces && !is_funded(entry)) {
       findings_->why = Why::cost;
       findings_->trouble.on_unfunded(entry.captures > 0);
@@ -131,8 +134,23 @@ class SegmentCapturer {
     }
   }
 
+  /// What autograd holds at the end of a segment may have elements that nothing has written, as a
+  /// workspace of cuDNN has. No replay can be compared then.
+  void capture_in_some_way(SegmentGraph& graph, const Script& script,
+                           const GraphArguments& arguments) {
+    CaptureOptions options = state_->options.capture;
+    try {
+      return capture_outside_gate(graph, script, arguments, options);
+    } catch (const Exception& thrown) {
+      if (thrown.code() != Errc::replay_mismatch || script.level == Level::above_autograd) throw;
+    }
+    options.verify = false;
+    options.overlap = Overlap::off;
+    capture_outside_gate(graph, script, arguments, options);
+  }
+
   void capture_outside_gate(SegmentGraph& graph, const Script& script,
-                            const GraphArguments& arguments) {
+                            const GraphArguments& arguments, const CaptureOptions& options) {
     if (script.device.is_cuda()) {
       instance_->pool.order->join(script.device);
       set_up_device(script.device);
@@ -144,9 +162,9 @@ class SegmentCapturer {
         Solitude& outside = solitude_ != nullptr ? *solitude_ : own.emplace(*state_);
         if (others_write()) outside.be_alone();
         try {
-          return capture_segment(
-              graph, script, arguments,
-              {state_->options.capture, [&] { outside.be_alone(); }, &state_->mutex}, may_compile);
+          return capture_segment(graph, script, arguments,
+                                 {options, [&] { outside.be_alone(); }, &state_->mutex},
+                                 may_compile);
         } catch (KernelsMissing& thrown) {
           missing = std::move(thrown);
         }
@@ -161,11 +179,20 @@ class SegmentCapturer {
     return state_->writes_state || !state_->options.capture.state.empty();
   }
 
-  /// `op` is the operator that has thrown, if one has.
-  void on_failure(SegmentEntry& entry, const Obstacle& obstacle, std::optional<std::size_t> op) {
+  void on_failure(SegmentEntry& entry, const Obstacle& obstacle, const SegmentGraph& graph) {
     const std::scoped_lock lock{state_->mutex};
     findings_->needs_another_run = true;
+    const std::optional<std::size_t> op = graph.body->failed();
     const bool is_operators = obstacle.code == Errc::host_sync || obstacle.code == Errc::body_threw;
+    if (is_operators && !op && graph.seeded != 0) {
+      // No graph can hold the backward pass, but one can still hold the forward pass.
+      kind_->level = Level::below_autograd;
+      return;
+    }
+    if (std::string_view{obstacle.subject}.find(empty_graph) != std::string_view::npos) {
+      entry.is_idle = true;
+      return;
+    }
     if (op && is_operators && !refuses_waits()) {
       // It waits for the device without any sign, so it runs between two segments from now on.
       state_->table.never_skip(entry.script, *op);
@@ -186,6 +213,7 @@ class SegmentCapturer {
                                       const SegmentGraph* outdated) {
     const std::scoped_lock lock{state_->mutex};
     ++state_->stats.captures;
+    instance_->reservation.reset();
     state_->writes_state = state_->writes_state || graph->executable->stateful;
     if (graph->seeded != 0 && state_->results->seeded == 0) state_->results->seeded = ~ResultSet{0};
     if (entry.is_erased) return graph;
@@ -201,7 +229,7 @@ class SegmentCapturer {
     state_->stats.evictions += evicted;
     if (!is_only || evicted == 0) {
       // One that went with the rest of its pool is made again, in a new pool.
-      if (entry.graphs.empty()) ++state_->granted;
+      if (entry.graphs.empty()) ++state_->granted, findings_->needs_another_run = true;
       return graph;
     }
     findings_->failure = entry.failure =
@@ -214,7 +242,7 @@ class SegmentCapturer {
   }
 
   FollowingState* state_;
-  const Kind* kind_;
+  Kind* kind_;
   Instance* instance_;
   Findings* findings_;
   Solitude* solitude_;

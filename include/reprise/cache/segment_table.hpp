@@ -61,6 +61,8 @@ struct SegmentEntry : Segment {
   /// The captures that have failed for a reason that may pass.
   std::size_t failures = 0;
   bool is_being_captured = false;
+  /// Its operators have turned out to launch nothing.
+  std::atomic<bool> is_idle = false;
   /// It has left the table, though a call that is under way may still hold it.
   bool is_erased = false;
   /// As in `Precedent`.

@@ -22,8 +22,9 @@ namespace reprise::detail {
   if (const std::string_view text = environment("REPRISE_RECHECK"); !text.empty()) {
     const auto [end, error] = std::from_chars(text.begin(), text.end(), options.recheck);
     if (error != std::errc{} || end != text.end()) {
-      return make_error(Errc::invalid_argument, "REPRISE_RECHECK is `", text,
-                        "`, which is not a count; set it to 1 to check every call, or unset it");
+      return make_error(
+          Errc::invalid_argument, "REPRISE_RECHECK is `", text,
+          "`, which is not a count; set it to 1 to run the body in every call, or unset it");
     }
   }
   if (const auto instances = static_cast<std::ptrdiff_t>(options.instances); instances < 1) {

@@ -80,8 +80,8 @@ namespace reprise::detail {
   const Tensors& outputs = captured.outputs;
   if (captured.graph.size() == 0 &&
       (outputs.empty() || !std::all_of(outputs.begin(), outputs.end(), empty))) {
-    raise(Errc::work_outside_capture,
-          "the graph is empty: the body launched nothing on the current stream; make sure that it "
+    raise(Errc::work_outside_capture, empty_graph,
+          ": the body launched nothing on the current stream; make sure that it "
           "computes with CUDA tensors, and enter other streams with a reprise::StreamScope");
   }
 

@@ -39,6 +39,7 @@ struct GapProbe {
   explicit GapProbe(c10::Stream /*stream*/) {}
   void open(std::size_t /*index*/) {}
   void close() {}
+  void discard(std::size_t /*index*/) {}
   template <class F>
   bool may_wait(const F& run) {
     run();

@@ -2,24 +2,26 @@
 
 // A body may put work on its stream between two operators, with a raw launch for instance, or wait
 // for that stream. Neither CUDA nor libtorch tells of that, and capturing the stream to find out
-// would change what the body does. But it shows in the time between two events. The stream is kept
-// busy meanwhile, so that the device comes to both events only after the host has enqueued them.
+// would change what the body does. So a *sensor* puts work of its own at both ends of each such
+// gap.
 
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAEvent.h>
-#include <ATen/cuda/Sleep.h>
-#include <c10/cuda/CUDAGuard.h>
 
-#include <algorithm>
-#include <array>
+#include <chrono>
 #include <cstddef>
-#include <cstdint>
-#include <deque>
+#include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
+
+#include "reprise/cuda/gap_sensors.hpp"
+#include "reprise/cuda/stream_gate.hpp"
 
 namespace reprise::detail {
 
-/// Watches the gaps between the operators of one eager run. It may suspect a gap wrongly, when the
-/// host is slow or other threads use the stream.
+/// Watches the gaps between the operators of one eager run. It may suspect a gap wrongly, as when
+/// the host stalls or other threads use the stream.
 class GapProbe {
  public:
   explicit GapProbe(c10::Stream stream) : stream_(stream) {}
@@ -27,20 +29,26 @@ class GapProbe {
   /// The operator `index` has returned.
   void open(std::size_t index) {
     if (!stream_.device().is_cuda()) return;
-    keep_busy();
-    Gap& gap = gaps_.emplace_back();
-    gap.index = index;
-    gap.before.record(stream());
-    gap.begin.record(stream());
+    close();
+    // A tool that makes each launch wait would have the sensor time out in each gap.
+    if (stalls_in_a_row_ >= 8) return gaps_.push_back({index, std::nullopt});
+    if (!sensor_) sensor_ = best_sensor();
+    const auto begun = std::chrono::steady_clock::now();
+    gaps_.push_back({index, sensor_->open()});
+    const bool has_stalled = std::chrono::steady_clock::now() - begun > longest_hold / 2;
+    stalls_in_a_row_ = has_stalled ? stalls_in_a_row_ + 1 : 0;
     is_open_ = true;
   }
 
   /// The next operator is about to run, or the body has ended.
   void close() {
-    if (!std::exchange(is_open_, false)) return;
-    Gap& gap = gaps_.back();
-    gap.end.record(stream());
-    gap.was_reached = gap.before.query();
+    if (std::exchange(is_open_, false)) sensor_->close();
+  }
+
+  /// Forgets the gaps after the operators from `index` on.
+  void discard(std::size_t index) {
+    close();
+    while (!gaps_.empty() && gaps_.back().index >= index) gaps_.pop_back();
   }
 
   /// Runs an operator, and tells whether the device has caught up with the host meanwhile. It has
@@ -48,7 +56,8 @@ class GapProbe {
   template <class F>
   bool may_wait(const F& run) {
     if (!stream_.device().is_cuda()) return run(), false;
-    keep_busy();
+    StreamGate gate{stream()};
+    gate.hold();
     at::cuda::CUDAEvent before;
     before.record(stream());
     run();
@@ -60,51 +69,34 @@ class GapProbe {
     close();
     std::vector<std::size_t> found;
     if (gaps_.empty()) return found;
-    gaps_.back().end.synchronize();
-    // Two events with nothing between them tell how long an empty gap is.
-    std::vector<float> empty;
-    for (const Gap& gap : gaps_) empty.push_back(gap.before.elapsed_time(gap.begin));
-    const auto middle = empty.begin() + ((std::ssize(empty) - 1) / 2);
-    std::ranges::nth_element(empty, middle);
-    for (const Gap& gap : gaps_) {
-      const bool is_long = gap.begin.elapsed_time(gap.end) > *middle + shortest_work_ms;
-      if ((gap.was_reached || is_long) && (found.empty() || found.back() != gap.index))
-        found.push_back(gap.index);
+    const std::vector<bool> readings = sensor_->readings();
+    for (const auto& [index, reading] : gaps_) {
+      if ((!reading || readings[*reading]) && (found.empty() || found.back() != index))
+        found.push_back(index);
     }
     return found;
   }
 
  private:
-  /// Less than an empty kernel or a fill of one byte adds to a gap.
-  static constexpr float shortest_work_ms = 0.0006F;
-  /// About 300 microseconds.
-  static constexpr std::int64_t spin_cycles = 500'000;
-
   struct Gap {
-    std::size_t index = 0;
-    at::cuda::CUDAEvent before{cudaEventDefault};
-    at::cuda::CUDAEvent begin{cudaEventDefault};
-    at::cuda::CUDAEvent end{cudaEventDefault};
-    /// The device came to it while it was still open.
-    bool was_reached = false;
+    std::size_t index;
+    /// Its position among the sensor's readings, if it has been watched.
+    std::optional<std::size_t> reading;
   };
 
   [[nodiscard]] c10::cuda::CUDAStream stream() const { return c10::cuda::CUDAStream{stream_}; }
 
-  /// Leaves two spins unfinished, so that at least one whole spin is still to come.
-  void keep_busy() {
-    const c10::cuda::CUDAStreamGuard on_stream{stream_};
-    for (at::cuda::CUDAEvent& finished : spins_) {
-      if (!finished.query()) continue;
-      at::cuda::sleep(spin_cycles);
-      finished.record(stream());
-    }
+  [[nodiscard]] std::unique_ptr<GapSensor> best_sensor() const {
+    if (at::cuda::getDeviceProperties(stream_.device_index())->major >= 9)
+      return std::make_unique<OverlapSensor>(stream());
+    return std::make_unique<TimingSensor>(stream());
   }
 
   c10::Stream stream_;
-  std::array<at::cuda::CUDAEvent, 2> spins_;
-  std::deque<Gap> gaps_;
+  std::unique_ptr<GapSensor> sensor_;
+  std::vector<Gap> gaps_;
   bool is_open_ = false;
+  int stalls_in_a_row_ = 0;
 };
 
 }  // namespace reprise::detail

@@ -192,15 +192,16 @@ inline at::Tensor corner(const at::Tensor& tensor, c10::IntArrayRef sizes) {
   return tensor.as_strided(sizes, tensor.strides());
 }
 
+/// The number of a `Value`.
+inline c10::Scalar number_in(const Leaf& leaf) {
+  const Unrecorded unrecorded;
+  std::uint64_t bits = leaf.bits;
+  return at::from_blob(&bits, {}, leaf.dtype).item();
+}
+
 /// The number in a `Value`, as a 0-dim tensor.
 inline at::Tensor number_tensor(const Leaf& leaf, c10::Device device) {
-  c10::Scalar number;
-  {
-    const Unrecorded unrecorded;
-    std::uint64_t bits = leaf.bits;
-    number = at::from_blob(&bits, {}, leaf.dtype).item();
-  }
-  return at::scalar_tensor(number, at::device(device).dtype(leaf.dtype));
+  return at::scalar_tensor(number_in(leaf), at::device(device).dtype(leaf.dtype));
 }
 
 /// Gives `buffer`, after filling it from `leaf` with ordinary operators.

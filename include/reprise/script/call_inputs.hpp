@@ -67,6 +67,17 @@ class CallInputs {
     return in_->leaves[i].kind == LeafKind::in_place;
   }
 
+  /// The caller's number, if `tensor` is that of a `Value` which has not been written to.
+  [[nodiscard]] std::optional<c10::Scalar> number_of(const at::Tensor& tensor) const {
+    const std::optional<std::size_t> i = position_of(tensor);
+    if (!i || in_->leaves[*i].tensor != nullptr ||
+        (!tensor.is_inference() && tensor._version() > 0) ||
+        (tensor.is_inference() && !pending(tensor))) {
+      return std::nullopt;
+    }
+    return number_in(in_->leaves[*i]);
+  }
+
   /// Whether a placeholder of this owner stands for an input.
   static bool is_input(const Placeholder& tensor) { return (tensor.id() & input_bit) != 0; }
 
@@ -120,8 +131,11 @@ class CallInputs {
   static constexpr std::uint32_t input_bit = 1U << 31U;
 
   [[nodiscard]] bool is_padded(std::size_t i) const {
-    return i < slots_.size() && slots_[i] && in_->leaves[i].tensor != nullptr &&
-           in_->leaves[i].tensor->sizes() != c10::IntArrayRef{slots_[i]->sizes};
+    const at::Tensor* const tensor = in_->leaves[i].tensor;
+    // A mask is expanded, and would otherwise need a graph of its own where nothing is padded.
+    return i < slots_.size() && slots_[i] && tensor != nullptr &&
+           (tensor->sizes() != c10::IntArrayRef{slots_[i]->sizes} ||
+            (tensor->dtype() == at::kBool && tensor->dim() == 1 && tensor->stride(0) == 0));
   }
 
   [[nodiscard]] at::Tensor placeholder(std::size_t i, const Layout& layout) const {

@@ -97,11 +97,11 @@ class ConstructWalk {
     const std::optional<Obstacle> fault = record_until_steady(construct, last);
     walk_->runner.checkpoint = outer != nullptr ? outer : walk_->guide->before_new_work();
     if (fault) {
-      recorder.discard(open);
+      walk_->recording->discard(open);
       throw Refusal{*fault};
     }
     if (!last) {
-      recorder.discard(open);
+      walk_->recording->discard(open);
       walk_->guide->never_skip(before, *construct.mark);
       if (open == 0) walk_->recording.reset();
       return std::nullopt;
@@ -119,12 +119,13 @@ class ConstructWalk {
   std::optional<Obstacle> record_until_steady(const Construct& construct,
                                               std::optional<Stack>& last) {
     constexpr int most_runs = 3;
-    ScriptRecorder& recorder = walk_->recording->recorder;
+    const ScriptRecorder& recorder = walk_->recording->recorder;
     const std::size_t open = recorder.script().ops.size();
     std::optional<Script> earlier;
     Checkpoint::Storages kept;
     for (int runs = 1;; ++runs) {
       Checkpoint in_vain;
+      walk_->recording->close_gap();
       walk_->guide->save_named_state(in_vain);
       walk_->runner.checkpoint = &in_vain;
       quietly([&] { last = record_in_vain(construct); });
@@ -141,7 +142,7 @@ class ConstructWalk {
       if (runs == most_runs) return clause_keeps_changing(construct.mark->name);
       earlier = recorder.script();
       last.reset();
-      recorder.discard(open);
+      walk_->recording->discard(open);
       kept = in_vain.made();
       std::erase_if(kept, [](const auto& each) { return each.second.expired(); });
     }

@@ -80,6 +80,14 @@ class Cursor {
     });
   }
 
+  /// Whether the script writes to `tensor`, which a skipped operator has taken from outside.
+  [[nodiscard]] bool may_have_written(const at::Tensor& tensor) const {
+    for (TensorId id = 0; id < script().tensors.size(); ++id) {
+      if (script().tensors[id].is_written && slots_[id].held.is_same(tensor)) return true;
+    }
+    return false;
+  }
+
   /// If the operator is the next one of the script, this replaces its arguments in `stack` by
   /// placeholders for its results. Otherwise it changes nothing.
   Mismatch skip(const Callee& callee, Stack& stack) {
@@ -359,6 +367,9 @@ class Cursor {
   }
 
   void answer(const Op& op, const Arguments& tensors, Stack& stack, std::size_t first) {
+    for (std::size_t back = 1; back <= std::min<std::size_t>(position_, 2); ++back) {
+      for (const TensorId id : script().ops[position_ - back].tensors) forget_if_dropped(id);
+    }
     const TensorId* next = op.returned.begin();
     const auto result_for = [&](const at::Tensor& /*hole*/) {
       const TensorId id = *next++;
@@ -366,7 +377,10 @@ class Cursor {
       return *tensors[std::ranges::find(op.tensors, id) - op.tensors.begin()];
     };
     c10::SmallVector<c10::IValue, 4> results;
-    for (const c10::IValue& kept : op.results) results.push_back(kept_copy(kept, result_for));
+    for (const c10::IValue& kept : op.results) {
+      const bool is_one = kept.isTensor() && kept.toTensor().defined();
+      results.push_back(is_one ? c10::IValue{result_for({})} : kept_copy(kept, result_for));
+    }
     stack.erase(stack.begin() + static_cast<std::ptrdiff_t>(first), stack.end());
     std::ranges::move(results, std::back_inserter(stack));
 
@@ -397,6 +411,13 @@ class Cursor {
     at::Tensor handle{std::move(tensor)};
     slots_[id].placeholder = WeakTensor{handle.getIntrusivePtr()};
     return handle;
+  }
+
+  /// A weak reference keeps the memory of a tensor object. Letting go of it early lets the next
+  /// placeholder use that memory while it is still in the cache.
+  void forget_if_dropped(TensorId id) {
+    WeakTensor& placeholder = slots_[id].placeholder;
+    if (placeholder.expired()) placeholder.reset();
   }
 
   void trap_history(Placeholder& tensor) {

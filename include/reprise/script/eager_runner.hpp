@@ -103,6 +103,7 @@ class EagerRunner {
     effects.is_risky = effects.is_risky || !(launch.call || launch.writes_all);
     // A capture could not undo what it writes to memory that it does not name.
     effects.stays_on_host = effects.stays_on_host || launch.opaque;
+    for (const at::Tensor& tensor : launch.writes) effects.note_write(tensor);
     if (checkpoint == nullptr) return;
     const Unrecorded unrecorded;
     for (const at::Tensor& tensor : launch.writes)

@@ -65,6 +65,10 @@ struct Effects {
     if (!on_device && facts.draws(arguments)) stays_on_host = true;
     if (!on_device) return;
 
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (facts.access(i, arguments) >= Access::write)
+        for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { note_write(tensor); });
+    }
     works = works || is_extension || (device.is_cpu() ? facts.cpu_kernel : facts.cuda_kernel);
     is_risky = is_risky || is_extension || may_assert(facts);
     // cuDNN keeps the state of a recurrent network's dropout where no generator shows it.
@@ -79,6 +83,12 @@ struct Effects {
     }
   }
 
+  void note_write(const at::Tensor& tensor) {
+    written.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  }
+
+  /// The storages that it writes to.
+  c10::SmallVector<const void*, 4> written{};
   /// The operator in it that makes the host wait for the device, if one does.
   std::string_view waits_in{};
   /// It does something else on the host that a graph would not repeat.

@@ -148,6 +148,8 @@ class Follower final : public Interceptor, public std::enable_shared_from_this<F
     if (callee.op() != nullptr && works_on_handles(facts_of(*callee.op())))
       return walk_.run_on_handles(callee, stack, run), false;
 
+    if (walk_.answer_from_host(callee, stack)) return false;
+
     const c10::Device where = device_of(callee.arguments_in(stack));
     if (!walk_.device() && where.is_cuda() && !walk_.is_passive()) {
       walk_.enter(where);

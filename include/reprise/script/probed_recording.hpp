@@ -26,6 +26,13 @@ class ProbedRecording {
   }
   void close_gap() { probe_.close(); }
 
+  /// Forgets the operators from `count` on, and one that has only begun.
+  void discard(std::size_t count) {
+    recorder.discard(count);
+    probe_.discard(count);
+    std::erase_if(waits_, [&](std::size_t index) { return index >= count; });
+  }
+
   /// Runs the `work` of the operator that is to be added next.
   void time(const Callee& callee, c10::function_ref<void()> work) {
     const auto timed = [&] {
@@ -59,8 +66,6 @@ class ProbedRecording {
     // The next call has to launch these operators before the body changes the settings.
     if (process_settings() != script().settings) recorder.end_after(size - 1);
     Suspects suspects{probe_.suspects(), std::move(waits_)};
-    for (std::vector<std::size_t>* indices : {&suspects.gaps, &suspects.waits})
-      std::erase_if(*indices, [&](std::size_t index) { return index >= size; });
     guide.on_recorded(std::move(recorder).finish(), std::move(suspects), time_.count());
   }
 

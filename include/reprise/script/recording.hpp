@@ -155,6 +155,12 @@ class ScriptRecorder {
     }
     for (std::size_t i = 0; i < arguments_.size(); ++i) track(op, op.tensors[i], arguments_[i]);
     note_versions(op);
+    for (std::size_t i = 0; i < arguments_.size(); ++i) {
+      ScriptTensor& base = script_.tensors[script_.tensors[op.tensors[i]].base];
+      if (base.role != ScriptTensor::Role::made &&
+          std::ranges::count(effects.written, storage_of(arguments_[i])) > 0)
+        base.is_written = op.writes_state = true;
+    }
     for (const TensorIds* ids : {&op.tensors, &op.returned}) {
       for (const TensorId id : *ids) {
         ScriptTensor& tensor = script_.tensors[id];

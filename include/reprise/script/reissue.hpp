@@ -87,6 +87,11 @@ class Reissue {
       run(from + 1, to);
       Stack returned = arguments_of(script_->ops[to]);
       release_after(to);
+      for (TensorId id = 0; id < tensors.size(); ++id) {
+        const ScriptTensor& tensor = script_->tensors[id];
+        if (tensor.role == ScriptTensor::Role::made && tensor.op >= from && tensor.op < to)
+          tensors[id].reset();
+      }
       return returned;
     };
     const auto first = [&](Stack given) { return run_between(open, middle, std::move(given)); };
@@ -170,6 +175,8 @@ class ScriptBody final : public Body {
     Bundled out{Tensors(outputs_.size()), {std::ssize(outputs_)}};
     out.kinds.assign(outputs_.size(), LeafKind::tensor);
     reissue.on_made = [&](TensorId id, at::Tensor& tensor) {
+      if (may_stay_unwritten(id))
+        segment_->script.ops[reissue.current].modes.run([&] { tensor.zero_(); }, recording());
       const auto* const place = std::ranges::find(outputs_, id);
       if (place != outputs_.end()) out.tensors[place - outputs_.begin()] = tensor;
     };
@@ -180,6 +187,15 @@ class ScriptBody final : public Body {
       throw;
     }
     return out;
+  }
+
+  /// Whether `id` is the memory of an output, and starts with whatever was there before. A replay
+  /// could not be compared with an eager run then.
+  [[nodiscard]] bool may_stay_unwritten(TensorId id) const {
+    const Script& script = segment_->script;
+    const auto is_on_it = [&](TensorId output) { return script.tensors[output].base == id; };
+    return has_any_of(plain_name(script.ops[script.tensors[id].op].callee), {"empty"}) &&
+           !script.tensors[id].tracked && std::ranges::any_of(outputs_, is_on_it);
   }
 
   std::shared_ptr<const Segment> segment_;

@@ -49,6 +49,11 @@ class Callee {
   /// Null for an operator.
   [[nodiscard]] const Routine* routine() const { return routine_; }
 
+  /// Whether it is a routine that runs backward.
+  [[nodiscard]] bool needs_history() const {
+    return routine_ != nullptr && routine_->needs_history;
+  }
+
   /// Where its arguments begin in `stack`. A routine has a stack of its own.
   [[nodiscard]] std::size_t first_argument(const Stack& stack) const {
     return op_ ? stack.size() - op_->schema().arguments().size() : 0;
@@ -93,6 +98,8 @@ struct ScriptTensor {
 
   // The rest is known only of tensors from outside the script.
   bool has_history = false;
+  /// Some operator writes to its memory.
+  bool is_written = false;
   WeakTensor handle{at::Tensor{}.getIntrusivePtr()};
   std::uintptr_t address = 0;
   /// The input of the call that it was. A graph can be launched before the body comes to use it.
@@ -162,6 +169,8 @@ struct Op {
   std::optional<Draw> draw{};
   /// It launches something, as opposed to making a view or allocating.
   bool works = false;
+  /// It writes to a tensor from outside the script.
+  bool writes_state = false;
   /// The settings of the process may choose its kernel.
   bool reads_settings = false;
   /// It must not be launched on a guess: it could fail an assert on the device, or have effects

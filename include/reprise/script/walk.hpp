@@ -185,6 +185,16 @@ class Walk final : public PlaceholderOwner {
     run();
   }
 
+  /// If the operator asks for the number of a `Value`, this answers it without the device.
+  bool answer_from_host(const Callee& callee, Stack& stack) const {
+    if (callee.name() != "aten::item") return false;
+    const at::Tensor& tensor = stack.back().toTensor();
+    if (cursor && cursor->may_have_written(tensor)) return false;
+    const std::optional<c10::Scalar> number = inputs_->number_of(tensor);
+    if (number) stack.back() = *number;
+    return number.has_value();
+  }
+
   /// For an operator that works on the tensor objects themselves.
   void run_on_handles(const Callee& callee, Stack& stack, c10::function_ref<void()> run) {
     if (involves_any(callee.arguments_in(stack))) settle();
@@ -225,7 +235,7 @@ class Walk final : public PlaceholderOwner {
     try {
       recording->time(callee, [&] { execute(callee, stack, run); });
     } catch (...) {
-      recorder.discard(clauses.recorded_from.value_or(index));
+      recording->discard(clauses.recorded_from.value_or(index));
       if (clauses.depth == 0) close_recording();
       throw;
     }
@@ -237,7 +247,7 @@ class Walk final : public PlaceholderOwner {
       if (catch_up_ == CatchUp::no) recording->open_gap();
       return;
     }
-    recorder.discard(clauses.recorded_from.value_or(index));
+    recording->discard(clauses.recorded_from.value_or(index));
     close_recording();
     note_break(callee, BreakCause::unfit);
   }
@@ -366,6 +376,8 @@ class Walk final : public PlaceholderOwner {
 
   /// `cause` counts unless the operator has made the host wait.
   void note_break(const Callee& callee, BreakCause cause) const {
+    // Autograd's own operators are then seen one by one, so that only a part of them is a break.
+    if (callee.needs_history()) guide->on_backward();
     guide->on_break(callee.name(), runner.effects.waits_in.empty() ? cause : BreakCause::wait);
   }
 
@@ -428,11 +440,9 @@ class Walk final : public PlaceholderOwner {
   }
 
   /// A routine can run backward in a graph only if all of the history was made in its script.
-  bool has_whole_history(const Callee& callee) {
-    if (callee.routine() == nullptr || !callee.routine()->needs_history) return true;
-    if (std::ranges::none_of(recording->script().tensors, &ScriptTensor::has_history)) return true;
-    guide->on_backward();
-    return false;
+  [[nodiscard]] bool has_whole_history(const Callee& callee) const {
+    return !callee.needs_history() ||
+           std::ranges::none_of(recording->script().tensors, &ScriptTensor::has_history);
   }
 
   Arrival arrival_of(const at::Tensor& tensor) {
@@ -485,6 +495,13 @@ class Walk final : public PlaceholderOwner {
     if (cursor->done() > 0 || (!cursor->is_at_end() && !end_in_another_segment())) return false;
     note_sources(cursor->script(),
                  [&](TensorId id) { return WeakTensor{cursor->given(id).getIntrusivePtr()}; });
+    // A graph cannot write back to a number or to padding, which later operators may read.
+    for (const TensorId id : cursor->segment()->input_tensors) {
+      const std::optional<std::size_t> input = inputs_->pending(cursor->given(id));
+      if (!input || !cursor->script().tensors[id].is_written) continue;
+      if (!is_ending_ || inputs_->source(*input).tensor == nullptr)
+        make_inputs_real({cursor->given(id)});
+    }
     const Needs needs = cursor->needs();
     bool served = false;
     while_settling(CatchUp::unrecorded, [&] {

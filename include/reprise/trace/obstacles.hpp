@@ -17,6 +17,9 @@ namespace reprise::detail {
 inline constexpr std::size_t host_constant_limit = 4096;
 
 /// `subject` names the operator.
+/// How the message for a body that launches nothing begins.
+inline constexpr std::string_view empty_graph = "the graph is empty";
+
 [[gnu::cold]] inline Obstacle sync_obstacle(std::string_view subject) {
   return {Errc::host_sync, c10::str(subject, " makes the host wait for a value from the device"),
           std::string{substitute_for(subject)}};

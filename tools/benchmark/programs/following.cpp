@@ -101,6 +101,7 @@ void for_each_operator(bench::Suite& suite, const std::string& name, const bench
 
 int main(int argc, char** argv) {
   bench::Suite suite{argc, argv};
+  unsetenv("REPRISE_RECHECK");
   suite.table("Latency, us", {"eager", "recheck = 0", "default", "ratio"});
   for (const std::string name : {"ensemble", "decode", "recurrent", "stencil", "rows_1", "rows_64"})
     suite.run(name, [&] { inference(suite, name); });

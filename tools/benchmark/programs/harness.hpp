@@ -167,6 +167,7 @@ inline void say(const Json::Object& message) { std::cout << Json(message).text <
 /// there is no GPU.
 inline Json::Object begin_run() {
   setenv("CUDA_CACHE_DISABLE", "1", 1);  // Or NVRTC would find the kernels of an earlier run.
+  setenv("REPRISE_RECHECK", "0", 0);     // following.cpp measures what the default adds to that.
   if (c10::cuda::device_count() == 0) {
     std::cerr << "skipped: this benchmark needs a CUDA device\n";
     std::exit(77);

@@ -31,7 +31,7 @@ inline nn::Sequential transformer() {
 }
 
 inline nn::Sequential conv_norm(std::int64_t in, std::int64_t out, std::int64_t size,
-                         std::int64_t stride) {
+                                std::int64_t stride) {
   return nn::Sequential{
       nn::Conv2d{nn::Conv2dOptions{in, out, size}.stride(stride).padding(size / 2).bias(false)},
       nn::BatchNorm2d{out}};
@@ -69,7 +69,9 @@ inline nn::Sequential resnet18() {
 
 inline nn::Sequential model_named(const std::string& name) {
   TORCH_CHECK(name == "mlp" || name == "transformer" || name == "resnet18", "no model ", name);
-  nn::Sequential model = name == "mlp" ? small_mlp() : name == "transformer" ? transformer() : resnet18();
+  nn::Sequential model = name == "mlp"           ? small_mlp()
+                         : name == "transformer" ? transformer()
+                                                 : resnet18();
   model->to(at::kCUDA);
   draw_weights(*model);
   return model;
