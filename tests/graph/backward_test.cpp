@@ -271,7 +271,8 @@ GPU_TEST("weights that are frozen and unfrozen select the graph") {
     model.first.requires_grad_(round % 2 == 1);
     check_steps(net, model, {x, model.first}, [&](const auto& block) { return block(x).sum(); }, 2);
   }
-  CHECK_EQ(net.stats().captures, 3);
+  CHECK_LE(net.stats().captures, 3);
+  CHECK_GE(net.stats().replays, 10);
 }
 
 GPU_TEST("a first backward that cannot repeat the call of a snapshot says why") {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "reprise/cache/generalize.hpp"
 #include "reprise/reprise.hpp"
 #include "support/devices.hpp"
 #include "support/gpu.hpp"
@@ -362,6 +363,13 @@ DEVICE_TEST("a first call that needs padding may make state, and is undone if it
   CHECK(same(total, at::zeros({8}, device)));
 }
 
+TEST_CASE("suspects need more confirmations once one of them has turned out false") {
+  using reprise::detail::confirmations_after;
+  CHECK_EQ(confirmations_after({{2, 5}}, {{2, 5}}, 1), 0);
+  CHECK_EQ(confirmations_after({{2}}, {{2, 5}}, 1), 3);
+  CHECK_EQ(confirmations_after({{1, 2}}, {{2}}, 3), 2);
+}
+
 DEVICE_TEST("a body that keeps gaining nothing is told why once") {
   std::vector<std::string> told;
   std::int64_t rows = 1;
@@ -503,6 +511,27 @@ GPU_TEST("each sensor notices the least work in a gap") {
   };
   check(TimingSensor{stream});
   if (at::cuda::getCurrentDeviceProperties()->major >= 9) check(OverlapSensor{stream});
+}
+
+GPU_TEST("threads that share one stream get one graph") {
+  const auto body = [](Tensor x) {
+    for (int i = 0; i < 20; ++i) x = x.sin() + 1;
+    return x;
+  };
+  const auto net = graphed<Tensor>(body);
+  const Tensor x = sample({4, 8}, 1, at::kCUDA);
+  std::vector<std::vector<Tensor>> results(6);
+  test::on_threads(6, [&](int thread) {
+    const c10::cuda::CUDAStreamGuard shared{c10::cuda::getDefaultCUDAStream()};
+    std::vector<Tensor>& own = results.at(thread);
+    while (own.size() < 2000 && net.stats().replays < 20) own.push_back(or_throw(net(x)));
+  });
+  CHECK_GE(net.stats().replays, 20);
+  CHECK_EQ(net.stats().graphs, 1);
+  const Tensor expected = body(x);
+  for (const std::vector<Tensor>& own : results) {
+    for (const Tensor& result : own) REQUIRE(same(result, expected));
+  }
 }
 
 GPU_TEST("a body may ask whether it is being captured and may wait for the device") {

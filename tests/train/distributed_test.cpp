@@ -82,9 +82,10 @@ void check_doubled_batch(int own_rank, const Collectives& group, at::Device devi
   const auto options = optim::AdamWOptions(0.01);
   auto reference = make_model(device, false);
   optim::AdamW stock{reference->parameters(), options};
-  // The ranks' batches differ in size in one round, so that they capture at different times.
+  // The ranks' batches differ in size in some rounds, so that they capture at different times.
   const auto batch_of = [&](std::int64_t call, int rank) {
-    return batch_number(static_cast<int>(2 * call + rank), device, call == 4 && rank == 1 ? 5 : 16);
+    return batch_number(static_cast<int>(2 * call + rank), device,
+                        call >= 4 && call < 8 && rank == 1 ? 5 : 16);
   };
   std::vector<at::Tensor> expected;
   for (std::int64_t call = 0; call < 12; ++call) {
@@ -250,6 +251,40 @@ ISOLATED_GPU_TEST("NCCL reduces each bucket inside the graph") {
   CHECK(group.wait(10s));
   CHECK_EQ(step.stats().captures, 2);
   CHECK_LT(distance(model, reference), 1e-4);
+}
+
+ISOLATED_GPU_TEST("each followed step reduces once with NCCL, padded or not") {
+  const auto backend = c10::make_intrusive<HalvingNccl>(join_nccl());
+  const ProcessGroup group{backend, at::Device{at::kCUDA, 0}};
+  for (const bool pads : {false, true}) {
+    INFO("pads ", pads);
+    auto model = make_model(at::kCUDA, false);
+    auto reference = make_model(at::kCUDA, false);
+    reprise::SGD optimizer{model->parameters(), optim::SGDOptions(0.01).momentum(0.9)};
+    optim::SGD stock{reference->parameters(), optim::SGDOptions(0.005).momentum(0.9)};
+    double factor = 1;
+    // Rows of zeros add nothing to this loss.
+    const auto loss = [&](torch::nn::Sequential net, const Batch& batch) {
+      return (net->forward(batch.x) * batch.y).sum() * factor / 64;
+    };
+    reprise::TrainOptions options{.group = group, .bucket_bytes = 512};
+    if (pads) options.graphed.buckets = reprise::Buckets{.sizes = {32}};
+    auto step = train_step<Batch>([&](const Batch& batch) { return loss(model, batch); }, optimizer,
+                                  options);
+    for (int i = 0; i < 14; ++i) {
+      factor = i < 8 ? 1 : 0.5;
+      const Batch batch = batch_number(i, at::kCUDA);
+      const at::Tensor halved = or_throw(step(batch));
+      stock.zero_grad();
+      const at::Tensor expected = loss(reference, batch);
+      expected.backward();
+      stock.step();
+      CHECK(test::close(2 * halved, expected.detach(), 1e-4));
+    }
+    CHECK(group.wait(10s));
+    CHECK_GE(step.stats().replays, 8);
+    CHECK_LT(distance(model, reference), 1e-4);
+  }
 }
 
 ISOLATED_GPU_TEST("a wait that times out aborts the communicator") {

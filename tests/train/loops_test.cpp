@@ -129,8 +129,9 @@ History train_gan(at::Device device) {
     const torch::NoGradGuard no_grad;
     history.log(generate(at::linspace(-1, 1, 8, device).unsqueeze(1)));
   }
-  check_counts(discriminator_step, device, 2);
-  check_counts(generator_step, device, 2);
+  // There are two batch sizes, and the first step of an epoch finds no gradients.
+  check_counts(discriminator_step, device, 3);
+  check_counts(generator_step, device, 3);
   return history;
 }
 

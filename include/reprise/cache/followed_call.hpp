@@ -218,6 +218,8 @@ class FollowedCall final : public Guide, public Findings {
     const std::shared_ptr<SegmentEntry> entry =
         state_->table.add(place(), std::move(script), std::move(suspects));
     eager_work += entry->work;
+    // A recording that has cleared some suspects was not in vain.
+    if (entry->confirmations_due > 1) place().misses = 0;
     if (!entry->unconfirmed.empty()) trouble.on_unseen_work(entry->script, entry->unconfirmed);
     advance(entry);
   }
@@ -392,7 +394,7 @@ class FollowedCall final : public Guide, public Findings {
 
   void drop(SegmentEntry& entry, const std::shared_ptr<SegmentGraph>& stale) {
     const std::scoped_lock lock{state_->mutex};
-    state_->table.drop_stale();
+    state_->table.drop_stale(/*asks_graphs=*/true);
     std::erase(entry.graphs, stale);
   }
 

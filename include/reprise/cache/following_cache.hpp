@@ -100,6 +100,9 @@ class FollowingCache final : public AnyGraphed {
       CallGate::Lock lock{state.mutex};
       state.gate.enter(lock);
       kind = state.table.kind_of(call.key);
+      lock.unlock();
+      if (call.device.is_cuda())
+        member_.emplace(c10::impl::VirtualGuardImpl{c10::kCUDA}.getStream(call.device));
     }
     Visit(Visit&&) = delete;
     ~Visit() {
@@ -112,6 +115,7 @@ class FollowingCache final : public AnyGraphed {
    private:
     FollowingState* state_;
     std::unique_lock<std::recursive_timed_mutex> turn_;
+    std::optional<StreamCompany::Member> member_;
   };
 
   [[nodiscard]] const GraphedOptions& options() const { return state_.options; }
@@ -382,7 +386,7 @@ class FollowingCache final : public AnyGraphed {
   /// `instance`, and only there is that an error.
   std::optional<std::uint64_t> rehearse(const Call& call, const std::shared_ptr<Kind>& kind,
                                         std::optional<std::size_t> instance) {
-    constexpr int most_runs = 8;
+    constexpr int most_runs = 16;
     Solitude outside{state_};
     LastingEffects lasting;
     for (int runs = 1;; ++runs) {

@@ -122,6 +122,18 @@ inline void generalize(Script& script, const Script& earlier, Precedent preceden
     script.ops[i].is_last |= earlier.ops[i].is_last;
 }
 
+/// How many more recordings have to confirm the `earlier` suspects, after one that has `found`
+/// these. Real work is found each time, so a suspect that has gone shows that there are false
+/// alarms.
+inline std::size_t confirmations_after(const Suspects& found, const Suspects& earlier,
+                                       std::size_t due) {
+  constexpr std::size_t among_false_alarms = 3;
+  const bool keeps_all = std::ranges::includes(found.gaps, earlier.gaps) &&
+                         std::ranges::includes(found.waits, earlier.waits);
+  if (!keeps_all) return among_false_alarms;
+  return due - 1;
+}
+
 /// What two recordings of the same operators have both suspected.
 inline Suspects common(const Suspects& a, const Suspects& b) {
   Suspects both;

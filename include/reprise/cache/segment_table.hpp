@@ -54,6 +54,8 @@ struct SegmentEntry : Segment {
   Place after;
   /// What its recording has suspected. It is not followed before another recording has decided.
   Suspects unconfirmed;
+  /// How many more recordings have to suspect all of that before it counts.
+  std::size_t confirmations_due = 1;
   /// One for each instance, and for each set of results that the body has held at its end.
   std::vector<std::shared_ptr<SegmentGraph>> graphs;
   /// Why it cannot be captured.
@@ -129,13 +131,15 @@ class SegmentTable {
       // Layers that are alike have the same digest too, but other weights and other places.
       if (position_in(place, *entry) || has_tensors_of(entry->script, script)) earlier = entry;
     }
+    std::size_t confirmations_due = 1;
     if (earlier) {
       generalize(script, earlier->script,
                  {earlier->variants, earlier->captures > 0, earlier->replays});
-      suspects = confirmed(script, *earlier, std::move(suspects));
+      suspects = confirmed(script, *earlier, suspects, confirmations_due);
     }
     const auto entry = std::make_shared<SegmentEntry>(std::move(script));
     entry->unconfirmed = std::move(suspects);
+    entry->confirmations_due = confirmations_due;
     if (earlier) succeed(*entry, *earlier);
     entries_.push_back(entry);
     link(place, entry);
@@ -229,8 +233,10 @@ class SegmentTable {
   };
   Stale take_stale() { return std::exchange(stale_, {}); }
 
-  /// Drops the graphs that can no longer serve. They would keep old weights in memory.
-  void drop_stale() {
+  /// Drops the graphs whose tensors are gone, as they would keep old weights in memory. With
+  /// `asks_graphs` it drops all that could not serve now, though some might again, as when a weight
+  /// has been frozen for a while.
+  void drop_stale(bool asks_graphs = false) {
     const auto is_lost = [](const ScriptTensor& tensor) {
       return tensor.role == ScriptTensor::Role::fixed && is_gone(tensor);
     };
@@ -238,7 +244,7 @@ class SegmentTable {
       const bool lost =
           !entry->graphs.empty() && std::ranges::any_of(entry->script.tensors, is_lost);
       std::erase_if(entry->graphs, [&](const std::shared_ptr<SegmentGraph>& graph) {
-        if (!lost && !graph->executable->is_stale()) return false;
+        if (!lost && !(asks_graphs && graph->executable->is_stale())) return false;
         ++stale_.graphs;
         stale_.replays += graph->replays;
         return true;
@@ -278,11 +284,14 @@ class SegmentTable {
   }
 
   /// Acts on the suspects of `script` that its `earlier` recording has had too, if that settles
-  /// them. Gives those that keep it from being followed for now.
-  Suspects confirmed(Script& script, const SegmentEntry& earlier, Suspects suspects) {
+  /// them. Otherwise it gives those that are left, and sets how many confirmations are `due`.
+  Suspects confirmed(Script& script, const SegmentEntry& earlier, const Suspects& found,
+                     std::size_t& due) {
     if (earlier.unconfirmed.empty()) return {};
-    suspects = common(suspects, earlier.unconfirmed);
-    if (suspects != earlier.unconfirmed) return suspects;
+    Suspects suspects = common(found, earlier.unconfirmed);
+    due = confirmations_after(found, earlier.unconfirmed, earlier.confirmations_due);
+    if (suspects.empty() || due > 0) return suspects;
+    due = 1;
     for (const std::size_t op : suspects.waits) never_skip(script, op);
     // A tool that makes each launch wait has every gap suspected, and nothing could be gained.
     const bool too_many = suspects.gaps.size() > std::max<std::size_t>(16, script.ops.size() / 2);

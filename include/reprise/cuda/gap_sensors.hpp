@@ -51,6 +51,7 @@ class OverlapSensor final : public GapSensor {
     // The memory is not cleared, so each gap has a sign that is unlikely to be there already.
     static std::atomic<std::uint64_t> signs = 0x9E37'79B9'7F4A'7C15;
     expected_ = ++signs;
+    ticket_ = tickets_.take();
     launch(wait_, /*early=*/false);
     return count_++;
   }
@@ -58,6 +59,7 @@ class OverlapSensor final : public GapSensor {
   void close() override {
     const c10::cuda::CUDAGuard on_device{stream_.device_index()};
     launch(sign_, /*early=*/true);
+    tickets_.release();
   }
 
   std::vector<bool> readings() override {
@@ -86,18 +88,26 @@ class OverlapSensor final : public GapSensor {
     .version 7.8
     .target sm_90
     .address_size 64
-    .visible .entry reprise_wait_for_sign(.param .u64 slot, .param .u64 sign, .param .u64 patience) {
-      .reg .u64 %place, %wanted, %found, %now, %deadline, %gave_up;
-      .reg .pred %waits;
+    .visible .entry reprise_wait_for_sign(.param .u64 slot, .param .u64 sign, .param .u64 tickets,
+                                          .param .u64 ticket, .param .u64 patience) {
+      .reg .u64 %place, %wanted, %found, %host, %own, %released, %now, %deadline, %soon, %gave_up;
+      .reg .pred %waits, %is_closed;
       griddepcontrol.launch_dependents;
       ld.param.u64 %place, [slot];
       ld.param.u64 %wanted, [sign];
+      ld.param.u64 %host, [tickets];
+      ld.param.u64 %own, [ticket];
       ld.param.u64 %deadline, [patience];
       mov.u64 %now, %globaltimer;
       add.u64 %deadline, %deadline, %now;
     again:
-      ld.volatile.u64 %found, [%place];
+      ld.volatile.u64 %released, [%host];
       mov.u64 %now, %globaltimer;
+      ld.volatile.u64 %found, [%place];
+      // Once the host has launched the other kernel, half a millisecond is time enough for it.
+      setp.ge.u64 %is_closed, %released, %own;
+      add.u64 %soon, %now, 500000;
+      @%is_closed min.u64 %deadline, %deadline, %soon;
       setp.ne.u64 %waits, %found, %wanted;
       setp.lt.and.u64 %waits, %now, %deadline, %waits;
       @%waits bra again;
@@ -105,7 +115,7 @@ class OverlapSensor final : public GapSensor {
       st.u64 [%place + 8], %gave_up;
       ret;
     }
-    .visible .entry reprise_give_sign(.param .u64 slot, .param .u64 sign, .param .u64 patience) {
+    .visible .entry reprise_give_sign(.param .u64 slot, .param .u64 sign) {
       .reg .u64 %place, %wanted;
       ld.param.u64 %place, [slot];
       ld.param.u64 %wanted, [sign];
@@ -116,7 +126,9 @@ class OverlapSensor final : public GapSensor {
 
   void launch(CUfunction function, bool early) {
     std::int64_t patience = longest_hold.count();
-    std::array<void*, 3> arguments{static_cast<void*>(&slot_), &expected_, &patience};
+    void* tickets = tickets_.address();
+    std::array<void*, 5> arguments{static_cast<void*>(&slot_), &expected_,
+                                   static_cast<void*>(&tickets), &ticket_, &patience};
     KernelLaunch{function, {}, {}, arguments.data()}.enqueue(stream_, early);
   }
 
@@ -125,9 +137,11 @@ class OverlapSensor final : public GapSensor {
   CUfunction sign_ = nullptr;
   std::vector<c10::DataPtr> blocks_;
   std::size_t count_ = 0;
-  /// These two are those of the latest gap.
+  Tickets tickets_;
+  /// These three are those of the latest gap.
   Slot* slot_ = nullptr;
   std::uint64_t expected_ = 0;
+  std::uint64_t ticket_ = 0;
 };
 
 /// On older cards, work shows in the time between two events. The stream is held up, so that the

@@ -16,36 +16,48 @@ namespace reprise::detail {
 /// How long a kernel waits for the host at most. The host may itself be waiting for that stream.
 inline constexpr std::chrono::nanoseconds longest_hold = std::chrono::milliseconds{10};
 
+/// A number in pinned memory by which the host tells kernels that they need wait no longer.
+class Tickets {
+ public:
+  Tickets() : memory_(at::cuda::getPinnedMemoryAllocator()->allocate(sizeof(std::uint64_t))) {
+    release();
+  }
+  Tickets(Tickets&&) = delete;
+  ~Tickets() { release(); }
+
+  /// A kernel waits until the number at the `address` has reached its ticket.
+  std::uint64_t take() { return latest_ = ++issued(); }
+  [[nodiscard]] void* address() const { return memory_.get(); }
+  void release() const { std::atomic_ref{*static_cast<std::uint64_t*>(address())}.store(latest_); }
+
+ private:
+  /// Tickets keep rising, so a kernel that runs late is not held by the next user of the memory.
+  static std::atomic<std::uint64_t>& issued() {
+    static std::atomic<std::uint64_t> count = 0;
+    return count;
+  }
+
+  c10::DataPtr memory_;
+  std::uint64_t latest_ = issued();
+};
+
 /// Holds up a stream until the host lets it go on.
 class StreamGate {
  public:
-  explicit StreamGate(c10::cuda::CUDAStream stream)
-      : stream_(stream),
-        memory_(at::cuda::getPinnedMemoryAllocator()->allocate(sizeof(std::uint64_t))),
-        ticket_(tickets().load()) {
-    release();
-  }
-  StreamGate(StreamGate&&) = delete;
-  ~StreamGate() { release(); }
+  explicit StreamGate(c10::cuda::CUDAStream stream) : stream_(stream) {}
 
   void hold() {
     const c10::cuda::CUDAGuard on_device{stream_.device_index()};
-    ticket_ = ++tickets();
-    void* address = memory_.get();
+    void* address = tickets_.address();
+    std::uint64_t ticket = tickets_.take();
     std::int64_t patience = longest_hold.count();
-    std::array<void*, 3> arguments{static_cast<void*>(&address), &ticket_, &patience};
+    std::array<void*, 3> arguments{static_cast<void*>(&address), &ticket, &patience};
     KernelLaunch{ptx_function(source, "reprise_gate"), {}, {}, arguments.data()}.enqueue(stream_);
   }
 
-  void release() { std::atomic_ref{*static_cast<std::uint64_t*>(memory_.get())}.store(ticket_); }
+  void release() const { tickets_.release(); }
 
  private:
-  /// Tickets keep rising, so a kernel that runs late is not held by the next gate in its memory.
-  static std::atomic<std::uint64_t>& tickets() {
-    static std::atomic<std::uint64_t> latest = 0;
-    return latest;
-  }
-
   static constexpr const char* source = R"(
     .version 6.3
     .target sm_50
@@ -68,9 +80,7 @@ class StreamGate {
     })";
 
   c10::cuda::CUDAStream stream_;
-  /// Holds the latest ticket that has been released.
-  c10::DataPtr memory_;
-  std::uint64_t ticket_;
+  Tickets tickets_;
 };
 
 }  // namespace reprise::detail

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "reprise/cuda/backend.hpp"
 #include "reprise/script/guide.hpp"
 #include "reprise/script/recording.hpp"
+#include "reprise/script/stream_company.hpp"
 
 namespace reprise::detail {
 
@@ -16,7 +18,9 @@ namespace reprise::detail {
 class ProbedRecording {
  public:
   /// `empty` has no operators yet.
-  ProbedRecording(Script empty, c10::Stream stream) : recorder(std::move(empty)), probe_(stream) {}
+  ProbedRecording(Script empty, c10::Stream stream) : recorder(std::move(empty)), probe_(stream) {
+    if (stream.device().is_cuda()) privacy_ = std::make_unique<StreamCompany::Privacy>(stream);
+  }
 
   [[nodiscard]] const Script& script() const { return recorder.script(); }
 
@@ -65,6 +69,8 @@ class ProbedRecording {
     if (size == 0) return;
     // The next call has to launch these operators before the body changes the settings.
     if (process_settings() != script().settings) recorder.end_after(size - 1);
+    probe_.close();
+    privacy_.reset();
     Suspects suspects{probe_.suspects(), std::move(waits_)};
     guide.on_recorded(std::move(recorder).finish(), std::move(suspects), time_.count());
   }
@@ -72,6 +78,7 @@ class ProbedRecording {
   ScriptRecorder recorder;
 
  private:
+  std::unique_ptr<StreamCompany::Privacy> privacy_;
   GapProbe probe_;
   std::vector<std::size_t> waits_;
   std::chrono::duration<double> time_{};

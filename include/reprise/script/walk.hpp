@@ -109,6 +109,7 @@ class Walk final : public PlaceholderOwner {
   void end() {
     stop_intercepting();
     cursor.reset();
+    recording.reset();
     inputs_.reset();
   }
 

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cache/settings.hpp"
 #include "reprise/graph/graphed.hpp"
 #include "reprise/train/state.hpp"
 #include "reprise/train/step.hpp"
@@ -158,7 +159,13 @@ class Trainer final : public AnyStep {
   }
 
   [[nodiscard]] bool captures_collectives() const {
-    return options_.group && options_.group->capturable();
+    return options_.group && options_.group->capturable() && !may_repeat_steps_;
+  }
+
+  /// A followed call that is padded may be undone and run again, which a collective cannot be.
+  static bool may_repeat_calls(GraphedOptions options) {
+    (void)resolve(options);
+    return !options.buckets.empty() && options.recheck == 1;
   }
 
   /// The user's options, with all the host state that `backward` reads added to the key.
@@ -373,6 +380,7 @@ class Trainer final : public AnyStep {
   FusedOptimizer* fused_;
   TrainOptions options_;
   TrainState state_{*optimizer_, options_};
+  bool may_repeat_steps_ = may_repeat_calls(options_.graphed);
   bool trying_alone_ = false;
   bool left_out_collectives_ = false;  ///< In the latest run of the body.
   std::vector<std::int64_t> used_;
