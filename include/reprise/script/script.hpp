@@ -17,9 +17,9 @@
 
 #include "reprise/script/arguments.hpp"
 #include "reprise/torch/layout.hpp"
-#include "reprise/torch/modes.hpp"
 #include "reprise/trace/interceptor.hpp"
 #include "reprise/trace/layouts.hpp"
+#include "reprise/trace/modes.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {

@@ -17,10 +17,10 @@
 #include <string_view>
 #include <vector>
 
-#include "reprise/torch/modes.hpp"
 #include "reprise/trace/call_site.hpp"
 #include "reprise/trace/digest.hpp"
 #include "reprise/trace/interceptor.hpp"
+#include "reprise/trace/modes.hpp"
 #include "reprise/trace/operands.hpp"
 
 namespace reprise::detail {
