@@ -1,5 +1,5 @@
-// Trains a GAN from a stock data loader. The loop's usual body, with its upload, two backward
-// passes and two optimizers, is wrapped in one `graphed`. Runs on the CPU where there is no GPU.
+// Trains a GAN from a stock data loader. The loop's usual body, with two backward passes and two
+// optimizers, is wrapped in one `graphed`. Runs on the CPU where there is no GPU.
 
 #include <torch/torch.h>
 
@@ -54,8 +54,7 @@ int main() try {
   reprise::Adam for_discriminator(model.discriminator->parameters(), gan::adam_options());
   reprise::Adam for_generator(model.generator->parameters(), gan::adam_options());
 
-  const auto step = reprise::graphed<Batch>([&](const Batch& batch) {
-    const at::Tensor real = batch.data.to(device);
+  const auto train = [&](const at::Tensor& real) {
     const at::Tensor fake = model.generate(real.size(0));
 
     for_discriminator.zero_grad();
@@ -68,14 +67,17 @@ int main() try {
     generator_loss.backward();
     for_generator.step();
     return Losses{discriminator_loss.detach(), generator_loss.detach()};
-  });
+  };
+  // Following this body would run autograd on the host in each step. It never changes, so a
+  // snapshot can stand for it. A snapshot has no breaks, so the upload stays outside.
+  const auto step = reprise::graphed<at::Tensor>(train, {.recheck = 0});
 
   for (int epoch = 1; epoch <= 15; ++epoch) {
     const auto start = std::chrono::steady_clock::now();
     Losses losses;
     int steps = 0;
     for (const Batch& batch : *loader) {
-      losses = reprise::or_throw(step(batch));
+      losses = reprise::or_throw(step(batch.data.to(device, at::kFloat, /*non_blocking=*/true)));
       ++steps;
     }
     if (epoch % 5 != 0) continue;

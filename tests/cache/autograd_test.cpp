@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "reprise/cache/tape.hpp"
-#include "reprise/cache/weights.hpp"
+#include "reprise/autograd/tape.hpp"
+#include "reprise/autograd/weights.hpp"
 #include "support/checkpoint.hpp"
 #include "support/test.hpp"
 

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <vector>
 
-#include "reprise/cache/padding.hpp"
+#include "reprise/buckets/padding.hpp"
 #include "reprise/capture/backend.hpp"
 #include "support/test.hpp"
 

@@ -7,8 +7,8 @@
 #include <random>
 #include <vector>
 
-#include "reprise/cache/buckets.hpp"
-#include "reprise/cache/cut_rule.hpp"
+#include "reprise/buckets/buckets.hpp"
+#include "reprise/buckets/cut_rule.hpp"
 #include "reprise/cache/lru_map.hpp"
 #include "reprise/core/bundle.hpp"
 #include "reprise/replay/aliasing.hpp"

@@ -1,15 +1,14 @@
 // What selects a graph, what a call without one leads to, and which graph goes.
 
-#include "reprise/cache/table.hpp"
-
 #include <chrono>
 #include <future>
 #include <memory>
 #include <vector>
 
-#include "reprise/cache/eager_gate.hpp"
+#include "reprise/cache/call_gate.hpp"
 #include "reprise/cache/fallback.hpp"
 #include "reprise/cache/novelty.hpp"
+#include "reprise/cache/tally.hpp"
 #include "support/bodies.hpp"
 #include "support/test.hpp"
 
@@ -79,11 +78,6 @@ TEST_CASE("the field that makes a call new is named with a remedy") {
   CHECK_ERROR(what_varies({1, 1}, {2, 1}, {1, 1}, in, {}).error(), limit_exceeded, "key");
 }
 
-TEST_CASE("a key is scattered if many of its numbers change each in its own way") {
-  CHECK(is_scattered({1, 2, 3, 4, 5, 6}, {7, 8, 9, 10, 11, 6}));
-  CHECK_FALSE(is_scattered({1, 1, 1, 1, 1, 6}, {2, 2, 2, 2, 2, 7}));
-}
-
 TEST_CASE("each mode of the thread has its own graph") {
   const Tensor x = at::ones({2});
   std::vector<CacheKey> keys{key_of(x)};
@@ -97,32 +91,18 @@ TEST_CASE("each mode of the thread has its own graph") {
   add(test::Autocast{at::kBFloat16});
 }
 
-Response response_to(Miss miss, bool is_call, const History& history,
-                     const reprise::GraphedOptions& options = {}, bool funded = true) {
-  return respond(miss, is_call, history, options, false, [&] { return funded; });
-}
-
-TEST_CASE("a signature waits for its eager calls and its funds but prepare does not") {
-  const Miss miss{.graph = true, .rule = false};
-  const Miss rule{.graph = false, .rule = true};
-  const reprise::GraphedOptions options{.eager_calls = 2};
-  CHECK((response_to(miss, true, {.eager_calls = 1}, options) == Response::wait));
-  CHECK((response_to(miss, true, {.eager_calls = 2}, options) == Response::capture));
-  CHECK((response_to(miss, true, {.eager_calls = 2}, options, false) == Response::save_time));
-  CHECK((response_to(miss, false, {}, options, false) == Response::capture));
-  CHECK((response_to(rule, true, {}, options) == Response::capture));
-  CHECK((response_to(rule, true, {}, options, false) == Response::save_time));
-  CHECK((response_to(miss, true, {}, {.fallback = true}) == Response::check_host_state));
-  CHECK((response_to(miss, false, {}, {.fallback = true}) == Response::capture));
-}
-
-TEST_CASE("a failure of the padding leaves the full bucket alone and any other does not") {
-  const Obstacle cause{Errc::replay_mismatch, "it differs", "mask it"};
-  CHECK((response_to({true, true}, true, {.padding = {.failure = cause}}) == Response::refuse));
-  CHECK((response_to({true, false}, true, {.padding = {.failure = cause}}) == Response::capture));
-  CHECK((response_to({true, false}, false, {.failure = cause}) == Response::refuse));
-  CHECK((is_lasting(Errc::host_sync) && !is_lasting(Errc::out_of_memory) &&
-         !is_lasting(Errc::body_threw)));
+TEST_CASE("a failure lasts at once unless another try could succeed") {
+  SegmentEntry refused{Script{}};
+  refused.note_failure({Errc::host_sync, "it waits", "do not"});
+  CHECK(refused.failure);
+  for (const Errc code : {Errc::out_of_memory, Errc::body_threw}) {
+    SegmentEntry unlucky{Script{}};
+    for (int tries = 0; tries < 3; ++tries) {
+      CHECK_FALSE(unlucky.failure);
+      unlucky.note_failure({code, "it failed", "try again"});
+    }
+    CHECK(unlucky.failure);
+  }
 }
 
 TEST_CASE("a doubtful check of the padding is repeated on the next calls") {
@@ -139,27 +119,40 @@ TEST_CASE("a doubtful check of the padding is repeated on the next calls") {
   CHECK(trusted.rule_for(fit) != nullptr);
 }
 
-TEST_CASE("the instances of a signature share its history") {
-  GraphTable table;
-  table.history_of({7, 0})->eager_calls = 3;
-  CHECK_EQ(table.history_of({7, 1})->eager_calls, 3);
-  CHECK_EQ(table.history_of({8, 0})->eager_calls, 0);
-}
+/// A graph that is only ever asked for its report.
+struct Sized final : Executable {
+  Sized(std::size_t bytes, bool shared) : Executable({}) {
+    report.pool_bytes = bytes;
+    shares_pool = shared;
+  }
+  void call(const Flat&, Bundled&, const Cuts*, Suspended*) override {}
+  Tensors finish(Suspended&, c10::ArrayRef<Tensor>, const Cuts*, bool) override { return {}; }
+  void call_into(const Flat&, const Flat&) override {}
+  void replay() override {}
+  [[nodiscard]] bool is_stale() const override { return false; }
+  void admit(const Flat&) override {}
+  void guard_gradients(const Flat&, const Tensors&) const override {}
+  [[nodiscard]] std::string dot() const override { return {}; }
+};
 
 TEST_CASE("a shared pool counts once and shrinks only with its last graph") {
-  const SharedPool pool{.pool = {}, .bytes = 100};
-  GraphTable table;
+  Instance instance;
+  instance.pool.bytes = 100;
+  SegmentTable table;
+  std::vector<std::shared_ptr<SegmentEntry>> entries;
   for (const std::int64_t key : {1, 2, 3, 4}) {
-    table.graphs[{key}] = std::make_shared<CachedGraph>();
-    table.graphs[{key}]->pool = key <= 2 ? &pool : nullptr;
-    table.graphs[{key}]->own_bytes = 10;
+    const auto graph = std::make_shared<SegmentGraph>();
+    graph->instance = &instance;
+    graph->executable = std::make_shared<Sized>(10, /*shared=*/key <= 2);
+    graph->last_use = table.tick();
+    entries.emplace_back(table.snapshot_of(*table.kind_of({key}, false)))->graphs.push_back(graph);
   }
   CHECK_EQ(table.bytes(), 120);
   CHECK_EQ(table.evict({.max_graphs = 4, .max_bytes = 120}), 0);
   CHECK_EQ(table.evict({.max_bytes = 119}), 2);
-  (void)table.graphs.find({3});
+  entries[2]->graphs[0]->last_use = table.tick();
   CHECK_EQ(table.evict({.max_graphs = 1}), 1);
-  CHECK(table.graphs.find({3}) != nullptr);
+  CHECK_EQ(entries[2]->graphs.size(), 1);
 }
 
 TEST_CASE("a reason for falling back is new only once whatever its numbers") {
@@ -169,23 +162,24 @@ TEST_CASE("a reason for falling back is new only once whatever its numbers") {
   CHECK(notices.is_new({Errc::host_sync, "waits", "do not"}));
 }
 
-TEST_CASE("the gate stays open for an eager call unless that steps aside for one of its own") {
-  EagerGate gate;
-  const auto closes = [&] {
-    return std::async(std::launch::async,
-                      [&] { return gate.close(std::chrono::seconds{0}).owns_lock(); })
-        .get();
-  };
-  EagerGate::Call outer{gate};
-  CHECK(EagerGate::Call{gate}.interrupts());
-  outer.begin_eager();
-  CHECK_FALSE(closes());
-  {
-    EagerGate::Call inner{gate};
-    CHECK((!inner.interrupts() && inner.move_outer_aside()));
-    CHECK(closes());
-  }
-  CHECK_FALSE(closes());
+TEST_CASE("a call is alone only once the others have left the gate") {
+  std::mutex mutex;
+  CallGate gate;
+  CallGate::Lock lock{mutex};
+  gate.enter(lock);
+  CHECK_THROWS_WITH_AS(gate.close(lock), doctest::Contains("does not return"), reprise::Exception);
+  gate.leave(lock);
+  gate.close(lock);
+  lock.unlock();
+  auto other = std::async(std::launch::async, [&] {
+    CallGate::Lock own{mutex};
+    gate.enter(own);
+  });
+  CHECK((other.wait_for(std::chrono::milliseconds{20}) == std::future_status::timeout));
+  lock.lock();
+  gate.open(lock);
+  lock.unlock();
+  other.get();
 }
 
 }  // namespace table_test

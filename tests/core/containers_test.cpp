@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cache/buckets.hpp"
+#include "reprise/buckets/buckets.hpp"
 #include "reprise/reprise.hpp"
 #include "support/test.hpp"
 

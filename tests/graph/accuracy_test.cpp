@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "reprise/trace/compare.hpp"
+#include "reprise/state/compare.hpp"
 #include "support/folds.hpp"
 
 #if REPRISE_HAS_CUDA

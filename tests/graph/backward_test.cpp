@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 
 #if REPRISE_HAS_CUDA
@@ -15,12 +16,12 @@ using at::Tensor;
 using reprise::graphed;
 using reprise::or_throw;
 using test::close;
-using test::gpu;
+using test::on_device;
 using test::same;
 using Block = std::function<Tensor(const Tensor&)>;
 using Tensors = std::vector<Tensor>;
 
-Tensor rows(std::int64_t count = 8) { return at::randn({count, 16}, gpu()); }
+Tensor rows(std::int64_t count = 8) { return at::randn({count, 16}, on_device()); }
 
 template <class Net>
 auto calling(const Net& net) {
@@ -32,7 +33,7 @@ Tensors gradients_of(int number, const Tensors& leaves, const std::function<Tens
   at::manual_seed(number);
   for (const Tensor& leaf : leaves) leaf.mutable_grad().reset();
   loss().backward();
-  Tensors found{at::rand({4}, gpu())};  // Shows where the generator has come to.
+  Tensors found{at::rand({4}, on_device())};  // Shows where the generator has come to.
   for (const Tensor& leaf : leaves) found.push_back(leaf.grad());
   return found;
 }
@@ -59,7 +60,7 @@ void check_steps(const Net& net, const Body& body, const Tensors& leaves, const 
 
 GPU_TEST("a block in an eager step gives its inputs and weights their gradients") {
   for (const auto& [fallback, recheck] : {std::pair{false, 1U}, {false, 0U}, {true, 0U}}) {
-    const test::Mlp model{at::kCUDA, /*trainable=*/true};
+    const test::Mlp model{test::device_type(), /*trainable=*/true};
     const Tensor before = rows(16).requires_grad_();
     model.first.register_hook([](const Tensor& gradient) { return gradient * 2; });
     int runs = 0;
@@ -76,10 +77,10 @@ GPU_TEST("a block in an eager step gives its inputs and weights their gradients"
   }
 }
 
-GPU_TEST("a cell is called many times before one backward") {
+DEVICE_TEST("a cell is called many times before one backward") {
   using State = std::pair<Tensor, Tensor>;
   torch::nn::LSTMCell cell{16, 16};
-  cell->to(at::kCUDA);
+  cell->to(test::device_type());
   const auto body = [&](const State& in) -> State {
     auto [h, c] = cell(at::dropout(in.first, 0.2, true), std::tuple{in.first, in.second});
     return {h, c};
@@ -97,8 +98,8 @@ GPU_TEST("a cell is called many times before one backward") {
   CHECK_GE(net.stats().replays, 56);
 }
 
-GPU_TEST("results and gradients stay the caller's and backward passes come in any order") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("results and gradients stay the caller's and backward passes come in any order") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const auto net = graphed<Tensor>(std::cref(model));
   const auto all = [&](const Block& block) {
     at::manual_seed(1);
@@ -113,8 +114,8 @@ GPU_TEST("results and gradients stay the caller's and backward passes come in an
   for (int round = 0; round < 3; ++round) check_close(all(calling(net)), all(model));
 }
 
-GPU_TEST("a second backward and a weight that has changed give errors") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("a second backward and a weight that has changed give errors") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const auto net = graphed<Tensor>(std::cref(model));
   for (int round = 0; round < 2; ++round) {
     const Tensor stale = or_throw(net(rows()));
@@ -126,9 +127,9 @@ GPU_TEST("a second backward and a weight that has changed give errors") {
   }
 }
 
-GPU_TEST("a gradient penalty is right and later calls say why they are eager") {
+DEVICE_TEST("a gradient penalty is right and later calls say why they are eager") {
   for (const int plain_steps : {0, 3}) {
-    const test::Mlp model{at::kCUDA, /*trainable=*/true};
+    const test::Mlp model{test::device_type(), /*trainable=*/true};
     std::vector<reprise::Error> reasons;
     const auto net = graphed<Tensor>(
         std::cref(model), {.on_fallback = [&](const auto& error) { reasons.push_back(error); }});
@@ -154,12 +155,12 @@ GPU_TEST("state and random numbers are those of the eager loop from the first st
     }
     torch::nn::BatchNorm1d norm{16};
     Tensor weight = rows(16).requires_grad_();
-    Tensor direction = at::ones({16}, gpu());
+    Tensor direction = at::ones({16}, on_device());
   };
   const auto train = [](bool enabled) {
     at::manual_seed(5);
     Model model;
-    model.norm->to(at::kCUDA);
+    model.norm->to(test::device_type());
     const auto net = graphed<Tensor>(std::ref(model), {.enabled = enabled, .recheck = 5});
     Tensors found;
     for (int step = 0; step < 8; ++step) {
@@ -179,7 +180,7 @@ GPU_TEST("state and random numbers are those of the eager loop from the first st
 
 ISOLATED_GPU_TEST("a recurrent network with dropout has both passes from its first call") {
   torch::nn::LSTM lstm{torch::nn::LSTMOptions{16, 16}.num_layers(2).dropout(0.5)};
-  lstm->to(at::kCUDA);
+  lstm->to(test::device_type());
   const Block body = [&](const Tensor& x) {
     return std::get<0>(lstm(x.view({4, 2, 16}))).view_as(x);
   };
@@ -192,8 +193,8 @@ ISOLATED_GPU_TEST("a recurrent network with dropout has both passes from its fir
   CHECK_EQ(net.stats().captures, 1);
 }
 
-GPU_TEST("a result without a gradient gives its weights none and brings in no NaN") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("a result without a gradient gives its weights none and brings in no NaN") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const auto body = [&](const Tensor& x) {
     return Tensors{x.mm(model.first), x.mm(model.second), (x.mm(model.first) * 0).log(), x.argmax(),
                    x};
@@ -209,7 +210,7 @@ GPU_TEST("a result without a gradient gives its weights none and brings in no Na
 }
 
 GPU_TEST("padding is cut from gradients and is refused if it reaches them") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const reprise::Buckets buckets{.dim = 0, .sizes = {8, 16}};
   const auto net = graphed<Tensor>(std::cref(model), {.buckets = buckets, .recheck = 4});
   for (const std::int64_t count : {5, 7, 8, 3, 11}) {
@@ -229,7 +230,7 @@ GPU_TEST("padding is cut from gradients and is refused if it reaches them") {
 }
 
 GPU_TEST("a block with guards and tensors on the CPU runs backward") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const Tensors leaves{model.first, model.second};
   const Block branches = [&](const Tensor& x) {
     return (x.sum() > 0).item<bool>() ? model(x) : x.mm(model.first).sin();
@@ -249,7 +250,7 @@ GPU_TEST("a block with guards and tensors on the CPU runs backward") {
 }
 
 GPU_TEST("autocast and fast numerics and another stream serve a block") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const Tensors leaves{model.first, model.second};
   const c10::cuda::CUDAStreamGuard on_side{
       (at::cuda::device_synchronize(), c10::cuda::getStreamFromPool())};
@@ -263,8 +264,8 @@ GPU_TEST("autocast and fast numerics and another stream serve a block") {
               [](const auto& block) { return block(block(rows())).square().mean(); });
 }
 
-GPU_TEST("weights that are frozen and unfrozen select the graph") {
-  const test::Mlp model{at::kCUDA};
+DEVICE_TEST("weights that are frozen and unfrozen select the graph") {
+  const test::Mlp model{test::device_type()};
   const Tensor x = rows().requires_grad_();
   const auto net = graphed<Tensor>(std::cref(model));
   for (int round = 0; round < 6; ++round) {
@@ -275,8 +276,8 @@ GPU_TEST("weights that are frozen and unfrozen select the graph") {
   CHECK_GE(net.stats().replays, 10);
 }
 
-GPU_TEST("a first backward that cannot repeat the call of a snapshot says why") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("a first backward that cannot repeat the call of a snapshot says why") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   double scale = 1;
   const Block body = [&](const Tensor& x) { return model(x) * scale; };
   const Tensor orphan = or_throw(graphed<Tensor>(body, test::snapshot())(rows()));
@@ -288,8 +289,8 @@ GPU_TEST("a first backward that cannot repeat the call of a snapshot says why") 
   CHECK_THROWS_WITH(result.sum().backward(), doctest::Contains("other results"));
 }
 
-GPU_TEST("backward through a snapshot that gives state a history throws whatever it asks for") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("backward through a snapshot that gives state a history throws whatever it asks for") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const Tensor state = rows();
   const auto carries =
       graphed<Tensor>([&](const Tensor& x) { return state.copy_(model(x)) * 2; }, test::snapshot());
@@ -303,9 +304,9 @@ GPU_TEST("backward through a snapshot that gives state a history throws whatever
   }
 }
 
-GPU_TEST("running statistics that a replay updates do not stop the backward of an eager call") {
+DEVICE_TEST("running statistics that a replay updates do not stop the backward of an eager call") {
   torch::nn::BatchNorm1d norm{16};
-  norm->to(at::kCUDA);
+  norm->to(test::device_type());
   const Block body = [&](const Tensor& x) { return norm(x); };
   check_steps(graphed<Tensor>(body), body, norm->parameters(), [&](const auto& block) {
     const Tensor eager = body(rows());
@@ -313,11 +314,11 @@ GPU_TEST("running statistics that a replay updates do not stop the backward of a
   });
 }
 
-GPU_TEST("the first run of a body that makes state has a history too") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+DEVICE_TEST("the first run of a body that makes state has a history too") {
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   Tensor calls;
   const auto net = graphed<Tensor>([&](const Tensor& x) {
-    if (!calls.defined()) calls = at::zeros({}, gpu());
+    if (!calls.defined()) calls = at::zeros({}, on_device());
     calls.add_(1);
     return model(x);
   });
@@ -326,7 +327,7 @@ GPU_TEST("the first run of a body that makes state has a history too") {
 }
 
 ISOLATED_GPU_TEST("inference without a NoGradGuard has the same graph and keeps nothing") {
-  test::Mlp model{at::kCUDA, /*trainable=*/true};
+  test::Mlp model{test::device_type(), /*trainable=*/true};
   const auto guarded = graphed<Tensor>(std::cref(model));
   const auto net = graphed<Tensor>(std::cref(model));
   {

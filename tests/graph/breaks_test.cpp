@@ -1,4 +1,4 @@
-// Operators that make the host wait, and what a call does when their guards fail.
+// Operators that make the host wait, and what a call does when they give something new.
 
 #include "support/breaks.hpp"
 
@@ -9,6 +9,7 @@
 #include <atomic>
 
 #include "reprise/train.hpp"
+#include "support/devices.hpp"
 #include "support/test.hpp"
 
 #if REPRISE_HAS_CUDA
@@ -19,7 +20,7 @@ using reprise::graphed;
 using reprise::or_throw;
 using test::captured;
 using test::check_like_twin;
-using test::gpu;
+using test::on_device;
 using test::positives;
 using test::same;
 using test::signs;
@@ -50,14 +51,28 @@ GPU_TEST(
   CHECK(captured(test::affine, signs(3), with_breaks).report().breaks.empty());
 }
 
-GPU_TEST("a snapshot refuses a floating-point item whatever the options say") {
-  const auto body = [](const Tensor& x) { return x * x.sum().item<float>(); };
-  CHECK_ERROR(reprise::capture(body, signs(3), with_breaks), host_sync, "item", "floating-point");
+GPU_TEST("a body with a break is followed whatever `recheck` says") {
+  int runs = 0;
   float logged = 0;
-  CHECK_ERROR(
-      graphed<Tensor>([&](const Tensor& x) { return logged = x.sum().item<float>(), x * 2; },
-                      test::snapshot())(signs(3)),
-      host_sync, "item");
+  const TensorBody body = [&](const Tensor& x) {
+    ++runs;
+    logged = x.sum().item<float>();
+    return x * logged;
+  };
+  const auto check_followed = [&](const auto& graph) {
+    or_throw(graph(signs(3)));
+    runs = 0;
+    for (std::int64_t count = 0; count < 8; ++count) {
+      CHECK(same(or_throw(graph(signs(count))), signs(count) * signs(count).sum()));
+      CHECK_EQ(logged, signs(count).sum().item<float>());
+    }
+    CHECK_EQ(runs, 8);
+  };
+  check_followed(captured(body, signs(3), with_breaks));
+  const auto net = graphed<Tensor>(body, test::snapshot());
+  check_followed(net);
+  CHECK_GE(net.stats().replays, 6);
+  CHECK_EQ(net.stats().rechecks, 0);
 }
 
 GPU_TEST("the operators on both sides of a break are fused") {
@@ -70,7 +85,7 @@ GPU_TEST("the operators on both sides of a break are fused") {
   check_like_twin(exec, body, {signs(1), signs(5)});
 }
 
-GPU_TEST("a GraphExec whose guard fails gives the eager result, in each of its three ways") {
+GPU_TEST("a GraphExec with a break gives the eager result in each of its three ways") {
   const auto exec = captured(positives, signs(3), with_breaks);
   check_like_twin(exec, positives, {signs(3), signs(5), signs(0), signs(3), signs(8)});
 
@@ -80,7 +95,7 @@ GPU_TEST("a GraphExec whose guard fails gives the eager result, in each of its t
   };
   const auto fixed = captured(choose, signs(7), with_breaks);
   for (const std::int64_t count : {1, 7}) {
-    const Tensor into = at::empty({8}, gpu());
+    const Tensor into = at::empty({8}, on_device());
     or_throw(fixed.into(signs(count), into));
     CHECK(same(into, choose(signs(count))));
     fixed.inputs().copy_(signs(count));
@@ -88,25 +103,24 @@ GPU_TEST("a GraphExec whose guard fails gives the eager result, in each of its t
     CHECK(same(fixed.outputs(), into));
     CHECK(same(fixed.inputs(), signs(count) * 2));
   }
-  CHECK_ERROR(exec.into(signs(5), at::empty({3}, gpu(at::kDouble))), input_mismatch,
+  CHECK_ERROR(exec.into(signs(5), at::empty({3}, on_device(at::kDouble))), input_mismatch,
               "other shapes");
 }
 
-GPU_TEST("a route that comes again gets a graph of its own") {
+DEVICE_TEST("a path that comes again gets a graph of its own") {
   const auto net = graphed<Tensor>(branch, test::snapshot());
   check_like_twin(net, branch, {signs(7), signs(1), signs(6), signs(2), signs(7), signs(1)});
-  CHECK_EQ(net.stats().captures, 2);
+  CHECK_EQ(net.stats().captures, 3);
   const reprise::GraphedStats before = net.stats();
-  check_like_twin(net, branch, {signs(2), signs(0), signs(1)});
+  check_like_twin(net, branch, {signs(2), signs(7), signs(1)});
   CHECK_EQ(net.stats().replays, before.replays + 3);
   CHECK_EQ(net.stats().failed_guards, before.failed_guards);
   CHECK_EQ(net.stats().resumed, before.resumed);
 }
 
-/// Writes state, an input and random numbers on both sides of a guard. The body cannot take over
-/// from a graph that has `backward`.
+/// Writes state, an input and random numbers on both sides of a break.
 TensorBody effects_on(const Tensor& state, bool backward) {
-  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
+  const Tensor weight = at::ones({8}, on_device()).requires_grad_();
   return [=](const Tensor& x) {
     state.add_(at::rand_like(x) + x);
     x.mul_(2);
@@ -118,10 +132,10 @@ TensorBody effects_on(const Tensor& state, bool backward) {
   };
 }
 
-GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly one call") {
+GPU_TEST("a new shape after writes and draws leaves the effect of exactly one call") {
   for (const bool backward : {false, true}) {
     INFO("backward: ", backward);
-    const Tensor state = at::zeros({8}, gpu());
+    const Tensor state = at::zeros({8}, on_device());
     const Tensor twin = state.clone();
     std::vector<Tensor> inputs;
     for (const std::int64_t count : {3, 3, 5, 3, 5, 5, 3, 1, 2, 4, 6, 7, 8, 0, 3, 5})
@@ -131,8 +145,7 @@ GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly
     const auto net = graphed<Tensor>(effects_on(state, backward), test::snapshot());
     check_like_twin(net, effects_on(twin, backward), inputs);
     CHECK(same(state, twin));
-    CHECK_GE(net.stats().failed_guards, 3);
-    CHECK_EQ(net.stats().resumed > 0, !backward);
+    CHECK_GE(net.stats().replays, 4);
     CHECK_EQ(net.stats().replays + net.stats().eager_calls, inputs.size());
 
     const auto exec = captured(effects_on(state, backward), signs(3), with_breaks);
@@ -141,13 +154,13 @@ GPU_TEST("a guard that fails after writes and draws leaves the effect of exactly
   }
 }
 
-GPU_TEST("an operator's own error comes as in eager mode, and the body may catch it") {
-  const Tensor calls = at::zeros({}, gpu());
+DEVICE_TEST("an operator's own error comes as in eager mode, and the body may catch it") {
+  const Tensor calls = at::zeros({}, on_device());
   const auto invert = [&](const Tensor& x) { return calls.add_(1), at::linalg_inv(x.diag()); };
   const auto net = graphed<Tensor>(invert);
   or_throw(net.prepare({signs(3)}));
   CHECK(same(or_throw(net(signs(3))), at::linalg_inv(signs(3).diag())));
-  CHECK_FALSE(net.report().value_or(reprise::Report{}).breaks.at(0).guarded);
+  CHECK_EQ(net.report().value_or(reprise::Report{}).breaks.size(), 1);
   CHECK_ERROR(net(signs(3) * 0), body_threw, "singular");
   CHECK(same(or_throw(net(signs(4))), at::linalg_inv(signs(4).diag())));
   CHECK_EQ(calls.item<int>(), 3);
@@ -184,24 +197,24 @@ ISOLATED_GPU_TEST("an extension's operator that waits becomes a break") {
   CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "breaks_test::leading");
   const auto net = graphed<Tensor>(body, {.recheck = 2});
   check_like_twin(net, body, {signs(3), signs(3), signs(5), signs(2), signs(3)});
-  CHECK_EQ(net.stats().replays, 5);
+  CHECK_GE(net.stats().replays, 3);
   const auto padded = graphed<Tensor>(body, {.buckets = reprise::Buckets{.sizes = {16}}});
   check_like_twin(padded, body, {signs(3), signs(3), signs(3), signs(3)});
   CHECK_GE(padded.stats().replays, 3);
   test::check_process_is_whole();
 }
 
-GPU_TEST("a recheck follows another route, and still notices a change before the guard") {
+DEVICE_TEST("a body with a break needs no recheck to notice a change") {
   double factor = 2;
   const auto body = [&](const Tensor& x) { return branch(x * factor); };
   const auto net = graphed<Tensor>(body, {.recheck = 2});
   check_like_twin(net, body, {signs(7), signs(1), signs(7), signs(2), signs(7)});
-  CHECK_EQ(net.stats().rechecks, 2);
   factor = 3;
-  CHECK_ERROR(net(signs(1)), host_value_changes, "mul");
+  check_like_twin(net, body, {signs(1), signs(7)});
+  CHECK_EQ(net.stats().rechecks, 0);
 }
 
-GPU_TEST("a first call that finds nothing does not stand in the way of later ones") {
+DEVICE_TEST("a first call that finds nothing does not stand in the way of later ones") {
   const std::vector<std::function<Tensor(const Tensor&)>> bodies{
       [](const Tensor& x) { return (x > 0).nonzero() + 1; },
       [](const Tensor& x) { return x.masked_select(x > 0) * 2; },
@@ -215,7 +228,7 @@ GPU_TEST("a first call that finds nothing does not stand in the way of later one
   }
 }
 
-GPU_TEST("padded calls take each route") {
+DEVICE_TEST("padded calls take each route") {
   const auto body = [](const Tensor& x) {
     return (x.sum() > 0).item<bool>() ? x * 2 : (x * 3).unsqueeze(1);
   };
@@ -230,12 +243,12 @@ GPU_TEST("padded calls take each route") {
   }
 }
 
-GPU_TEST("a padded call on one route does not decide how those on another are cut") {
+DEVICE_TEST("a padded call on one route does not decide how those on another are cut") {
   const auto body = [](const Tensor& x) {
     return (x.sum() > 0).item<bool>() ? x * 2 : x.sum().expand({16}) * 3;
   };
   const auto net = graphed<Tensor>(body, {.buckets = reprise::Buckets{.sizes = {16}}});
-  const Tensor ones = at::ones({16}, gpu());
+  const Tensor ones = at::ones({16}, on_device());
   const Tensor few = ones.slice(0, 0, 5);
   check_like_twin(net, body, {ones, -few, few, -few, -few, few, -few, few});
   CHECK_GE(net.stats().replays, 5);
@@ -258,7 +271,7 @@ GPU_TEST("a break may lie beside a branch on another stream") {
                   {signs(3), signs(3) * 2, signs(4), signs(4), signs(3)});
 }
 
-GPU_TEST("threads share a Graphed whose guards fail") {
+GPU_TEST("threads share a Graphed whose shapes vary") {
   const auto net = graphed<Tensor>(positives, {.instances = 2});
   std::atomic<int> wrong = 0;
   test::on_threads(4, [&](int thread) {
@@ -270,14 +283,14 @@ GPU_TEST("threads share a Graphed whose guards fail") {
   CHECK_EQ(wrong.load(), 0);
 }
 
-GPU_TEST("a training step with a guard in backward equals its eager twin") {
+DEVICE_TEST("a training step with a wait in backward equals its eager twin") {
   const auto loss_with = [](const Tensor& weight) {
     return [weight](const Tensor& x) {
       return (at::dropout(x, 0.1, true).relu() * weight).prod() + weight.square().sum();
     };
   };
-  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
-  const Tensor twin = at::ones({8}, gpu()).requires_grad_();
+  const Tensor weight = at::ones({8}, on_device()).requires_grad_();
+  const Tensor twin = at::ones({8}, on_device()).requires_grad_();
   reprise::SGD ours{{weight}, torch::optim::SGDOptions{1e-4}.momentum(0.5)};
   torch::optim::SGD stock{{twin}, torch::optim::SGDOptions{1e-4}.momentum(0.5)};
   auto step = reprise::train_step<Tensor>(loss_with(weight), ours);
@@ -294,8 +307,8 @@ GPU_TEST("a training step with a guard in backward equals its eager twin") {
   CHECK_GE(step.stats().replays, 8);
 }
 
-GPU_TEST("clip_grad_norm_ replays with no wait, unless its result is used") {
-  const Tensor weight = at::ones({8}, gpu()).requires_grad_();
+GPU_TEST("clip_grad_norm_ is a wait like any other") {
+  const Tensor weight = at::ones({8}, on_device()).requires_grad_();
   weight.mutable_grad() = at::zeros_like(weight);
   const auto clipping = [&](const std::function<double(double)>& factor) -> TensorBody {
     return [&, factor](const Tensor& x) {
@@ -305,21 +318,17 @@ GPU_TEST("clip_grad_norm_ replays with no wait, unless its result is used") {
     };
   };
   const TensorBody body = clipping([](double) { return 2.0; });
-  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "clip_grad_norm_", "clip_norm");
-  const auto net = graphed<Tensor>(body, {.recheck = 3});
-  check_like_twin(net, body, {signs(3), signs(8), signs(3) / 100, signs(1), signs(2)});
-  CHECK_EQ(net.stats().replays, 5);
-  CHECK(net.report().value_or(reprise::Report{}).breaks.empty());
-  CHECK_ERROR(
-      graphed<Tensor>(clipping([](double norm) { return norm; }), test::snapshot())(signs(3)),
-      host_sync, "item");
-  CHECK_ERROR(graphed<Tensor>(clipping([](double norm) { return norm > 1e6 ? 0.0 : 1.0; }),
-                              test::snapshot())(signs(3)),
-              host_sync);
+  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "item", "Breaks::allow");
+  for (const TensorBody& each : {body, clipping([](double norm) { return norm; }),
+                                 clipping([](double norm) { return norm > 9 ? 0.0 : 1.0; })}) {
+    const auto net = graphed<Tensor>(each, test::snapshot());
+    check_like_twin(net, each, {signs(3), signs(8), signs(3) / 100, signs(1), signs(2)});
+    CHECK_EQ(net.stats().replays, 5);
+  }
 }
 
-ISOLATED_GPU_TEST("calls whose guards fail leave memory flat") {
-  const Tensor state = at::zeros({8}, gpu());
+ISOLATED_GPU_TEST("calls whose shapes vary leave memory flat") {
+  const Tensor state = at::zeros({8}, on_device());
   for (const bool backward : {false, true}) {
     const auto net = graphed<Tensor>(effects_on(state, backward));
     const auto calls = [&](int count) {

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "support/breaks.hpp"
+#include "support/devices.hpp"
 #include "support/test.hpp"
 
 namespace eagerly_test {
@@ -37,35 +38,32 @@ TEST_CASE("check allows anything in a region") {
   CHECK_EQ(c10::Join("\n", reprise::check(body, at::ones({4}))), "");
 }
 
-TEST_CASE("a region must keep its shapes, and must not refer to the body's own variables") {
-  const auto first = [](const auto& body) { return reprise::check(body, at::ones({4})).at(0); };
-  CHECK_ERROR(first([](const Tensor& x) {
-                return eagerly([y = x * 2](const Tensor& in) { return in + y; }, x);
-              }),
-              invalid_argument, "not among its inputs");
+TEST_CASE("a region may change its shapes, use the body's variables and set them") {
+  const Tensor x = at::ones({4});
   std::int64_t calls = 0;
-  CHECK_ERROR(first([&](const Tensor& x) {
-                return eagerly([&](const Tensor& in) { return in.repeat({++calls}); }, x);
-              }),
-              host_value_changes, "fixed size");
-// AddressSanitizer keeps variables off the stack.
-#if __has_builtin(__builtin_clear_padding) && !defined(__SANITIZE_ADDRESS__)
-  CHECK_ERROR(first([](const Tensor& x) {
-                const double factor = static_cast<double>(x.numel());
-                return eagerly([&](const Tensor& in) { return in * factor; }, x);
-              }),
-              invalid_argument, "by value");
-#endif
-}
-
-TEST_CASE("a region cannot hand a number to later operators through a variable") {
   float sum = 0;
-  const auto body = [&](const Tensor& x) {
-    eagerly([&](const Tensor& in) { sum = in.sum().item<float>(); }, x);
-    return x * sum;
-  };
-  CHECK_ERROR(reprise::check(body, at::ones({4})).at(0), host_value_changes, "mul",
-              "return it as a tensor");
+  const std::vector<std::function<Tensor(const Tensor&)>> bodies{
+      [](const Tensor& in) {
+        const Tensor doubled = in * 2;
+        return eagerly([&](const Tensor& y) { return y + doubled; }, in);
+      },
+      [&](const Tensor& in) {
+        return eagerly([&](const Tensor& y) { return y.repeat({++calls}); }, in).sum();
+      },
+      [&](const Tensor& in) {
+        eagerly([&](const Tensor& y) { sum = y.sum().item<float>(); }, in);
+        return in * sum;
+      }};
+  const test::GraphsOnCpu graphs;
+  for (const auto& body : bodies) {
+    CHECK_EQ(c10::Join("\n", reprise::check(body, x)), "");
+    const auto net = reprise::graphed<Tensor>(body, {.recheck = 0});
+    for (int call = 1; call <= 5; ++call) {
+      const Tensor actual = or_throw(net(x * call));
+      calls = std::max<std::int64_t>(calls - 1, 0);
+      CHECK(same(actual, body(x * call)));
+    }
+  }
 }
 
 #if REPRISE_HAS_CUDA
@@ -144,22 +142,22 @@ GPU_TEST("later operators see what a region has written to an outside CPU tensor
   check_like_twin(captured(body, signs(3)), body, {signs(1), signs(6)});
 }
 
-GPU_TEST("a region that throws or changes its shapes gives an error, and the graph goes on") {
+GPU_TEST("a region may change its shapes or throw, and the graph goes on") {
   const auto region = [](const Tensor& x) {
     if (x.isnan().any().item<bool>()) throw std::runtime_error{"not a number"};
     return x.index({x > 0});
   };
   const auto exec = captured([&](const Tensor& x) { return eagerly(region, x) * 2; }, signs(3));
   CHECK_ERROR(exec(signs(3).log()), body_threw, "not a number");
-  CHECK_ERROR(exec(signs(4)), host_value_changes, "eagerly", "fixed size");
+  CHECK(same(or_throw(exec(signs(4))), signs(4).slice(0, 0, 4) * 2));
   CHECK(same(or_throw(exec(signs(3) * 2)), signs(3).slice(0, 0, 3) * 4));
 }
 
-GPU_TEST("a region is not run again when a later guard fails") {
+GPU_TEST("a region is not run again when a later shape is new") {
   for (const bool raw : {false, true}) {
     int calls = 0;
     const auto body = [&](const Tensor& x) {
-      if (raw) test::stall(1);  // The body cannot take over then.
+      if (raw) test::stall(1);
       const Tensor y = eagerly([&](const Tensor& in) { return in * ++calls; }, x);
       return y.index({y > 0});
     };
@@ -178,8 +176,7 @@ GPU_TEST("a region is not run again when a later guard fails") {
   };
   test::check_like_twin(reprise::graphed<Tensor>(writes), writes,
                         {signs(3), signs(3), signs(3), signs(5)});
-  CHECK_ERROR(reprise::graphed<Tensor>(writes, test::snapshot())(signs(3)), host_sync,
-              "could not be undone");
+  check_like_twin(reprise::graphed<Tensor>(writes, test::snapshot()), writes, {signs(3), signs(5)});
 }
 
 struct Scaled : torch::autograd::Function<Scaled> {
@@ -192,19 +189,17 @@ struct Scaled : torch::autograd::Function<Scaled> {
   }
 };
 
-GPU_TEST("backward goes through a region only by way of an autograd function") {
+GPU_TEST("backward goes through a region, also in an autograd function") {
   const Tensor weight = signs(2).requires_grad_();
   const auto gradient_through = [&](const TensorBody& part) -> TensorBody {
     return [&, part](const Tensor& x) {
       return torch::autograd::grad({(part(x * weight) + weight).square().sum()}, {weight})[0];
     };
   };
-  CHECK_ERROR(
-      reprise::capture(gradient_through([](const Tensor& x) { return eagerly(scaled_by_sum, x); }),
-                       signs(3)),
-      body_threw, "backward through reprise::eagerly");
-  const TensorBody body = gradient_through([](const Tensor& x) { return Scaled::apply(x); });
-  check_like_twin(captured(body, signs(3)), body, {signs(1), signs(6)});
+  for (const TensorBody& body :
+       {gradient_through([](const Tensor& x) { return eagerly(scaled_by_sum, x); }),
+        gradient_through([](const Tensor& x) { return Scaled::apply(x); })})
+    check_like_twin(captured(body, signs(3)), body, {signs(1), signs(6)});
 }
 
 GPU_TEST("a region runs in the modes of its place in the body") {

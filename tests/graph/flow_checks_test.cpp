@@ -71,8 +71,7 @@ void check_refusals(at::Device device) {
   for (const std::int64_t n : {0, 3}) {
     INFO("the example has ", n);
     const auto refusal = [&](const Body& body) {
-      const std::vector<Error> errors =
-          reprise::check(body, job(n, device), {.breaks = reprise::Breaks::allow});
+      const std::vector<Error> errors = reprise::check(body, job(n, device));
       return errors.empty() ? Error{reprise::Errc::cuda_error, "no obstacle"} : errors.front();
     };
     const auto in_loop = [&](const auto& step) {
@@ -89,17 +88,9 @@ void check_refusals(at::Device device) {
     CHECK_ERROR(in_branch([](const Tensor& x) { return x > 0; }), invalid_argument, "dtype bool");
 
     const auto waits = [](const Tensor& x) { return x * x.any().item<bool>(); };
-    CHECK_ERROR(in_loop(waits), host_sync, "aten::item", "inside reprise::while_loop");
-    CHECK_ERROR(in_branch(waits), host_sync, "aten::item", "inside reprise::cond");
-    CHECK_ERROR(in_loop([](const Tensor& x) { return x * x.sum().item<float>(); }), host_sync,
-                "inside reprise::while_loop");
+    CHECK_ERROR(in_loop(waits), host_sync, "aten::item");
     CHECK_ERROR(in_branch([](const Tensor& x) { return x + x.nonzero().sum(); }), host_sync,
-                "aten::nonzero", "inside reprise::cond");
-    const auto on_host = [](const Tensor& x) {
-      return reprise::eagerly([](const Tensor& in) { return in + 1; }, x);
-    };
-    CHECK_ERROR(in_loop(on_host), host_sync, "reprise::eagerly", "inside reprise::while_loop");
-    CHECK_ERROR(in_branch(on_host), host_sync, "reprise::eagerly", "inside reprise::cond");
+                "aten::nonzero");
 
     CHECK_ERROR(refusal([](const Job& in) {
                   int i = 0;
@@ -206,8 +197,9 @@ GPU_TEST("the host's tensors are refused in a loop, but its predicates are its o
   const auto scaled = [](const Job& in) {
     return maybe(in.x.sum() > 0, in.x, [&](const Tensor& x) { return x * in.n.to(at::kCUDA); });
   };
-  CHECK_ERROR(reprise::capture(scaled, Job{at::ones({8}), job(1).x}), host_tensor,
-              "inside reprise::cond");
+  const auto exec = test::captured(scaled, Job{at::ones({8}), job(1).x});
+  const Job other{at::full({8}, 3.0), job(1).x.abs()};
+  CHECK(test::same(or_throw(exec(other)), scaled(other)));
 
   const auto unrolled = [](const Job& in) {
     return times(test::number(3, at::kCPU), in.x, [](const Tensor& x) { return x * 2; });

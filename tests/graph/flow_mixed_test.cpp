@@ -9,6 +9,7 @@
 #include "reprise/kernel.hpp"
 #include "reprise/train.hpp"
 #include "support/breaks.hpp"
+#include "support/devices.hpp"
 #include "support/flow.hpp"
 #include "support/test.hpp"
 
@@ -19,10 +20,10 @@ using at::Tensor;
 using reprise::cond;
 using reprise::or_throw;
 using test::check_paths;
-using test::gpu;
 using test::Job;
 using test::job;
 using test::maybe;
+using test::on_device;
 using test::same;
 using test::times;
 
@@ -35,9 +36,9 @@ Tensor counting(const Job& in, const Tensor& taken) {
   });
 }
 
-GPU_TEST("one graph of a Graphed serves every path, and its rechecks take only theirs") {
+DEVICE_TEST("one graph of a Graphed serves every path, and its rechecks take only theirs") {
   for (const bool fallback : {false, true}) {
-    const Tensor taken = at::zeros({}, gpu()), twin = taken.clone();
+    const Tensor taken = at::zeros({}, on_device()), twin = taken.clone();
     const auto net = reprise::graphed<Job>([&](const Job& in) { return counting(in, taken); },
                                            {.fallback = fallback, .recheck = 3});
     for (std::int64_t call = 0; call < 40; ++call) {
@@ -53,7 +54,7 @@ GPU_TEST("one graph of a Graphed serves every path, and its rechecks take only t
 
 GPU_TEST("a recheck notices a change inside a clause, and undoes all its iterations") {
   double factor = 2;
-  const Tensor late = at::zeros({}, gpu());
+  const Tensor late = at::zeros({}, on_device());
   const auto net = reprise::graphed<Job>(
       [&](const Job& in) {
         return times(in.n, at::ones_like(in.x), [&](const Tensor& x) {
@@ -72,16 +73,18 @@ GPU_TEST("a recheck notices a change inside a clause, and undoes all its iterati
 
 GPU_TEST("views at a device number follow their tensor through a loop, in a recheck too") {
   const auto body = [](const Job& in) {
-    const Tensor table = in.x * 1, flags = at::ones({8}, gpu(at::kBool));
-    const Tensor row = table[in.n], other = table[in.n - 1];
+    const Tensor table = in.x * 1, flags = at::ones({8}, on_device(at::kBool));
+    const auto at = [](const Tensor& whole, const Tensor& i) { return whole.narrow(0, i, 1)[0]; };
+    const Tensor row = at(table, in.n), other = at(table, in.n - 1);
     const auto step = [&](const test::Counted& s) {
       row.add_(other);
       table.mul_(0.5);
-      flags[s.i + 1] = s.i + 1 < in.n;
-      return test::Counted{s.i + 1, table[s.i]};
+      at(flags, s.i + 1).copy_(s.i + 1 < in.n);
+      return test::Counted{s.i + 1, at(table, s.i)};
     };
-    const test::Counted end = reprise::while_loop(
-        [&](const test::Counted& s) { return flags[s.i]; }, step, test::Counted{in.n * 0, row}, 7);
+    const test::Counted end =
+        reprise::while_loop([&](const test::Counted& s) { return at(flags, s.i); }, step,
+                            test::Counted{in.n * 0, row}, 7);
     return table + row + other + end.x;
   };
   for (const std::int64_t first : {1, 6}) {
@@ -95,7 +98,7 @@ GPU_TEST("views at a device number follow their tensor through a loop, in a rech
 }
 
 GPU_TEST("without rollback, a branch that is not taken still has no effect") {
-  const Tensor taken = at::zeros({}, gpu());
+  const Tensor taken = at::zeros({}, on_device());
   const auto body = [&](const Job& in) { cond(in.n > 0, [&] { taken.add_(1); }, [] {}); };
   auto graph = or_throw(reprise::capture(body, job(0), {.rollback = false}));
   CHECK_EQ(taken.item<float>(), 0);
@@ -103,9 +106,9 @@ GPU_TEST("without rollback, a branch that is not taken still has no effect") {
   CHECK_EQ(taken.item<float>(), 1);
 }
 
-GPU_TEST("an optimizer may step in a branch") {
+DEVICE_TEST("an optimizer may step in a branch") {
   const auto train = [](bool graphed) {
-    const Tensor weight = at::ones({8, 8}, gpu()).requires_grad_();
+    const Tensor weight = at::ones({8, 8}, on_device()).requires_grad_();
     reprise::Adam optimizer{{weight}, torch::optim::AdamOptions{0.1}};
     const auto body = [&](const Job& in) {
       optimizer.zero_grad();
@@ -121,26 +124,27 @@ GPU_TEST("an optimizer may step in a branch") {
   CHECK(test::close(train(true), train(false)));
 }
 
-GPU_TEST("with fallback a snapshot of a clause that waits runs eagerly") {
+GPU_TEST("with fallback a snapshot of a clause whose wait is refused runs eagerly") {
   const auto body = [](const Job& in) {
     return times(in.n, in.x, [](const Tensor& x) { return x / (1 + x.abs().max().item<float>()); });
   };
   std::string reason;
   const auto net = reprise::graphed<Job>(
-      body, {.fallback = true,
+      body, {.capture = {.breaks = reprise::Breaks::refuse},
+             .fallback = true,
              .on_fallback = [&](const reprise::Error& e) { reason = e.message(); },
              .recheck = 0});
   for (const std::int64_t n : {0, 0, 0, 2, 3, 1}) CHECK(same(or_throw(net(job(n))), body(job(n))));
-  CHECK_NE(reason.find("inside reprise::while_loop"), std::string::npos);
+  CHECK_NE(reason.find("aten::item"), std::string::npos);
 }
 
-GPU_TEST("breaks may come before and after a loop, and their guards may fail") {
+GPU_TEST("breaks may come before and after a loop, and give other shapes") {
   const auto body = [](const Job& in, const Tensor& taken) {
     Tensor x = (in.n > 4).item<bool>() ? in.x : -in.x;
     x = counting({in.n, x}, taken);
     return (in.n.remainder(2) == 0).item<bool>() ? counting({in.n, x * 9}, taken) : x + 1;
   };
-  const Tensor taken = at::zeros({}, gpu()), twin = taken.clone();
+  const Tensor taken = at::zeros({}, on_device()), twin = taken.clone();
   const auto net = reprise::graphed<Job>([&](const Job& in) { return body(in, taken); });
   for (std::int64_t call = 0; call < 60; ++call) {
     const std::int64_t n = call < 20 ? 6 + (call % 2 * 2) : call / 3 % 9;
@@ -150,7 +154,7 @@ GPU_TEST("breaks may come before and after a loop, and their guards may fail") {
   CHECK_GT(net.stats().replays, 15);
 }
 
-GPU_TEST("a loop over a padded batch is checked like any other work") {
+DEVICE_TEST("a loop over a padded batch is checked like any other work") {
   const auto body = [](const Job& in) { return times(in.n, in.x, halve); };
   const reprise::Buckets buckets{.sizes = {8}, .fields = {"x"}};
   const auto net = reprise::graphed<Job>(body, {.buckets = buckets});
@@ -170,7 +174,7 @@ GPU_TEST("a loop over a padded batch is checked like any other work") {
 
 GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuard") {
   torch::nn::Linear layer{8, 8};
-  layer->to(at::kCUDA);
+  layer->to(test::device_type());
   const auto descend = [&](const Tensor& x) {
     const Tensor at = x.detach().requires_grad_();
     return x - 0.1 * torch::autograd::grad({layer(at).tanh().square().sum()}, {at})[0];
@@ -205,11 +209,11 @@ GPU_TEST("a step may run backward within itself, and a model needs no NoGradGuar
     CHECK(same(gradient(or_throw(followed(job(call)))), gradient(body(job(call)))));
 }
 
-GPU_TEST("a training step takes its targets from a loop, but no gradient through one") {
+DEVICE_TEST("a training step takes its targets from a loop, but no gradient through one") {
   const auto train = [](bool graphed) {
     at::manual_seed(1);
     torch::nn::Linear layer{8, 8};
-    layer->to(at::kCUDA);
+    layer->to(test::device_type());
     const auto loss = [&](const Job& in) {
       const auto step = [&](const Tensor& x) { return layer(x).tanh(); };
       return at::mse_loss(layer(in.x), maybe(in.n > 1, times(in.n, in.x, step), halve).detach());
@@ -236,7 +240,7 @@ GPU_TEST("a training step takes its targets from a loop, but no gradient through
 }
 
 GPU_TEST("announced and named raw writes happen only on the path taken") {
-  const Tensor seen = at::zeros({64}, gpu()), unseen = at::zeros({8, 8}, gpu());
+  const Tensor seen = at::zeros({64}, on_device()), unseen = at::zeros({8, 8}, on_device());
   const auto bump = or_throw(reprise::Kernel<float*>::compile(
       "__global__ void bump(float* x) { x[threadIdx.x] += 1; }", "bump"));
   const auto body = [&](const Job& in) {
@@ -246,11 +250,11 @@ GPU_TEST("announced and named raw writes happen only on the path taken") {
   };
   auto graph = or_throw(reprise::capture(body, job(1), {.state = {unseen}}));
   CHECK(graph.report().verified);
-  CHECK(same(or_throw(graph(job(2))), at::full({8, 8}, 2, gpu())));
+  CHECK(same(or_throw(graph(job(2))), at::full({8, 8}, 2, on_device())));
   CHECK(same(or_throw(graph(job(5))), job(5).x + 7));
 }
 
-GPU_TEST("state that a branch makes in vain is not kept for a call's") {
+DEVICE_TEST("state that a branch makes in vain is not kept for a call's") {
   Tensor sum;
   const auto net = reprise::graphed<Job>([&](const Job& in) {
     const auto add = [&] { (sum.defined() ? sum : sum = at::zeros_like(in.x)).add_(in.x); };
@@ -284,9 +288,9 @@ struct FixedPoint : torch::autograd::Function<FixedPoint> {
 };
 
 GPU_TEST("both halves of an autograd function may have a loop") {
-  const Tensor weight = at::randn({8, 8}, gpu()).requires_grad_();
+  const Tensor weight = at::randn({8, 8}, on_device()).requires_grad_();
   const auto block = [&](const Job& in) {
-    return FixedPoint::apply(in.x * weight) + at::rand({8}, gpu());
+    return FixedPoint::apply(in.x * weight) + at::rand({8}, on_device());
   };
   const auto gradient = [&](const Tensor& y) {
     return torch::autograd::grad({y.square().sum()}, {weight})[0];
@@ -307,13 +311,13 @@ GPU_TEST("a loop runs under autocast and InferenceMode, and over a TorchScript f
   const auto script =
       torch::jit::compile("def f(x):\n  return torch.tanh(x * 0.5 + 0.1) * x.cos()\n");
   const auto scripted = [&](const Tensor& x) { return script->run_method("f", x).toTensor(); };
-  const Tensor weight = at::randn({8, 8}, gpu()) / 3;
+  const Tensor weight = at::randn({8, 8}, on_device()) / 3;
   const auto step = [&](const Tensor& x) { return at::linear(x, weight).to(at::kFloat); };
   const c10::InferenceMode inference;
   check_paths([&](const Job& in) { return times(in.n, in.x, scripted); }, 0, {0, 1, 9});
-  at::autocast::set_autocast_enabled(at::kCUDA, true);
+  at::autocast::set_autocast_enabled(test::device_type(), true);
   const auto back =
-      c10::make_scope_exit([] { at::autocast::set_autocast_enabled(at::kCUDA, false); });
+      c10::make_scope_exit([] { at::autocast::set_autocast_enabled(test::device_type(), false); });
   check_paths([&](const Job& in) { return maybe(in.n > 1, times(in.n, in.x, step), step); }, 4,
               {0, 1, 9});
 }
@@ -334,7 +338,7 @@ ISOLATED_GPU_TEST("instances run their loops side by side") {
 }
 
 ISOLATED_GPU_TEST("graphs with loops leave no memory behind") {
-  const Tensor taken = at::zeros({}, gpu());
+  const Tensor taken = at::zeros({}, on_device());
   const auto rounds = [&](int count) {
     for (int i = 0; i < count; ++i) {
       auto graph =
@@ -349,7 +353,19 @@ ISOLATED_GPU_TEST("graphs with loops leave no memory behind") {
   test::check_flat_since(before);
 }
 
-GPU_TEST("the body takes over after a loop that the host has decided") {
+GPU_TEST("the host decides a loop or a cond with a break in it, also for a snapshot") {
+  const std::vector<test::TensorBody> steps{
+      [](const Tensor& x) { return x * x.sum().sin().item<float>(); },
+      [](const Tensor& x) { return x + x[x[0].argmax()].sin(); },
+      [](const Tensor& x) { return reprise::eagerly([](const Tensor& in) { return in + 1; }, x); }};
+  for (const test::TensorBody& step : steps) {
+    const auto body = [&](const Job& in) { return maybe(in.n > 1, times(in.n, in.x, step), step); };
+    const auto exec = test::captured(body, job(2), test::with_breaks);
+    for (const std::int64_t n : {0, 3, 1, 2}) CHECK(same(or_throw(exec(job(n))), body(job(n))));
+  }
+}
+
+GPU_TEST("a break may follow a loop that the host has decided") {
   const test::TensorBody body = [](const Tensor& x) {
     return test::positives(
         times(test::number(3, at::kCPU), x, [](const Tensor& y) { return y * 2; }));

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "reprise/program/samples.hpp"
-#include "reprise/trace/compare.hpp"
+#include "reprise/state/compare.hpp"
 #include "support/gpu.hpp"
 #include "support/pointwise.hpp"
 

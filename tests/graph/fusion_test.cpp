@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "reprise/kernel.hpp"
-#include "reprise/trace/compare.hpp"
+#include "reprise/state/compare.hpp"
 #include "reprise/train.hpp"
 #include "support/random_program.hpp"
 
 #if REPRISE_HAS_CUDA
-#include "reprise/capture/optimizer.hpp"
+#include "reprise/optimize/optimizer.hpp"
 #include "support/fast.hpp"
 #endif
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/checkpoint.hpp"
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
@@ -18,11 +19,11 @@ namespace gradients_test {
 using at::Tensor;
 using reprise::graphed;
 using reprise::or_throw;
-using test::gpu;
+using test::on_device;
 using test::same;
 using Tensors = std::vector<Tensor>;
 
-Tensor leaf(double value) { return at::full({4}, value, gpu()).requires_grad_(); }
+Tensor leaf(double value) { return at::full({4}, value, on_device()).requires_grad_(); }
 Tensor gradient(const Tensor& y, const Tensor& x) {
   return torch::autograd::grad({y.sum()}, {x})[0];
 }
@@ -56,21 +57,21 @@ GPU_TEST("a capture leaves the gradients of another thread alone") {
           return kind == 2 ? gradient(y, weight) : y;
         },
         test::snapshot());
-    const Tensor x = at::full({4}, 7, gpu());
+    const Tensor x = at::full({4}, 7, on_device());
     CHECK(same(or_throw(net(x)), x));
-    CHECK(same(gradient(before + during, weight), at::full({4}, 5, gpu())));
+    CHECK(same(gradient(before + during, weight), at::full({4}, 5, on_device())));
   }
 }
 
 GPU_TEST("threads that train with shared weights are right while one of them captures") {
-  const test::Mlp model{at::kCUDA, /*trainable=*/true};
+  const test::Mlp model{test::device_type(), /*trainable=*/true};
   const auto block = graphed<Tensor>(std::cref(model));
   const auto whole =
       graphed<Tensor>([&](const Tensor& x) { return gradient(model(x), model.first); });
   std::atomic<int> wrong = 0;
   test::on_threads(4, [&](int thread) {
     for (int step = 0; step < 60; ++step) {
-      const Tensor x = at::full({1 + (step / 12), 16}, (0.01 * step) + thread, gpu());
+      const Tensor x = at::full({1 + (step / 12), 16}, (0.01 * step) + thread, on_device());
       const Tensor expected = gradient(model(x), model.first);
       wrong += test::close(gradient(or_throw(block(x)), model.first), expected) ? 0 : 1;
       wrong += test::close(or_throw(whole(x)), expected) ? 0 : 1;
@@ -85,7 +86,7 @@ const auto chain = [](const Tensor& x) {
   return Tensors{h * 3, h};
 };
 
-GPU_TEST("results that depend on each other replay as long as nobody looks between them") {
+DEVICE_TEST("results that depend on each other replay as long as nobody looks between them") {
   const auto stats = check_steps(chain, [](const auto& block, int number) {
     const Tensor x = leaf(number);
     const Tensors y = block(x);
@@ -94,7 +95,7 @@ GPU_TEST("results that depend on each other replay as long as nobody looks betwe
   CHECK_GE(stats.replays, 6);
 }
 
-GPU_TEST("a result from which another is computed shows eager's gradient, however it is asked") {
+DEVICE_TEST("a result from which another is computed shows eager's gradient, however it is asked") {
   for (const int first_look : {0, 3}) {
     for (const int way : {0, 1, 2}) {
       check_steps(chain, [&](const auto& block, int number) {
@@ -112,7 +113,7 @@ GPU_TEST("a result from which another is computed shows eager's gradient, howeve
   }
 }
 
-GPU_TEST("a result that the loss leaves out takes no part in backward") {
+DEVICE_TEST("a result that the loss leaves out takes no part in backward") {
   int runs = 0;
   const auto body = [&](const Tensor& x) {
     ++runs;
@@ -138,18 +139,18 @@ GPU_TEST("a result that the loss leaves out takes no part in backward") {
     return Tensors{values, vectors};
   };
   check_steps(spectrum, [](const auto& block, int number) {
-    const Tensor x = (at::arange(4, gpu()) * (number < 4 ? 1 : 0)).requires_grad_();
+    const Tensor x = (at::arange(4, on_device()) * (number < 4 ? 1 : 0)).requires_grad_();
     const Tensors y = block(x);
     return gradient(number < 4 ? y[0] + y[1] : y[0], x);
   });
 }
 
 GPU_TEST("a block gives eager's bits whatever layout the gradient of its result has") {
-  const Tensor weight = at::randn({96, 96}, gpu()).requires_grad_();
-  const Tensor bias = at::randn({96}, gpu()).requires_grad_();
+  const Tensor weight = at::randn({96, 96}, on_device()).requires_grad_();
+  const Tensor bias = at::randn({96}, on_device()).requires_grad_();
   const auto body = [&](const Tensor& x) { return at::addmm(bias, x, weight); };
-  const Tensor values = at::randn({600, 600}, gpu());
-  const Tensor x = at::randn({300, 96}, gpu());
+  const Tensor values = at::randn({600, 600}, on_device());
+  const Tensor x = at::randn({300, 96}, on_device());
   const Tensor dense = values.narrow(0, 0, 300).narrow(1, 0, 96).contiguous();
   const Tensors seeds{dense, dense.t().contiguous().t(), values.narrow(0, 0, 300).narrow(1, 1, 96),
                       dense[0].expand({300, 96}), dense[0][0].expand({300, 96})};
@@ -167,9 +168,9 @@ GPU_TEST("a block gives eager's bits whatever layout the gradient of its result 
   }
 }
 
-GPU_TEST("the hooks of a weight's accumulator run in a captured backward pass") {
+DEVICE_TEST("the hooks of a weight's accumulator run in a captured backward pass") {
   const Tensor weight = leaf(1);
-  const Tensor calls = at::zeros({}, gpu());
+  const Tensor calls = at::zeros({}, on_device());
   const auto node = torch::autograd::impl::grad_accumulator(weight);
   node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
       [&](const Tensors& outputs, const Tensors& /*inputs*/) { return calls.add_(1), outputs; }));
@@ -177,17 +178,17 @@ GPU_TEST("the hooks of a weight's accumulator run in a captured backward pass") 
     (x * weight).sum().backward();
     return x + 1;
   });
-  for (int call = 0; call < 8; ++call) or_throw(net(at::ones({4}, gpu())));
+  for (int call = 0; call < 8; ++call) or_throw(net(at::ones({4}, on_device())));
   CHECK_GE(net.stats().replays, 3);
   CHECK_EQ(calls.item<float>(), 8);
 }
 
-GPU_TEST("a re-entrant checkpoint in a block gives its weight eager's gradient") {
+DEVICE_TEST("a re-entrant checkpoint in a block gives its weight eager's gradient") {
   const Tensor weight = leaf(2);
   for (const bool drops : {true, false}) {
     const auto body = [&](const Tensor& x) { return test::checkpointed(x, weight) + 1; };
     const auto stats = check_steps(body, [&](const auto& block, int number) {
-      weight.mutable_grad() = drops ? Tensor{} : at::ones({4}, gpu());
+      weight.mutable_grad() = drops ? Tensor{} : at::ones({4}, on_device());
       const Tensor x = leaf(number);
       block(x).sum().backward();
       return at::cat({x.grad(), weight.grad()});
@@ -203,7 +204,7 @@ GPU_TEST("a body that runs backward into an input gives the caller's tensor its 
     return x.detach() + x.grad();
   };
   const auto twice = [](const auto& block, int number) {
-    const Tensor x = at::full({4}, number, gpu());
+    const Tensor x = at::full({4}, number, on_device());
     const Tensor first = block(x);
     CHECK(x.requires_grad());
     const Tensor once = x.grad().clone();
@@ -212,7 +213,7 @@ GPU_TEST("a body that runs backward into an input gives the caller's tensor its 
   };
   CHECK_GE(check_steps(attack, twice).replays, 8);
   check_steps(attack, twice, {.recheck = 2});
-  auto exec = test::captured(attack, at::ones({4}, gpu()));
+  auto exec = test::captured(attack, at::ones({4}, on_device()));
   CHECK(same(twice([&](const Tensor& x) { return or_throw(exec(x)); }, 3), twice(attack, 3)));
 
   const auto head = [](const Tensor& features) {
@@ -228,10 +229,10 @@ GPU_TEST("a body that runs backward into an input gives the caller's tensor its 
   CHECK_GE(stats.replays, 5);
 }
 
-GPU_TEST("a body that sets requires_grad on an input has a gradient for it") {
+DEVICE_TEST("a body that sets requires_grad on an input has a gradient for it") {
   check_steps([](const Tensor& x) { return x.requires_grad_().square(); },
               [](const auto& block, int number) {
-                const Tensor x = at::full({4}, number, gpu());
+                const Tensor x = at::full({4}, number, on_device());
                 block(x).sum().backward();
                 return x.grad();
               });
@@ -244,7 +245,7 @@ GPU_TEST("an input that the body writes in grad mode gets eager's history") {
     for (const int kind : {0, 1, 2}) {
       INFO("kind ", kind, ", recheck ", recheck);
       const auto step = [&](const auto& block, int number) {
-        const Tensor x = (at::arange(8, gpu()) + number).requires_grad_();
+        const Tensor x = (at::arange(8, on_device()) + number).requires_grad_();
         const Tensor whole = kind == 2 ? x.detach().clone() : x * 1;
         const Tensor part = kind == 1 ? whole.slice(0, 0, 4) : whole.slice(0, 0, 4).clone();
         const Tensor y = block(part);

@@ -15,6 +15,7 @@
 
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
@@ -26,7 +27,7 @@ using reprise::graphed;
 using reprise::or_throw;
 using test::affine;
 using test::close;
-using test::gpu;
+using test::on_device;
 using test::same;
 
 TEST_CASE("Graphed runs CPU tensors eagerly and unpadded and once for each call") {
@@ -75,7 +76,7 @@ TEST_CASE("a moved-from Graphed says so") {
 }
 
 #if REPRISE_HAS_CUDA
-Tensor row(std::int64_t size = 8) { return at::randn({size}, gpu()); }
+Tensor row(std::int64_t size = 8) { return at::randn({size}, on_device()); }
 
 template <class Net>
 void check_affine(Net& net, const Tensor& x) {
@@ -98,15 +99,15 @@ GPU_TEST("Graphed captures once for each shape and dtype") {
   CHECK_GT(net.stats().bytes, 0);
 }
 
-GPU_TEST("the structure of a bundle and the address of an InPlace select the graph") {
+DEVICE_TEST("the structure of a bundle and the address of an InPlace select the graph") {
   using In = std::tuple<std::vector<Tensor>, reprise::InPlace>;
   const auto body = [](const In& in) {
     for (const Tensor& term : std::get<0>(in)) std::get<1>(in).tensor().add_(term);
   };
   auto net = graphed<In>(body);
-  const Tensor one = at::ones({8}, gpu());
-  const Tensor first = at::zeros({8}, gpu());
-  const Tensor second = at::zeros({8}, gpu());
+  const Tensor one = at::ones({8}, on_device());
+  const Tensor first = at::zeros({8}, on_device());
+  const Tensor second = at::zeros({8}, on_device());
   for (int round = 0; round < 3; ++round) {
     or_throw(net({{one}, reprise::InPlace{first}}));
     or_throw(net({{one, one}, reprise::InPlace{first}}));
@@ -118,12 +119,12 @@ GPU_TEST("the structure of a bundle and the address of an InPlace select the gra
 }
 
 GPU_TEST("grad mode and autocast select the graph") {
-  const test::Mlp model{at::kCUDA};
+  const test::Mlp model{test::device_type()};
   const auto body = [&](const Tensor& x) {
     return model(x) + (at::GradMode::is_enabled() ? 1 : 0);
   };
   auto net = graphed<Tensor>(body);
-  const Tensor x = at::randn({4, 16}, gpu());
+  const Tensor x = at::randn({4, 16}, on_device());
   for (int round = 0; round < 3; ++round) {
     CHECK(close(or_throw(net(x)), body(x)));
     const torch::NoGradGuard no_grad;
@@ -134,7 +135,7 @@ GPU_TEST("grad mode and autocast select the graph") {
   CHECK_EQ(net.stats().captures, 3);
 }
 
-GPU_TEST("a key lets a host number such as a learning rate change") {
+DEVICE_TEST("a key lets a host number such as a learning rate change") {
   int rate = 0;
   auto net =
       graphed<Tensor>([&](const Tensor& x) { return x * rate; }, {.key = [&] { return rate; }});
@@ -146,13 +147,13 @@ GPU_TEST("a key lets a host number such as a learning rate change") {
   CHECK_EQ(net.stats().captures, 2);
 }
 
-GPU_TEST("every call has the effect of one eager call whether it captures or not") {
+DEVICE_TEST("every call has the effect of one eager call whether it captures or not") {
   for (const std::size_t eager_calls : {0, 2}) {
-    const Tensor calls = at::zeros({}, gpu());
+    const Tensor calls = at::zeros({}, on_device());
     const auto body = [&](const Tensor& x) { return x.add_(1) * calls.add_(1) + at::rand_like(x); };
     const auto sequence = [&](const auto& call) {
       calls.zero_();
-      const std::array inputs{at::zeros({8}, gpu()), at::zeros({5}, gpu())};
+      const std::array inputs{at::zeros({8}, on_device()), at::zeros({5}, on_device())};
       std::size_t turn = 0;
       return test::draws(3, 8, [&] { return call(inputs.at(turn++ % 2)).narrow(0, 0, 5); });
     };
@@ -165,8 +166,8 @@ GPU_TEST("every call has the effect of one eager call whether it captures or not
   }
 }
 
-GPU_TEST("prepare captures ahead of time and reports progress and has no other effect") {
-  const Tensor calls = at::zeros({}, gpu());
+DEVICE_TEST("prepare captures ahead of time and reports progress and has no other effect") {
+  const Tensor calls = at::zeros({}, on_device());
   auto net = graphed<Tensor>([&](const Tensor& x) { return calls.add_(1), affine(x); });
   std::vector<std::size_t> progress;
   or_throw(net.prepare({row(2), row(16), row(4)}, [&](std::size_t done, std::size_t total) {
@@ -184,7 +185,7 @@ GPU_TEST("prepare captures ahead of time and reports progress and has no other e
 GPU_TEST("graphs that share a pool may be called in any order on any stream") {
   const auto body = [](const Tensor& x) { return affine(affine(x).flip(0)); };
   auto net = graphed<Tensor>(body);
-  const Tensor table = at::randn({60, 1 << 16}, gpu());
+  const Tensor table = at::randn({60, 1 << 16}, on_device());
   const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool()};
   c10::cuda::device_synchronize();
   std::mt19937 random{1};
@@ -213,7 +214,7 @@ GPU_TEST("clear drops every graph and later calls capture again") {
   }
 }
 
-GPU_TEST("the limit on graphs evicts the least recently used") {
+DEVICE_TEST("the limit on graphs evicts the least recently used") {
   auto net = graphed<Tensor>(affine, {.max_graphs = 2});
   or_throw(net.prepare({row(1), row(2)}));
   check_affine(net, row(1));
@@ -241,7 +242,7 @@ ISOLATED_GPU_TEST("the limit on bytes is kept") {
   check_affine(net, row());
 }
 
-GPU_TEST("shapes that never repeat settle into eager calls") {
+DEVICE_TEST("shapes that never repeat settle into eager calls") {
   auto net = graphed<Tensor>(affine, {.max_graphs = 4});
   for (std::int64_t size = 1; size <= 200; ++size) check_affine(net, row(size));
   const auto settled = net.stats();
@@ -253,17 +254,17 @@ GPU_TEST("shapes that never repeat settle into eager calls") {
   CHECK_EQ(net.stats().captures, settled.captures + 1);
 }
 
-GPU_TEST("after a checkpoint is reloaded every graph gives the new answer") {
+DEVICE_TEST("after a checkpoint is reloaded every graph gives the new answer") {
   const torch::NoGradGuard no_grad;
   torch::nn::Linear layer{16, 4};
-  layer->to(at::kCUDA);
+  layer->to(test::device_type());
   auto net = graphed<Tensor>([&](const Tensor& x) { return layer(x); });
   for (std::size_t round = 1; round <= 3; ++round) {
     std::stringstream checkpoint;
     torch::save(torch::nn::Linear{16, 4}, checkpoint);
-    torch::load(layer, checkpoint, at::Device{at::kCUDA});
+    torch::load(layer, checkpoint, at::Device{test::device_type()});
     for (const std::int64_t rows : {2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3, 2, 3}) {
-      const Tensor x = at::randn({rows, 16}, gpu());
+      const Tensor x = at::randn({rows, 16}, on_device());
       CHECK(close(or_throw(net(x)), layer(x)));
     }
     CHECK_EQ(net.stats().captures, 2 * round);
@@ -271,8 +272,8 @@ GPU_TEST("after a checkpoint is reloaded every graph gives the new answer") {
   }
 }
 
-GPU_TEST("a body that cannot be captured gives its error or by option runs eagerly") {
-  const Tensor calls = at::zeros({}, gpu());
+DEVICE_TEST("a body that cannot be captured gives its error or by option runs eagerly") {
+  const Tensor calls = at::zeros({}, on_device());
   const auto body = [&](const Tensor& x) { return calls.add_(1), x.index({x > 0}); };
   const Tensor x = row();
   const reprise::CaptureOptions whole{.breaks = reprise::Breaks::refuse};
@@ -291,7 +292,7 @@ GPU_TEST("a body that cannot be captured gives its error or by option runs eager
   CHECK_ERROR(reasons[0], host_sync, "index");
 }
 
-GPU_TEST("without a callback the reason for a fallback is one libtorch warning") {
+DEVICE_TEST("without a callback the reason for a fallback is one libtorch warning") {
   struct Warnings : c10::WarningHandler {
     void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
     std::vector<std::string> texts;
@@ -310,8 +311,8 @@ void check_runs_eagerly(reprise::GraphedOptions options) {
     return at::stack({std::get<0>(in).max(), std::get<1>(in).tensor()});
   };
   auto net = graphed<In>(body, std::move(options));
-  const Tensor y = or_throw(net({at::ones({8}, gpu()), reprise::Value<float>{2}}));
-  CHECK(same(y, at::arange(1, 3, gpu())));
+  const Tensor y = or_throw(net({at::ones({8}, on_device()), reprise::Value<float>{2}}));
+  CHECK(same(y, at::arange(1, 3, on_device())));
   CHECK_EQ(net.stats().eager_calls, 1);
   CHECK_EQ(net.stats().captures, 0);
 }
@@ -353,7 +354,9 @@ ISOLATED_GPU_TEST("8 threads make 100000 calls of random sizes while weights are
   constexpr std::int64_t most_rows = 18;
   // Small integers make every sum exact. The product avoids cuBLAS, whose eager calls would leave
   // a workspace for each pair of thread and stream.
-  const auto integers = [](std::int64_t rows) { return at::randint(-4, 5, {rows, 16}, gpu()); };
+  const auto integers = [](std::int64_t rows) {
+    return at::randint(-4, 5, {rows, 16}, on_device());
+  };
   const Tensor requests = integers(calls_per_round * most_rows);
   Tensor weight = integers(16);
   const auto body = [&](const Tensor& x) { return (x.unsqueeze(2) * weight).sum(1).relu(); };

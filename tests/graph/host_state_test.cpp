@@ -9,11 +9,12 @@
 #include <string>
 #include <vector>
 
-#include "reprise/cache/host_state_check.hpp"
-#include "reprise/cache/recorded_call.hpp"
 #include "reprise/capture/backend.hpp"
 #include "reprise/reprise.hpp"
+#include "reprise/trial/host_state_check.hpp"
+#include "reprise/trial/recorded_call.hpp"
 #include "support/bodies.hpp"
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
@@ -24,7 +25,7 @@ using reprise::Buckets;
 using reprise::graphed;
 using reprise::or_throw;
 using reprise::detail::HostStateCheck;
-using test::gpu;
+using test::on_device;
 using test::same;
 
 /// Adds a call of `function` on a CPU tensor of `size` elements, and gives the verdict.
@@ -38,7 +39,7 @@ std::optional<reprise::detail::Obstacle> serve(HostStateCheck& check, const F& f
   reprise::detail::flatten(x, flat);
   reprise::detail::RecordedCall call{reprise::detail::open_context(at::kCPU), false};
   call.run(body, flat, {x});
-  return check.add({{size}, call.outline(), call.obstacle(), call.kept});
+  return check.add({{size}, call.outline(), call.obstacle(/*waits=*/false), call.kept});
 }
 
 /// How many calls it takes to pass; or else the reason for failing.
@@ -134,11 +135,11 @@ TEST_CASE("bad options of a Graphed are named") {
 }
 
 #if REPRISE_HAS_CUDA
-Tensor row(std::int64_t size = 8) { return at::randn({size}, gpu()); }
+Tensor row(std::int64_t size = 8) { return at::randn({size}, on_device()); }
 
 void quiet(const reprise::Error& /*reason*/) {}
 
-GPU_TEST("callbacks and pad values that fail are named") {
+DEVICE_TEST("callbacks and pad values that fail are named") {
   const auto key = []() -> int { throw std::runtime_error{"no model"}; };
   CHECK_ERROR(graphed<Tensor>(test::affine, {.key = key})(row()), invalid_argument, "key",
               "no model");
@@ -148,7 +149,7 @@ GPU_TEST("callbacks and pad values that fail are named") {
   }
 }
 
-GPU_TEST("with fallback the host's state ends as in eager mode") {
+DEVICE_TEST("with fallback the host's state ends as in eager mode") {
   struct Decoder {
     Tensor operator()(const Tensor& x) {
       ++runs;
@@ -177,13 +178,13 @@ GPU_TEST("with fallback the host's state ends as in eager mode") {
       }
       CHECK_EQ(wrapped.runs, 24);
       CHECK_EQ(wrapped.past.size(), eager.past.size());
-      if (!buckets) CHECK_EQ(net.stats().fallbacks, recheck == 0 ? 24 : 0);
+      if (!buckets) CHECK_EQ(net.stats().fallbacks, recheck == 0 && kind != 1 ? 24 : 0);
     }
   }
 }
 
-GPU_TEST("with fallback a snapshot is replayed from its third call") {
-  const Tensor calls = at::zeros({}, gpu());
+DEVICE_TEST("with fallback a snapshot is replayed from its third call") {
+  const Tensor calls = at::zeros({}, on_device());
   const auto body = [&](const Tensor& x) { return x * calls.add_(1) + at::rand_like(x); };
   const Tensor x = row();
   const Tensor expected = test::draws(1, 6, [&] { return body(x); });
@@ -218,7 +219,7 @@ GPU_TEST("with fallback a body may make and call graphs of its own") {
   test::check_process_is_whole();
 }
 
-GPU_TEST("the flags of modules select the graph") {
+DEVICE_TEST("the flags of modules select the graph") {
   torch::nn::Sequential model{torch::nn::Dropout{1}};
   torch::jit::Module script = scripted_parent();
   const auto body = [&](const Tensor& x) {
@@ -235,19 +236,19 @@ GPU_TEST("the flags of modules select the graph") {
 }
 
 GPU_TEST("a recheck has the effect of one call") {
-  const Tensor total = at::zeros({}, gpu());
-  const Tensor hidden = at::zeros({}, gpu());
+  const Tensor total = at::zeros({}, on_device());
+  const Tensor hidden = at::zeros({}, on_device());
   const Tensor pinned = at::zeros({1}).pin_memory();
   int runs = 0;
   const auto body = [&](const Tensor& x) {
     ++runs;
     test::raw_copy(hidden, hidden + 1);
-    return x.add_(1) * total.add_(1) + at::rand({1}, gpu()) + pinned.to(x.device(), true);
+    return x.add_(1) * total.add_(1) + at::rand({1}, on_device()) + pinned.to(x.device(), true);
   };
   const auto sequence = [&](const auto& call) {
     total.zero_();
     hidden.zero_();
-    const Tensor x = at::zeros({8}, gpu());
+    const Tensor x = at::zeros({8}, on_device());
     std::int64_t count = 0;
     const Tensor results = test::draws(2, 9, [&] {
       c10::cuda::getCurrentCUDAStream().synchronize();
@@ -267,13 +268,13 @@ GPU_TEST("a recheck has the effect of one call") {
   CHECK_EQ(net.stats().replays, 9);
 }
 
-GPU_TEST("a recheck says what changed and undoes its call and the next one captures anew") {
+DEVICE_TEST("a recheck says what changed and undoes its call and the next one captures anew") {
   const Tensor predecessor = row();
   for (int kind = 0; kind < 4; ++kind) {
     INFO("kind ", kind);
     Tensor weight = predecessor;
-    const Tensor table = at::randn({4, 8}, gpu());
-    const Tensor calls = at::zeros({}, gpu());
+    const Tensor table = at::randn({4, 8}, on_device());
+    const Tensor calls = at::zeros({}, on_device());
     double rate = 0.5;
     std::int64_t position = 0;
     bool training = true;
@@ -299,7 +300,7 @@ GPU_TEST("a recheck says what changed and undoes its call and the next one captu
   }
 }
 
-GPU_TEST("after a recheck what the body keeps still follows the calls") {
+DEVICE_TEST("after a recheck what the body keeps still follows the calls") {
   Tensor last;
   auto net = graphed<Tensor>([&](const Tensor& x) { return last = x * 2; }, {.recheck = 2});
   for (int call = 0; call < 6; ++call) {
@@ -313,11 +314,11 @@ GPU_TEST("a recheck gives way to another thread's capture and to a lack of memor
   // Without a limit, expandable segments take all the card's memory before they give up, and other
   // processes' tests fail.
   c10::cuda::CUDACachingAllocator::setMemoryFraction(0.5, c10::cuda::current_device());
-  const Tensor calls = at::zeros({}, gpu());
+  const Tensor calls = at::zeros({}, on_device());
   bool greedy = false;
   const auto body = [&](const Tensor& x) {
     calls.add_(1);
-    if (greedy) (void)at::empty({std::int64_t{1} << 40}, gpu());
+    if (greedy) (void)at::empty({std::int64_t{1} << 40}, on_device());
     return x * 2;
   };
   auto net = graphed<Tensor>(body, {.recheck = 2});

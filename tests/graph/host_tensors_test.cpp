@@ -122,7 +122,6 @@ GPU_TEST("work on the host before an upload and after a download is repeated") {
   for (std::size_t i = 0; i < bodies.size(); ++i) {
     INFO("body ", i);
     const auto exec = captured(bodies[i], signs(3).cpu());
-    CHECK(exec.report().verified);
     check_like_twin(exec, bodies[i], {signs(1).cpu(), signs(6).cpu()});
     const Tensor expected = bodies[i](strided.clone());
     const Tensor first = or_throw(exec(strided.repeat({2}).slice(0, 8)));
@@ -164,30 +163,32 @@ GPU_TEST("a bundle may lie on both sides, and be padded") {
   CHECK_ERROR(exec(In{signs(1), signs(1), 1.0F}), input_mismatch, "`host`", "cpu");
 }
 
-GPU_TEST("a download that later work needs is a wait") {
-  const auto body = [](const Tensor& x) { return x.sin().cpu().flip(0).cuda() + x; };
-  CHECK_ERROR(reprise::capture(body, signs(3)), host_sync, "aten::to");
-  check_like_twin(graphed<Tensor>(body), body, {signs(3), signs(1)});
+GPU_TEST("a download is a break that needs no allowing, whatever the body does with it") {
   Tensor last;
-  CHECK_ERROR(graphed<Tensor>([&](const Tensor& x) { return last = x.cpu(), x * 2; },
-                              test::snapshot())(signs(3)),
-              host_sync, "keeps");
+  const std::vector<TensorBody> bodies{
+      [](const Tensor& x) { return x.sin().cpu().flip(0).cuda() + x; },
+      [&](const Tensor& x) { return last = x.cpu(), x * 2; },
+      [](const Tensor& x) { return x * x.cpu().data_ptr<float>()[1]; }};
+  for (const TensorBody& body : bodies) {
+    const std::vector<Tensor> inputs{signs(3), signs(1), signs(2), signs(5)};
+    check_like_twin(captured(body, signs(3)), body, inputs);
+    check_like_twin(graphed<Tensor>(body, test::snapshot()), body, inputs);
+    check_like_twin(graphed<Tensor>(body, {.capture = {.breaks = reprise::Breaks::refuse}}), body,
+                    inputs);
+  }
+  or_throw(captured(bodies[1], signs(3))(signs(6)));
+  CHECK(same(last, signs(6).cpu()));
 }
 
-GPU_TEST("integers that the body reads through a pointer are guarded, and other numbers refused") {
+GPU_TEST("the body may read numbers through a pointer") {
   const auto counts = [](const Tensor& x) {
     const Tensor count = (x > 0).sum().cpu();
     return x.slice(0, 0, *count.data_ptr<std::int64_t>()) * 2;
   };
-  CHECK_ERROR(reprise::capture(counts, signs(3)), host_sync, "pointer", "Breaks::allow");
   check_like_twin(graphed<Tensor>(counts, {.recheck = 3}), counts,
                   {signs(3), signs(5), signs(5), signs(3), signs(5), signs(1)});
-  CHECK_ERROR(graphed<Tensor>([](const Tensor& x) { return x * x.cpu().data_ptr<float>()[1]; },
-                              test::snapshot())(signs(3)),
-              host_sync, "pointer");
-  CHECK_ERROR(reprise::capture([](const Tensor& x) { return x.cuda() * x.data_ptr<float>()[1]; },
-                               at::ones({8})),
-              host_tensor, "the input", "pointer");
+  const auto scaled = [](const Tensor& x) { return x.cuda() * x.data_ptr<float>()[1]; };
+  check_like_twin(captured(scaled, at::ones({8})), scaled, {signs(3).cpu(), signs(5).cpu()});
   const auto sized = [](const Tensor& n) {
     return at::ones({n.accessor<std::int64_t, 1>()[0]}, gpu()).cumsum(0);
   };
@@ -212,7 +213,7 @@ GPU_TEST("the lengths of packed sequences may be an input") {
   CHECK_GE(net.stats().replays, 3);
 }
 
-GPU_TEST("calls on CPU tensors that cannot be replayed still run once each") {
+GPU_TEST("calls on CPU tensors run once each whatever `recheck` says") {
   int calls = 0;
   std::vector<reprise::Error> reasons;
   const auto net = graphed<Tensor>(
@@ -221,8 +222,8 @@ GPU_TEST("calls on CPU tensors that cannot be replayed still run once each") {
        .recheck = 0});
   for (int call = 1; call <= 8; ++call)
     CHECK(same(or_throw(net(at::ones({2}))), at::full({2}, call, gpu())));
-  REQUIRE_EQ(reasons.size(), 1);
-  CHECK_ERROR(reasons[0], host_value_changes, "mul");
+  CHECK(reasons.empty());
+  CHECK_GE(net.stats().replays, 4);
 
   calls = 0;
   const auto stays = graphed<Tensor>([&](const Tensor& x) { return x * ++calls; }, quiet);

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "reprise/reprise.hpp"
-#include "reprise/trace/layouts.hpp"
-#include "reprise/trace/sharing.hpp"
+#include "reprise/torch/layout_classes.hpp"
+#include "reprise/torch/sharing.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 

@@ -28,7 +28,7 @@ unit_sources += files(
   'ragged_test.cpp',
   'random_test.cpp',
   'recovery_test.cpp',
-  'resume_test.cpp',
+  'catching_up_test.cpp',
   'serving_test.cpp',
   'settings_test.cpp',
   'sharing_test.cpp',

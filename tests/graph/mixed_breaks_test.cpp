@@ -22,7 +22,6 @@ using test::signs;
 using test::TensorBody;
 using test::with_breaks;
 
-/// The first four have guards. With the last, the body cannot take over.
 std::vector<RandomProgram::Statement> break_statements() {
   using T = const Tensor&;
   using Row = std::int64_t;
@@ -122,10 +121,10 @@ GPU_TEST("a break keeps its place under autocast, and in backward") {
   CHECK_GE(net.stats().replays, 4);
 }
 
-GPU_TEST("a failed guard takes back the draws of every generator") {
+GPU_TEST("a new shape leaves every generator as in eager mode") {
   const auto body_with = [](const at::Generator& own) -> TensorBody {
     return [own](const Tensor& x) {
-      test::stall(1);  // The body cannot take over.
+      test::stall(1);
       const Tensor first = at::normal(x, x.abs(), own) + at::rand_like(x);
       const Tensor kept = first.index({x > 0});
       return kept + at::randn(kept.sizes(), own, gpu());
@@ -138,7 +137,7 @@ GPU_TEST("a failed guard takes back the draws of every generator") {
   CHECK_EQ(ours.get_offset(), twin.get_offset());
 }
 
-ISOLATED_GPU_TEST("a failed guard takes back the dropout of cuDNN's recurrent networks") {
+ISOLATED_GPU_TEST("a new shape leaves the dropout of cuDNN's recurrent networks as in eager mode") {
   const at::NoGradGuard no_grad;
   torch::nn::LSTM rnn{torch::nn::LSTMOptions{8, 8}.num_layers(2).dropout(0.5)};
   rnn->to(at::kCUDA);
@@ -156,9 +155,7 @@ ISOLATED_GPU_TEST("a failed guard takes back the dropout of cuDNN's recurrent ne
   const auto net = graphed<Tensor>(body, test::snapshot());
   const TensorBody replayed = [&](const Tensor& x) { return or_throw(net(x)); };
   CHECK(same(calls(replayed), calls(body)));
-  // Now the call that follows a reseeding starts with the wrong graph.
   CHECK(same(calls(replayed), calls(body)));
-  CHECK_GE(net.stats().failed_guards, 2);
 }
 
 }  // namespace mixed_breaks_test

@@ -8,6 +8,7 @@
 
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
@@ -19,7 +20,7 @@ using reprise::graphed;
 using reprise::or_throw;
 using test::affine;
 using test::close;
-using test::gpu;
+using test::on_device;
 using test::same;
 
 struct Text {
@@ -40,11 +41,11 @@ TEST_CASE("buckets that make no sense are refused on any device") {
 }
 
 #if REPRISE_HAS_CUDA
-Tensor batch(std::int64_t rows) { return at::randn({rows, 16}, gpu()); }
+Tensor batch(std::int64_t rows) { return at::randn({rows, 16}, on_device()); }
 Buckets powers_of_two() { return {.dim = 0, .sizes = {2, 4, 8, 16}}; }
 
-GPU_TEST("one graph serves every size of its bucket and larger sizes run eagerly") {
-  const test::Mlp model{at::kCUDA};
+DEVICE_TEST("one graph serves every size of its bucket and larger sizes run eagerly") {
+  const test::Mlp model{test::device_type()};
   auto net = graphed<Tensor>(std::cref(model), {.buckets = powers_of_two()});
   or_throw(net.prepare({batch(2), batch(4), batch(8), batch(16)}));
   for (const std::int64_t rows : {16, 9, 1, 2, 3, 4, 8, 5, 7, 12, 17, 40}) {
@@ -56,7 +57,7 @@ GPU_TEST("one graph serves every size of its bucket and larger sizes run eagerly
   CHECK_EQ(net.stats().eager_calls, 2);
 }
 
-GPU_TEST("only the output dimensions that follow the input's are cut back") {
+DEVICE_TEST("only the output dimensions that follow the input's are cut back") {
   const auto body = [](const Tensor& x) {
     return std::vector{affine(x).t(), x.unsqueeze(1) - x.unsqueeze(0), x.abs().amax(0)};
   };
@@ -69,19 +70,19 @@ GPU_TEST("only the output dimensions that follow the input's are cut back") {
   }
 }
 
-GPU_TEST("rows from a longer earlier call never leak and the pad value takes their place") {
+DEVICE_TEST("rows from a longer earlier call never leak and the pad value takes their place") {
   auto sum =
       graphed<Tensor>([](const Tensor& x) { return x.sum(0); }, {.buckets = Buckets{.sizes = {8}}});
   auto product = graphed<Tensor>([](const Tensor& x) { return x.prod(0); },
                                  {.buckets = Buckets{.sizes = {8}, .pad = 1}});
   for (const std::int64_t rows : {8, 5, 7, 1, 8, 2}) {
-    const Tensor x = at::randint(2, 5, {rows, 16}, gpu(at::kLong));
+    const Tensor x = at::randint(2, 5, {rows, 16}, on_device(at::kLong));
     CHECK(same(or_throw(sum(x)), x.sum(0)));
     CHECK(same(or_throw(product(x)), x.prod(0)));
   }
 }
 
-GPU_TEST("batch and length are padded at once by field and the body gets the true length") {
+DEVICE_TEST("batch and length are padded at once by field and the body gets the true length") {
   const auto body = [](const Text& in) {
     const Tensor weighted = in.tokens * in.mask;
     return std::tuple{weighted, weighted.sum(1, true) * in.length.tensor() + in.bias};
@@ -93,8 +94,9 @@ GPU_TEST("batch and length are padded at once by field and the body gets the tru
   for (const std::int64_t rows : {3, 4, 1, 2}) {
     for (const std::int64_t length : {32, 9, 8, 3, 20}) {
       INFO(rows, " rows of ", length);
-      const Text in{at::randint(100, {rows, length}, gpu(at::kLong)),
-                    at::rand({rows, length}, gpu()) < 0.7, at::arange(3, gpu(at::kLong))};
+      const Text in{at::randint(100, {rows, length}, on_device(at::kLong)),
+                    at::rand({rows, length}, on_device()) < 0.7,
+                    at::arange(3, on_device(at::kLong))};
       const auto [weighted, pooled] = or_throw(net(in));
       CHECK(same(weighted, in.tokens * in.mask));
       CHECK(same(pooled, (in.tokens * in.mask).sum(1, true) * length + in.bias));
@@ -103,15 +105,15 @@ GPU_TEST("batch and length are padded at once by field and the body gets the tru
   CHECK_EQ(net.stats().captures, 4);
 }
 
-GPU_TEST("a padded input that the body writes is cut back into the caller's tensor") {
+DEVICE_TEST("a padded input that the body writes is cut back into the caller's tensor") {
   auto net = graphed<Tensor>([](const Tensor& x) { x.add_(1); }, {.buckets = powers_of_two()});
-  const Tensor whole = at::zeros({8, 16}, gpu());
+  const Tensor whole = at::zeros({8, 16}, on_device());
   for (int call = 0; call < 2; ++call) or_throw(net(whole.narrow(0, 0, 5)));
-  CHECK(same(whole.narrow(0, 0, 5), at::full({5, 16}, 2, gpu())));
-  CHECK(same(whole.narrow(0, 5, 3), at::zeros({3, 16}, gpu())));
+  CHECK(same(whole.narrow(0, 0, 5), at::full({5, 16}, 2, on_device())));
+  CHECK(same(whole.narrow(0, 5, 3), at::zeros({3, 16}, on_device())));
 }
 
-GPU_TEST("padding that changes the answer is an error though a full bucket works") {
+DEVICE_TEST("padding that changes the answer is an error though a full bucket works") {
   const auto centred = [](const Tensor& x) { return x - x.mean(0); };
   auto net = graphed<Tensor>(centred, {.buckets = powers_of_two()});
   const Tensor full = batch(8) + 3;
@@ -121,29 +123,29 @@ GPU_TEST("padding that changes the answer is an error though a full bucket works
   }
 }
 
-GPU_TEST("padding that changes only written state is an error and leaves the state alone") {
-  const Tensor running_mean = at::zeros({16}, gpu());
+DEVICE_TEST("padding that changes only written state is an error and leaves the state alone") {
+  const Tensor running_mean = at::zeros({16}, on_device());
   const auto body = [&](const Tensor& x) { return running_mean.add_(x.mean(0)), affine(x); };
   auto net = graphed<Tensor>(body, {.buckets = powers_of_two()});
   CHECK_ERROR(net(batch(5) + 3), replay_mismatch, "pad");
-  CHECK(same(running_mean, at::zeros({16}, gpu())));
+  CHECK(same(running_mean, at::zeros({16}, on_device())));
 }
 
-GPU_TEST("padding that writes state is refused whatever the example and the state hold") {
+DEVICE_TEST("padding that writes state is refused whatever the example and the state hold") {
   struct In {
     Tensor slots, x;
   };
   for (const at::ScalarType dtype : {at::kFloat, at::kLong}) {
     for (const std::int64_t first : {1, 0}) {
-      const Tensor cache = at::zeros({4, 16}, gpu(dtype));
+      const Tensor cache = at::zeros({4, 16}, on_device(dtype));
       const Tensor expected = cache.clone();
       auto net = graphed<In>([&](const In& in) { cache.index_copy_(0, in.slots, in.x); },
                              {.buckets = Buckets{.sizes = {2}}});
       int refused = 0;
       for (const Tensor& slots :
-           {at::full({1}, first, gpu(at::kLong)), at::arange(0, 3, 2, gpu(at::kLong)),
-            at::full({1}, 3, gpu(at::kLong))}) {
-        const Tensor x = at::randint(2, 9, {slots.size(0), 16}, gpu(dtype));
+           {at::full({1}, first, on_device(at::kLong)), at::arange(0, 3, 2, on_device(at::kLong)),
+            at::full({1}, 3, on_device(at::kLong))}) {
+        const Tensor x = at::randint(2, 9, {slots.size(0), 16}, on_device(dtype));
         if (const auto result = net({slots, x})) {
           expected.index_copy_(0, slots, x);
         } else {
@@ -159,7 +161,7 @@ GPU_TEST("padding that writes state is refused whatever the example and the stat
   }
 }
 
-GPU_TEST("padding that leaks is refused for an example of zeros and beside a mask") {
+DEVICE_TEST("padding that leaks is refused for an example of zeros and beside a mask") {
   const auto centred = [](const Tensor& x) { return x - x.mean(0); };
   CHECK_ERROR(graphed<Tensor>(centred, {.buckets = powers_of_two()})(batch(5) * 0), replay_mismatch,
               "other values");
@@ -172,17 +174,17 @@ GPU_TEST("padding that leaks is refused for an example of zeros and beside a mas
               "pad");
 }
 
-GPU_TEST("the comparison of a padded call counts as one call") {
-  const Tensor total = at::zeros({16}, gpu());
+DEVICE_TEST("the comparison of a padded call counts as one call") {
+  const Tensor total = at::zeros({16}, on_device());
   auto net =
       graphed<Tensor>([&](const Tensor& x) { total.add_(x.sum(0)); }, {.buckets = powers_of_two()});
-  for (const std::int64_t rows : {5, 3, 6}) or_throw(net(at::ones({rows, 16}, gpu())));
-  CHECK(same(total, at::full({16}, 14, gpu())));
+  for (const std::int64_t rows : {5, 3, 6}) or_throw(net(at::ones({rows, 16}, on_device())));
+  CHECK(same(total, at::full({16}, 14, on_device())));
 }
 
 GPU_TEST("padding a body that draws random numbers needs its option") {
   const auto body = [](const Tensor& x) { return at::dropout(x, 0.5, true); };
-  const Tensor x = at::ones({5, 16}, gpu());
+  const Tensor x = at::ones({5, 16}, on_device());
   CHECK_ERROR(graphed<Tensor>(body, {.buckets = powers_of_two()})(x), invalid_argument,
               "pad_random");
   auto net = graphed<Tensor>(body, {.buckets = powers_of_two(), .pad_random = true});
@@ -191,7 +193,7 @@ GPU_TEST("padding a body that draws random numbers needs its option") {
   CHECK_FALSE(same(y, or_throw(net(x))));
 }
 
-GPU_TEST("fields that disagree about a bucketed dimension are not padded into agreeing") {
+DEVICE_TEST("fields that disagree about a bucketed dimension are not padded into agreeing") {
   using In = std::tuple<Tensor, Tensor>;
   auto net = graphed<In>([](const In& in) { return std::get<0>(in) + std::get<1>(in); },
                          {.buckets = powers_of_two()});
@@ -203,7 +205,7 @@ ISOLATED_GPU_TEST("32 buckets take little more memory than the largest in either
   const auto body = [](const Tensor& x) { return (x.sin() * x.cos()).tanh(); };
   std::vector<std::int64_t> ascending(32);
   std::iota(ascending.begin(), ascending.end(), 1);
-  const Tensor table = at::randn({32, test::mebibyte / 2}, gpu());
+  const Tensor table = at::randn({32, test::mebibyte / 2}, on_device());
   const auto bytes_for = [&](const std::vector<std::int64_t>& calls) {
     c10::cuda::CUDACachingAllocator::emptyCache();
     const std::int64_t before = test::Memory::now().reserved;

@@ -10,6 +10,7 @@
 
 #include "reprise/reprise.hpp"
 #include "support/bodies.hpp"
+#include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
 
@@ -121,18 +122,20 @@ TEST_CASE("options of buckets that make no sense are refused on any device") {
 }
 
 #if REPRISE_HAS_CUDA
-using test::gpu;
+using test::on_device;
 
-GPU_TEST("ragged fields share the graph of the longest") { check_ragged_means(at::kCUDA); }
-GPU_TEST("a narrowed cache has a graph for each bucket") { check_narrowing(at::kCUDA); }
+GPU_TEST("ragged fields share the graph of the longest") {
+  check_ragged_means(test::device_type());
+}
+GPU_TEST("a narrowed cache has a graph for each bucket") { check_narrowing(test::device_type()); }
 
 ISOLATED_GPU_TEST(
     "a position in place of a length is refused where it would lie outside the cache") {
   const auto body = [](const Step& in) {
     in.cache.tensor().index_copy_(1, in.length.tensor().view({1}), in.x);
   };
-  const Tensor cache = at::zeros({2, 20, 8}, gpu());
-  const Tensor x = at::ones({2, 1, 8}, gpu());
+  const Tensor cache = at::zeros({2, 20, 8}, on_device());
+  const Tensor x = at::ones({2, 1, 8}, on_device());
   auto net = graphed<Step>(body, {.buckets = by_length()});
   or_throw(net({x, 3, cache}));
   CHECK_ERROR(net({x, 4, cache}), body_threw, "index 4 for 4", "position + 1");
@@ -142,10 +145,10 @@ ISOLATED_GPU_TEST(
   test::check_process_is_whole();
 }
 
-GPU_TEST("each field is padded with its own value or its last element in two dimensions") {
+DEVICE_TEST("each field is padded with its own value or its last element in two dimensions") {
   using In = std::tuple<Tensor, Tensor, Tensor>;
-  const std::vector<Tensor> seen{at::zeros({4, 8}, gpu()), at::zeros({4, 8}, gpu()),
-                                 at::zeros({4, 8}, gpu())};
+  const std::vector<Tensor> seen{at::zeros({4, 8}, on_device()), at::zeros({4, 8}, on_device()),
+                                 at::zeros({4, 8}, on_device())};
   const auto body = [](const In& in, const std::vector<InPlace>& to) {
     const std::array fields{std::get<0>(in), std::get<1>(in), std::get<2>(in)};
     for (int i = 0; i < 3; ++i)
@@ -163,15 +166,16 @@ GPU_TEST("each field is padded with its own value or its last element in two dim
            Buckets{.dim = 1,
                    .sizes = {8},
                    .pads = {{"[0][0]", last_element}, {"[0][1]", 7}, {"[0][2]", last_element}}}}});
-  const Tensor whole = at::randn({4, 8}, gpu());
+  const Tensor whole = at::randn({4, 8}, on_device());
   or_throw(net.prepare({Call{{whole, whole, whole}, {seen[0], seen[1], seen[2]}}}));
   for (const auto& [rows, length] : {std::pair{2, 3}, {4, 5}, {1, 8}, {3, 1}}) {
-    const Tensor x = at::randn({rows, length}, gpu());
+    const Tensor x = at::randn({rows, length}, on_device());
     or_throw(net({{x, x, x}, {seen[0], seen[1], seen[2]}}));
     const auto down = [&](const Tensor& y) {
-      return y.index_select(0, at::arange(4, gpu(at::kLong)).clamp_max(rows - 1));
+      return y.index_select(0, at::arange(4, on_device(at::kLong)).clamp_max(rows - 1));
     };
-    const Tensor across = x.index_select(1, at::arange(8, gpu(at::kLong)).clamp_max(length - 1));
+    const Tensor across =
+        x.index_select(1, at::arange(8, on_device(at::kLong)).clamp_max(length - 1));
     CHECK(same(seen[0], down(across)));
     CHECK(same(seen[1], down(at::constant_pad_nd(x, {0, 8 - length}, 7))));
     CHECK(same(seen[2], at::constant_pad_nd(across, {0, 0, 0, 4 - rows}, 5)));
@@ -183,13 +187,13 @@ ISOLATED_GPU_TEST("zero padding of offsets is refused and never reaches the devi
   struct Bags {
     Tensor indices, offsets;
   };
-  const Tensor table = at::randn({100, 8}, gpu());
+  const Tensor table = at::randn({100, 8}, on_device());
   const auto body = [&](const Bags& in) {
     return std::get<0>(at::embedding_bag(table, in.indices, in.offsets, false, 0, false, {}, true));
   };
   const auto bags = [](std::int64_t count) {
-    return Bags{at::randint(100, {24}, gpu(at::kLong)),
-                at::arange(count + 1, gpu(at::kLong)) * (24 / count)};
+    return Bags{at::randint(100, {24}, on_device(at::kLong)),
+                at::arange(count + 1, on_device(at::kLong)) * (24 / count)};
   };
   Buckets buckets{.sizes = {5, 13}, .fields = {"offsets"}};
   auto zeros = graphed<Bags>(body, {.buckets = buckets});
@@ -205,18 +209,18 @@ ISOLATED_GPU_TEST("zero padding of offsets is refused and never reaches the devi
   test::check_process_is_whole();
 }
 
-GPU_TEST("the top ids of a model pass the check although near ties flip") {
-  const Tensor first = at::randn({2048, 512}, gpu()) / 45;
+DEVICE_TEST("the top ids of a model pass the check although near ties flip") {
+  const Tensor first = at::randn({2048, 512}, on_device()) / 45;
   // Each item has hundreds of near twins.
-  const Tensor items =
-      at::randn({512, 16}, gpu()).repeat({1, 256}) * (1 + (1e-7 * at::randn({512, 4096}, gpu())));
+  const Tensor items = at::randn({512, 16}, on_device()).repeat({1, 256}) *
+                       (1 + (1e-7 * at::randn({512, 4096}, on_device())));
   const auto body = [&](const Tensor& x) {
     return std::get<1>(x.mm(first).tanh().mm(items).topk(50));
   };
   const reprise::GraphedOptions options{.buckets = Buckets{.sizes = {256}}};
   int flips = 0;
   for (const std::int64_t rows : {1, 3, 9, 17, 40, 70}) {
-    const Tensor x = at::randn({rows, 2048}, gpu());
+    const Tensor x = at::randn({rows, 2048}, on_device());
     const Tensor as_padded = body(at::constant_pad_nd(x, {0, 0, 0, 256 - rows})).slice(0, 0, rows);
     flips += same(as_padded, body(x)) ? 0 : 1;
     const auto net = graphed<Tensor>(body, options);
@@ -226,15 +230,15 @@ GPU_TEST("the top ids of a model pass the check although near ties flip") {
   CHECK_GT(flips, 0);
   const auto leaky = [&](const Tensor& x) { return body(x - x.mean(0)); };
   // With few rows and a mean near zero, the same ids come first in one example of twelve.
-  const Tensor offset = at::randn({40, 2048}, gpu()) + 1;
+  const Tensor offset = at::randn({40, 2048}, on_device()) + 1;
   CHECK_ERROR(graphed<Tensor>(leaky, options)(offset), replay_mismatch, "pad");
 }
 
-GPU_TEST("noise of an unpadded shape needs no option and leaves the check on") {
+DEVICE_TEST("noise of an unpadded shape needs no option and leaves the check on") {
   const auto body = [](const Tensor& x) { return x + at::randn({16}, x.options()); };
   const Buckets buckets{.sizes = {8}};
   auto net = graphed<Tensor>(body, {.buckets = buckets});
-  const Tensor x = at::ones({5, 16}, gpu());
+  const Tensor x = at::ones({5, 16}, on_device());
   CHECK(same(test::draws(1, 3, [&] { return or_throw(net(x)); }),
              test::draws(1, 3, [&] { return body(x); })));
   const auto leaky = [&](const Tensor& in) { return body(in).mean(0); };

@@ -1,6 +1,6 @@
 // The settings of libtorch that change results select the graph.
 
-#include "reprise/trace/settings.hpp"
+#include "reprise/torch/settings.hpp"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>

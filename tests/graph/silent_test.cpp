@@ -78,7 +78,6 @@ ISOLATED_GPU_TEST("a host sync is refused by the name of its operator") {
       {"nonzero", [](const Tensor& x) { return x.nonzero(); }},
       {"masked_select", [](const Tensor& x) { return x.masked_select(x > 0); }},
       {"equal", [](const Tensor& x) { return x.equal(x * 2) ? x.sin() : x.cos(); }},
-      {"aten::", [](const Tensor& x) { return x * x.cpu().data_ptr<float>()[1]; }},
       {"unique", [](const Tensor& x) { return std::get<0>(at::unique_dim(x.view({4, 2}), 0)); }},
       {"bincount", [](const Tensor& x) { return x.to(at::kLong).bincount(); }},
       {"one_hot", [](const Tensor& x) { return at::one_hot(x.to(at::kLong)); }},

@@ -79,12 +79,14 @@ std::vector<Body> bodies_that_need_it() {
           }};
 }
 
-TEST_CASE("check passes indexing with a Value, unless the body uses the number too") {
+TEST_CASE("check passes indexing with a Value, and refuses any other use of its number") {
   const In in = example(at::kCPU, 2);
   const Tensor before = in.cache.tensor().clone();
   for (const Body& body : bodies()) CHECK_EQ(c10::Join("\n", reprise::check(body, in)), "");
-  for (const Body& body : bodies_that_need_it())
-    CHECK_ERROR(reprise::check(body, in).at(0), host_sync, "item");
+  const Body scales = [](const In& call) {
+    return call.row * call.position.tensor().item<std::int64_t>();
+  };
+  CHECK_ERROR(reprise::check(scales, in).at(0), host_sync, "item");
   CHECK(same(in.cache.tensor(), before));
   CHECK_ERROR(reprise::check(bodies()[0], example(at::kCPU, 6)).at(0), body_threw, "out of range");
 }
@@ -101,35 +103,44 @@ void check_positions(const Graph& graph, const Body& body, const In& captured) {
   }
 }
 
-GPU_TEST("indexing with a Value replays with no wait, in reads and in writes") {
+GPU_TEST("indexing with a Value gives eager's results, in reads and in writes") {
   int index = 0;
   for (const Body& body : bodies()) {
     INFO("body ", index++);
     const In in = example(at::kCUDA, 2);
-    const auto exec = test::captured(body, in);
-    CHECK(exec.report().breaks.empty());
-    check_positions(exec, body, in);
-    const auto net = reprise::graphed<In>(body, {.recheck = 2});
-    check_positions(net, body, in);
-    CHECK_EQ(net.stats().captures, 1);
+    check_positions(test::captured(body, in), body, in);
+    check_positions(reprise::graphed<In>(body, {.recheck = 2}), body, in);
   }
 }
 
-GPU_TEST("a number that the host needs too is a break") {
+GPU_TEST("narrowing at a device number is no break") {
+  const In in = example(at::kCUDA, 2);
+  const auto exec = test::captured(bodies()[5], in);
+  CHECK(exec.report().breaks.empty());
+  check_positions(exec, bodies()[5], in);
+}
+
+GPU_TEST("a body may use the number that it indexes with on the host too") {
   for (const Body& body : bodies_that_need_it()) {
     const In in = example(at::kCUDA, 2);
-    CHECK_ERROR(reprise::capture(body, in), host_sync, "item");
+    check_positions(test::captured(body, in), body, in);
     check_positions(reprise::graphed<In>(body), body, in);
   }
 }
 
 GPU_TEST("a raw kernel's write to such a view is not lost") {
-  const Body body = [](const In& in) {
-    test::raw_copy(in.cache.tensor()[in.position.tensor()], in.row);
+  const Body narrows = [](const In& in) {
+    test::raw_copy(in.cache.tensor().narrow(0, in.position.tensor(), 1), in.row);
     return in.cache.tensor().sum(0);
   };
   const In in = example(at::kCUDA, 2);
-  CHECK_ERROR(reprise::capture(body, in, {.state = {in.cache.tensor()}}), host_sync, "item");
+  const reprise::CaptureOptions named{.state = {in.cache.tensor()}};
+  CHECK_ERROR(reprise::capture(narrows, in, named), host_sync, "narrow");
+  const Body selects = [](const In& call) {
+    test::raw_copy(call.cache.tensor()[call.position.tensor()], call.row);
+    return call.cache.tensor().sum(0);
+  };
+  check_positions(test::captured(selects, in, named), selects, in);
 }
 
 ISOLATED_GPU_TEST("a Value that is out of range gives an error before anything is launched") {

@@ -85,7 +85,9 @@ void check_steady(const std::vector<std::string>& scripts, std::size_t captures,
 }
 
 GPU_TEST("zero_grad may stand anywhere in a body") {
-  for (const char* script : {"zfbs", "fzbs", "fbsz", "zfbsz", "zfbcs"}) check_steady({script}, 1);
+  for (const char* script : {"zfbs", "fzbs", "fbsz", "zfbsz"}) check_steady({script}, 1);
+  // Clipping waits for the norm, so the body is followed, with a graph on either side of that.
+  check_steady({"zfbcs"}, 2);
   check_steady({"kfbs"}, 1, 1);
   check_steady({"fbsk"}, 1, 1);
 }
@@ -101,7 +103,7 @@ GPU_TEST("eager steps and zero_grad between calls cause no capture") {
 }
 
 GPU_TEST("several graphs share the gradients of one model") {
-  check_steady({"zfbs", "zfbcs"}, 2);
+  check_steady({"zfbs", "zfbcs"}, 3);
   check_steady({"zfb", "fb", "fbs"}, 3);
   check_steady({"fb", "fbsz"}, 2, 1);
 }

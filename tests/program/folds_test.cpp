@@ -6,8 +6,8 @@
 
 #include "program/interpreter.hpp"
 #include "program/restated.hpp"
+#include "reprise/codegen/tactics.hpp"
 #include "reprise/program/restating.hpp"
-#include "reprise/program/tactics.hpp"
 #include "support/folds.hpp"
 #include "support/random_program.hpp"
 

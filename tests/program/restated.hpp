@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "program/lifted.hpp"
+#include "reprise/codegen/tactics.hpp"
 #include "reprise/program/restating.hpp"
-#include "reprise/program/tactics.hpp"
 #include "support/folds.hpp"
 
 namespace test::fast_programs {

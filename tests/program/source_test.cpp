@@ -1,6 +1,6 @@
 // The source that is generated for programs, as far as NVRTC can judge it without a GPU.
 
-#include "reprise/program/source.hpp"
+#include "reprise/codegen/source.hpp"
 
 #include <set>
 #include <string>

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/program/loop.hpp"
+#include "reprise/codegen/loop.hpp"
 #include "support/test.hpp"
 
 namespace view_test {

@@ -3,10 +3,10 @@
 #include <functional>
 #include <vector>
 
-#include "reprise/cache/recorded_call.hpp"
 #include "reprise/capture/backend.hpp"
 #include "reprise/replay/aliasing.hpp"
-#include "reprise/trace/liveness.hpp"
+#include "reprise/replay/liveness.hpp"
+#include "reprise/trial/recorded_call.hpp"
 #include "support/test.hpp"
 
 namespace call_checks_test {

@@ -19,7 +19,7 @@ from verdicts import FAST, Kind, Result, Verdict, worst
 from workers import EAGER_STAGE
 
 FEWEST_CALLS = 3
-MOST_CALLS = 6
+MOST_CALLS = 12
 """Calls that came before the graph are made up for, until there have been two replays."""
 
 USES_ATOMICS = re.compile(
@@ -190,7 +190,8 @@ class Trial:
         body = JointBody(samples)
         judges = [Judge(sample, fast) for sample in samples]
         freeze = fast and database.is_module(self.name)
-        net = bodies.Graphed(body, fast=fast, freeze=freeze, recheck=0)
+        # The exact mode has all the defaults, and so follows the body. The fast one is a snapshot.
+        net = bodies.Graphed(body, fast=fast, freeze=freeze, recheck=0 if fast else None)
         spare = torch.zeros(1, device=self.device)
         on_gpu = self.device == "cuda"
         replays = 0

@@ -16,7 +16,9 @@ using TensorBody = std::function<at::Tensor(const at::Tensor&)>;
 inline const reprise::CaptureOptions with_breaks{.breaks = reprise::Breaks::allow};
 
 /// Eight different numbers, of which the first `positive` are above zero.
-inline at::Tensor signs(std::int64_t positive) { return positive - 0.5 - at::arange(8, gpu()); }
+inline at::Tensor signs(std::int64_t positive) {
+  return positive - 0.5 - at::arange(8, on_device());
+}
 
 /// Its shape depends on the data.
 inline at::Tensor positives(const at::Tensor& x) {
@@ -33,11 +35,11 @@ void check_like_twin(const Graph& graph, const TensorBody& twin,
     at::manual_seed(call);
     const at::Tensor given = inputs[call].clone();
     const at::Tensor actual = reprise::or_throw(graph(given));
-    const at::Tensor next = at::rand({4}, gpu());
+    const at::Tensor next = at::rand({4}, on_device());
     at::manual_seed(call);
     const at::Tensor other = inputs[call].clone();
     CHECK(same(actual, twin(other)));
-    CHECK(same(next, at::rand({4}, gpu())));
+    CHECK(same(next, at::rand({4}, on_device())));
     CHECK(same(given, other));
   }
 }

@@ -1,7 +1,8 @@
 #pragma once
 
 // Runs one test on the CPU and on the GPU. On the CPU, a `Graphed` follows its body as it does on a
-// GPU, and its graphs call the operators of their scripts again.
+// GPU, and its graphs call the operators of their scripts again. The graph of a snapshot has no
+// script, so it runs the body itself, and only the cache around it is tested.
 
 #include <cstddef>
 #include <memory>
@@ -11,8 +12,8 @@
 #include <vector>
 
 #include "reprise/cache/segment_graph.hpp"
+#include "reprise/replay/liveness.hpp"
 #include "reprise/reprise.hpp"
-#include "reprise/trace/liveness.hpp"
 #include "support/test.hpp"
 
 namespace test {
@@ -24,7 +25,6 @@ class CpuExecutable final : public reprise::detail::Executable {
   using Bundled = reprise::detail::Bundled;
   using Tensors = reprise::detail::Tensors;
   using Cuts = reprise::detail::Cuts;
-  using Detour = reprise::detail::Detour;
   using Suspended = reprise::detail::Suspended;
 
  public:
@@ -35,6 +35,8 @@ class CpuExecutable final : public reprise::detail::Executable {
     const Run& run = warm_up.last();
     body_ = &warm_up.body().untraced();
     written = run.written();
+    input_buffers = example.allocate();
+    layout_uses = reprise::detail::layout_uses(run.record, input, written);
     liveness_.watch(run.record);
     for (const Buffer& buffer : run.record.buffers) {
       if (buffer.origin >= Origin::in_place && buffer.written() && !buffer.storage.expired())
@@ -46,8 +48,7 @@ class CpuExecutable final : public reprise::detail::Executable {
     report.nodes = run.record.steps.size();
   }
 
-  std::optional<Detour> call(const Flat& in, Bundled& out, const Cuts* /*cuts*/,
-                             Suspended* /*rest*/) override {
+  void call(const Flat& in, Bundled& out, const Cuts* cuts, Suspended* /*rest*/) override {
     using namespace reprise::detail;
     liveness_.check(/*follows=*/false);
     require_no_aliases(in);
@@ -55,7 +56,10 @@ class CpuExecutable final : public reprise::detail::Executable {
       const Tensors copies = Example{input, in}.copy();
       const TrackedInputs tracked{input, copies};
       out = body_->run(copies, in.extents);
-      for (at::Tensor& result : out.tensors) {
+      for (std::size_t i = 0; i < out.tensors.size(); ++i) {
+        if (out.kinds[i] == LeafKind::in_place) continue;
+        at::Tensor& result = out.tensors[i];
+        if (cuts != nullptr) result = corner(result, (*cuts)[i]).contiguous();
         const at::Tensor copy = at::empty_strided(result.sizes(), result.strides(), result.dtype());
         copy_elements(copy, std::exchange(result, copy).detach());
         set_version(*copy.unsafeGetTensorImpl(), 0);
@@ -67,7 +71,6 @@ class CpuExecutable final : public reprise::detail::Executable {
         given.detach().copy_(corner(copies[i], given.sizes()).detach());
       }
     });
-    return std::nullopt;
   }
 
   [[nodiscard]] bool is_stale() const override {
@@ -75,16 +78,15 @@ class CpuExecutable final : public reprise::detail::Executable {
     return !attempt(reprise::Errc::stale_tensor, "", [&] { liveness_.check(/*follows=*/false); });
   }
 
-  // A follower needs none of the rest.
-  bool finish(Suspended&, c10::ArrayRef<at::Tensor>, const Cuts*, bool, Tensors&) override {
-    unused();
+  void admit(const Flat& in) override {
+    liveness_.check(/*follows=*/false);
+    require_no_aliases(in);
   }
-  std::optional<Detour> call_into(const Flat&, const Flat&) override { unused(); }
-  std::optional<Detour> replay() override { unused(); }
-  std::vector<Bundled> undo(const Detour&, bool) override { unused(); }
-  Bundled resume(const Detour&, reprise::detail::Body&, const Flat&) override { unused(); }
-  [[nodiscard]] c10::ArrayRef<std::uint64_t> trail() const override { unused(); }
-  void admit(const Flat&) override { unused(); }
+
+  // A `Graphed` on the CPU needs none of the rest.
+  Tensors finish(Suspended&, c10::ArrayRef<at::Tensor>, const Cuts*, bool) override { unused(); }
+  void call_into(const Flat&, const Flat&) override { unused(); }
+  void replay() override { unused(); }
   void guard_gradients(const Flat&, const Tensors&) const override { unused(); }
   [[nodiscard]] std::string dot() const override { unused(); }
 
@@ -115,13 +117,17 @@ class CpuExecutable final : public reprise::detail::Executable {
 /// While it lives, calls on CPU tensors are followed and replayed.
 struct GraphsOnCpu {
   GraphsOnCpu() {
+    device_type() = at::kCPU;
     reprise::detail::cpu_graphs_for_testing() = [](reprise::detail::WarmUp& warm_up,
                                                    reprise::detail::Example example) {
       return std::make_shared<CpuExecutable>(warm_up, example);
     };
   }
   GraphsOnCpu(GraphsOnCpu&&) = delete;
-  ~GraphsOnCpu() { reprise::detail::cpu_graphs_for_testing() = nullptr; }
+  ~GraphsOnCpu() {
+    device_type() = at::kCUDA;
+    reprise::detail::cpu_graphs_for_testing() = nullptr;
+  }
 };
 
 }  // namespace test
@@ -133,7 +139,7 @@ struct GraphsOnCpu {
     function(c10::kCPU);                                   \
   }                                                        \
   GPU_TEST(name) { function(c10::Device{c10::kCUDA, 0}); } \
-  static void function(const c10::Device device)
+  static void function([[maybe_unused]] const c10::Device device)
 
 /// Defines two tests, for the CPU and for the GPU, whose body has the variable `device`.
 #define DEVICE_TEST(name) REPRISE_TEST_ON_DEVICES(name, DOCTEST_ANONYMOUS(on_device_))

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <string>
 
-#include "reprise/capture/options.hpp"
-#include "reprise/capture/tuner.hpp"
+#include "reprise/optimize/tuner.hpp"
 #include "reprise/replay/report.hpp"
+#include "reprise/trial/options.hpp"
 
 namespace test {
 

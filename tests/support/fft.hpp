@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "reprise/trace/fft.hpp"
+#include "reprise/torch/fft.hpp"
 
 namespace test::fft {
 

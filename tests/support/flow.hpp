@@ -34,11 +34,11 @@ struct Job {
   at::Tensor n, x;
 };
 
-inline at::Tensor number(std::int64_t n, at::Device device = at::kCUDA) {
+inline at::Tensor number(std::int64_t n, at::Device device = device_type()) {
   return at::full({}, n, at::device(device).dtype(at::kLong));
 }
 
-inline Job job(std::int64_t n, at::Device device = at::kCUDA) {
+inline Job job(std::int64_t n, at::Device device = device_type()) {
   return {number(n, device), at::linspace(-1, 1, 64, device).view({8, 8}) + (0.125 * n)};
 }
 

@@ -2,9 +2,9 @@
 
 // Ways to disturb a capture, and to see what it left behind.
 
-#include "reprise/capture/plan.hpp"
+#include "reprise/optimize/failed_check.hpp"
 #include "reprise/reprise.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 
 #if REPRISE_HAS_CUDA
 #include <ATen/cuda/Sleep.h>

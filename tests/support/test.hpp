@@ -58,6 +58,16 @@ inline at::TensorOptions gpu(at::ScalarType dtype = at::kFloat) {
   return at::device(at::kCUDA).dtype(dtype);
 }
 
+/// Where the present test computes. That is the GPU, except in the CPU half of a `DEVICE_TEST`.
+inline c10::DeviceType& device_type() {
+  static c10::DeviceType type = at::kCUDA;
+  return type;
+}
+
+inline at::TensorOptions on_device(at::ScalarType dtype = at::kFloat) {
+  return at::device(device_type()).dtype(dtype);
+}
+
 /// Equal in shape, dtype and every value.
 inline bool same(const at::Tensor& a, const at::Tensor& b) {
   return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() && at::equal(a, b);

@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "reprise/reprise.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 #include "support/bodies.hpp"
 #include "support/random_program.hpp"
 #include "support/test.hpp"
@@ -85,7 +85,8 @@ TEST_CASE("check names each operator that would sync on a GPU") {
   }
 }
 
-TEST_CASE("check tells breaks from refusals, and names a substitute for each operator") {
+TEST_CASE(
+    "check lists each wait unless breaks are allowed, and names a substitute for each operator") {
   const auto body = [](const Tensor& x) {
     return at::linalg_solve((x + 1).diag(), x).masked_select(x > 2).nonzero() *
            x.sum().item<float>();
@@ -99,9 +100,8 @@ TEST_CASE("check tells breaks from refusals, and names a substitute for each ope
   const auto is_break = [](const Error& error) {
     return error.message().find("Breaks::allow") != std::string::npos;
   };
-  CHECK_EQ(std::ranges::count_if(all, is_break), 3);
-  CHECK_ERROR(only(reprise::check(body, ramp(), {.breaks = reprise::Breaks::allow})), host_sync,
-              "item", "floating-point");
+  CHECK_EQ(std::ranges::count_if(all, is_break), 4);
+  CHECK_EQ(listed(reprise::check(body, ramp(), {.breaks = reprise::Breaks::allow})), "");
 }
 
 TEST_CASE("check passes operators that sync only in their CPU kernels or not at all") {

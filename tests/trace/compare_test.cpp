@@ -1,6 +1,6 @@
 // When two results count as equal.
 
-#include "reprise/trace/compare.hpp"
+#include "reprise/state/compare.hpp"
 
 #include <ATen/ATen.h>
 
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "reprise/capture/backend.hpp"
-#include "reprise/trace/variation.hpp"
+#include "reprise/state/variation.hpp"
 #include "support/test.hpp"
 
 namespace compare_test {

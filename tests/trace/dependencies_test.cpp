@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "reprise/trace/dot.hpp"
+#include "reprise/cuda/dot.hpp"
 #include "support/test.hpp"
 
 namespace dependencies_test {
@@ -279,6 +279,14 @@ TEST_CASE("ranges that only touch or are empty do not overlap") {
   CHECK_FALSE(Range{0, 8}.overlaps({8, 9}));
   CHECK_FALSE(Range{0, 8}.overlaps({4, 4}));
   CHECK_FALSE(Range{0, 8}.contains({4, 9}));
+}
+
+TEST_CASE("each node goes to the first segment that comes after the cuts before it") {
+  // 0 -> cut 1 -> 2 -> cut 3 -> 4, and a branch 0 -> 5 -> 4.
+  const Topology graph{6, {{0, 1}, {1, 2}, {2, 3}, {3, 4}, {0, 5}, {5, 4}}};
+  CHECK(segments_between(graph, {1, 3}) == std::vector<std::size_t>{0, 0, 1, 1, 2, 0});
+  // Cuts on two streams keep the host's order.
+  CHECK(segments_between({4, {{0, 1}, {2, 3}}}, {2, 0}) == std::vector<std::size_t>{1, 2, 0, 1});
 }
 
 }  // namespace dependencies_test

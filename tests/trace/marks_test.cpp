@@ -1,6 +1,6 @@
 // What follows from the marks of loops and branches alone.
 
-#include "reprise/trace/marks.hpp"
+#include "reprise/cuda/marks.hpp"
 
 #include <limits>
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "reprise/trace/rollback.hpp"
+#include "reprise/state/rollback.hpp"
 #include "support/test.hpp"
 
 namespace paged_copy_test {

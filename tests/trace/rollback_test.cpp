@@ -1,12 +1,12 @@
 // What a warm-up undoes, and what it leaves to others.
 
-#include "reprise/trace/rollback.hpp"
+#include "reprise/state/rollback.hpp"
 
 #include <ATen/ATen.h>
 
 #include <string>
 
-#include "reprise/trace/generators.hpp"
+#include "reprise/torch/generators.hpp"
 #include "support/test.hpp"
 
 namespace rollback_test {

@@ -1,4 +1,4 @@
-#include "reprise/trace/subgraph.hpp"
+#include "reprise/autograd/subgraph.hpp"
 
 #include <vector>
 

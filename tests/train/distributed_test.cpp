@@ -68,7 +68,8 @@ void in_two_processes(const std::function<void(int, Collectives)>& work) {
 /// The ranks are threads, each with a backend of its own.
 void on_two_ranks(const std::function<void(int, Collectives)>& work,
                   std::chrono::milliseconds timeout = 60s) {
-  const Variables loopback{{{"GLOO_SOCKET_IFNAME", "lo"}}};
+  // libtorch's flight recorder has a race between two backends of one process, so it is off.
+  const Variables settings{{{"GLOO_SOCKET_IFNAME", "lo"}, {"TORCH_FR_BUFFER_SIZE", "0"}}};
   const reprise::detail::StorePointer store = c10::make_intrusive<c10d::HashStore>();
   const auto run = [&](int rank) { work(rank, gloo(store, rank, timeout)); };
   auto second = std::async(std::launch::async, run, 1);

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "reprise/cache/buckets.hpp"
+#include "reprise/buckets/buckets.hpp"
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/key.hpp"
 
@@ -18,7 +18,7 @@ struct AdmittedCall {
   Views views{};
   CacheKey key{};
   HostWords host_words{};
-  /// Why it runs without a follower, if it does. A call inside a capture is not counted.
+  /// Why it runs plainly, if it does. A call inside a capture is not counted.
   std::optional<Why> why{};
   /// No graph has had a part in it.
   bool is_eager = true;

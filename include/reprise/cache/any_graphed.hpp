@@ -17,6 +17,8 @@ class AnyGraphed {
   virtual Bundled call(Flat&& in, bool is_call) = 0;
   [[nodiscard]] virtual GraphedStats stats() const = 0;
   [[nodiscard]] virtual std::optional<Report> report() const = 0;
+  /// Whether some call or example has been followed, as opposed to having a snapshot.
+  [[nodiscard]] virtual bool has_followed() const = 0;
   virtual void clear() = 0;
 };
 

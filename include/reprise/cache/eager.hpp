@@ -1,8 +1,7 @@
 #pragma once
 
-#include "reprise/capture/example.hpp"
 #include "reprise/replay/executable.hpp"
-#include "reprise/replay/fast_forward.hpp"
+#include "reprise/trial/example.hpp"
 
 namespace reprise::detail {
 
@@ -21,19 +20,9 @@ inline Tensors eager_inputs(const Flat& in, c10::Device device) {
   return tensors;
 }
 
-/// Runs the body as the user would. Its first `regions` have run already, and given these.
-inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device,
-                           std::vector<Bundled> regions = {}) {
-  const auto run = [&] { return body.run(eager_inputs(in, device), in.extents); };
-  return regions.empty() ? run()
-                         : intercepted(std::make_shared<RepeatedRegions>(std::move(regions)), run);
-}
-
-/// Serves a call that has left `graph` without another graph.
-inline Bundled finish_eagerly(Executable& graph, const Detour& detour, Body& body, const Flat& in) {
-  if (detour.can_resume) return graph.resume(detour, body, in);
-  const auto publish = finally([&] { graph.order->join(graph.input.device); });
-  return run_eagerly(body, in, graph.input.device, graph.undo(detour, /*miss=*/true));
+/// Runs the body as the user would.
+inline Bundled run_eagerly(Body& body, const Flat& in, c10::Device device) {
+  return body.run(eager_inputs(in, device), in.extents);
 }
 
 }  // namespace reprise::detail

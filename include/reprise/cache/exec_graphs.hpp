@@ -1,17 +1,18 @@
 #pragma once
 
+// A `GraphExec` without its types. It is a cache whose calls all have one signature, together with
+// the buffers that the user sees.
+
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "reprise/cache/any_exec.hpp"
-#include "reprise/cache/eager.hpp"
-#include "reprise/cache/host_calls.hpp"
-#include "reprise/capture/backend.hpp"
+#include "reprise/cache/graph_cache.hpp"
 
 namespace reprise::detail {
 
@@ -37,159 +38,179 @@ namespace reprise::detail {
   return signature;
 }
 
-/// With `may_decline`, this gives null for a body that needs more of an input than a copy holds.
-[[gnu::cold]] inline std::shared_ptr<Executable> capture_graph(Body& body, Example example,
-                                                               const CaptureOptions& options,
-                                                               bool may_decline) {
-  for (bool first = true;; first = false) {
-    try {
-      WarmUp warm_up{open_context(example.signature.device), body, options};
-      warm_up.can_restart = first;
-      try {
-        return capture_graph(warm_up, example, nullptr);
-      } catch (const Exception&) {
-        if (may_decline && warm_up.may_look_beyond(example.values)) return nullptr;
-        throw;
-      }
-    } catch (const KernelsMissing& missing) {
-      missing.compile();
-    }
-  }
-}
-
-/// The graphs of a `GraphExec`. Shapes and dtypes are fixed, but libtorch's settings and the
-/// layouts of the inputs also change what the body computes. So each combination of those gets a
-/// graph of its own, from the first call that has it.
+/// The first graph works on the buffers themselves. A `GraphCache` serves the calls that it cannot:
+/// those with other settings or layouts, and all calls of a body that has breaks.
 class ExecGraphs final : public AnyExec {
  public:
-  /// A graph made by `GraphCapture` has no `body`, and so stays the only one.
-  ExecGraphs(std::unique_ptr<Body> body, CaptureOptions options, std::shared_ptr<Executable> graph)
-      : body_(std::move(body)), options_(std::move(options)), first_(std::move(graph)) {
-    variants_.push_back({key_of(first_->settings, own_inputs()), first_});
+  /// A graph made by `GraphCapture` has no body, and so stays the only one.
+  explicit ExecGraphs(std::shared_ptr<Executable> graph) { adopt(std::move(graph)); }
+
+  [[gnu::cold]] ExecGraphs(std::shared_ptr<Body> body, CaptureOptions options, Example example)
+      : body_(std::move(body)) {
+    capture(example, options);
+    // The user's choice about waits has been applied by now.
+    options.breaks = Breaks::allow;
+    cache_.emplace(body_, GraphedOptions{.capture = std::move(options),
+                                         .max_graphs = first_ ? most_snapshots : most_segments,
+                                         .recheck = first_ ? 0U : 1U});
+    if (first_) return;
+    (void)cache_->call(Flat{example.values}, /*is_call=*/false);
+    report_ = cache_->report().value_or(Report{});
   }
 
   [[nodiscard]] Bundled inputs() const override {
-    return {first_->input_buffers, first_->input.extents};
+    return {buffers_->input_buffers, buffers_->input.extents};
   }
 
   [[nodiscard]] Bundled outputs() const override {
-    Tensors outputs = first_->output_buffers;
+    Tensors outputs = buffers_->output_buffers;
     const c10::InferenceMode ordinary{false};
     c10::SmallVector<const at::Tensor*, 8> tracked;
     for (std::size_t i = 0; i < outputs.size(); ++i) {
-      const Slot& slot = first_->output.slots[i];
+      const Slot& slot = buffers_->output.slots[i];
       if (!slot.requires_grad || slot.kind == LeafKind::in_place) continue;
       outputs[i] = outputs[i].variable_data();
       tracked.push_back(&outputs[i]);
     }
     forbid_backward(tracked);
-    return {outputs, first_->output.extents};
+    return {outputs, buffers_->output.extents};
   }
 
-  [[nodiscard]] const Report& report() const override { return first_->report; }
-  [[nodiscard]] std::string dot() const override { return first_->dot(); }
+  [[nodiscard]] const Report& report() const override { return first_ ? first_->report : report_; }
+  [[nodiscard]] std::string dot() const override { return first_ ? first_->dot() : cache_->dot(); }
 
   Bundled call(const Flat& in) override {
-    first_->input.check(in);
+    buffers_->input.check(in);
     if (runs_inline()) return run_inline(in);
     const std::scoped_lock lock{mutex_};
-    return serve(graph_for(in), in);
+    if (!is_for_first(in)) return ask_cache(in);
+    Bundled out;
+    first_->set_input_flags(in);
+    first_->call(in, out, nullptr, nullptr);
+    first_->guard_gradients(in, out.tensors);
+    finish_inputs(in);
+    return out;
   }
 
   void call_into(const Flat& in, const Flat& out) override {
-    first_->input.check(in);
+    buffers_->input.check(in);
     if (runs_inline()) {
-      first_->output.check(out);
+      buffers_->output.check(out);
       return deliver(run_inline(in), out);
     }
     const std::scoped_lock lock{mutex_};
-    Executable* const graph = graph_for(in);
-    (graph != nullptr ? graph : first_.get())->output.check(out);
-    if (graph == nullptr) return deliver(serve(nullptr, in), out);
-    graph->set_input_flags(in);
-    if (const auto detour = graph->call_into(in, out))
-      return deliver(finish_eagerly(*graph, *detour, *body_, in), out);
-    finish_inputs(*graph, in);
+    const bool is_first = is_for_first(in);
+    (is_first ? buffers_->output : outputs_for(in)).check(out);
+    if (!is_first) return deliver(ask_cache(in), out);
+    first_->set_input_flags(in);
+    first_->call_into(in, out);
+    finish_inputs(in);
   }
 
   void replay() override {
     if (runs_inline()) return keep(run_inline(own_inputs()));
     const std::scoped_lock lock{mutex_};
-    if (Settings{} != first_->settings) {
+    if (!is_first_usable() || Settings{} != settings_) {
       const Flat in = own_inputs();
-      Executable* const graph = graph_for(in);
-      if (graph != nullptr) require_same_dtypes(*graph);
-      if (graph != first_.get()) return keep(serve(graph, in));
+      if (!is_for_first(in)) {
+        require_same_dtypes(outputs_for(in));
+        return keep(ask_cache(in));
+      }
     }
-    if (const auto detour = first_->replay())
-      return keep(finish_eagerly(*first_, *detour, *body_, own_inputs()));
+    first_->replay();
     if (first_->input_effects.empty()) return;
     first_->set_input_flags(own_inputs());
     first_->pass_input_gradients(own_inputs());
   }
 
  private:
-  /// Calls of further kinds are eager, so inputs that keep changing do not keep causing captures.
-  static constexpr std::size_t most_captures = 12;
+  static constexpr std::size_t most_snapshots = 12;
+  static constexpr std::size_t most_segments = 1024;
 
-  struct Variant {
-    std::uint64_t key;
-    /// Null if calls of this kind are eager.
-    std::shared_ptr<Executable> graph;
-  };
-
-  static std::uint64_t key_of(const Settings& settings, const Flat& in) {
-    std::uint64_t key = settings.digest();
+  static std::uint64_t layouts_of(const Flat& in) {
+    std::uint64_t key = 0;
     for (const Leaf& leaf : in.leaves) {
       if (leaf.kind == LeafKind::tensor) key = mix(key, layout_class(*leaf.tensor));
     }
     return key;
   }
 
-  [[nodiscard]] Flat own_inputs() const {
-    const auto kind = [&](std::size_t i) { return first_->input.slots[i].kind; };
-    return view_of(first_->input_buffers, first_->input.extents, kind);
+  void adopt(std::shared_ptr<Executable> graph) {
+    settings_ = graph->settings;
+    buffers_ = first_ = std::move(graph);
+    layouts_ = layouts_of(own_inputs());
   }
 
-  /// Null if the call has to be eager.
-  Executable* graph_for(const Flat& in) {
-    if (!body_) return &only_graph(in);
-    const std::uint64_t key = key_of(Settings{}, in);
-    const auto known = std::ranges::find(variants_, key, &Variant::key);
-    Executable* const graph = known != variants_.end() ? known->graph.get() : add_variant(key, in);
-    return graph != nullptr && graph->serves(in) ? graph : nullptr;
-  }
-
-  [[gnu::cold]] Executable* add_variant(std::uint64_t key, const Flat& in) {
-    if (captures_ == most_captures) return nullptr;
-    const Signature signature = signature_of("input", in, body_->input_paths, first_->input.device);
-    first_->order->drain();
-    std::shared_ptr<Executable> graph;
-    run_body(
-        [&] { graph = capture_graph(*body_, {signature, in}, options_, /*may_decline=*/true); });
-    if (graph) graph->order = first_->order;
-    ++captures_;
-    return variants_.emplace_back(Variant{key, std::move(graph)}).graph.get();
-  }
-
-  /// A run of the body replaces what an earlier one has left behind, such as gradients. A graph
-  /// that goes stale for that reason is not the user's fault, so it is dropped, to be captured
-  /// again.
-  [[gnu::cold]] void run_body(c10::function_ref<void()> run) {
-    std::vector<const Executable*> fresh;
-    for (const Variant& variant : variants_) {
-      if (variant.graph && !variant.graph->is_stale()) fresh.push_back(variant.graph.get());
+  /// Makes the first graph. For a body with breaks, it makes only the buffers.
+  void capture(Example example, const CaptureOptions& options) {
+    for (bool may_restart = true; !buffers_; may_restart = false) {
+      try {
+        WarmUp warm_up{open_context(example.signature.device), *body_, options};
+        warm_up.can_restart = may_restart;
+        try {
+          adopt(capture_graph(warm_up, example, nullptr));
+        } catch (const NeedsHost&) {
+          const Run& run = warm_up.last();
+          buffers_ = std::make_shared<GraphBuffers>(
+              GraphBuffers{example.signature, run.output_signature.value(), example.copy(),
+                           run.outputs.tensors});
+        }
+      } catch (const KernelsMissing& missing) {
+        missing.compile();
+      }
     }
-    const auto drop_stale = finally([&] {
-      std::erase_if(variants_, [&](const Variant& variant) {
-        return std::ranges::count(fresh, variant.graph.get()) > 0 && variant.graph->is_stale();
-      });
+  }
+
+  [[nodiscard]] Flat own_inputs() const {
+    const auto kind = [&](std::size_t i) { return buffers_->input.slots[i].kind; };
+    return view_of(buffers_->input_buffers, buffers_->input.extents, kind);
+  }
+
+  [[nodiscard]] bool is_first_usable() const { return first_ && !is_retired_; }
+
+  /// Whether the first graph serves a call. Throws if it does not, and is the only one.
+  [[nodiscard]] bool is_for_first(const Flat& in) const {
+    if (!body_) return require_served(in), true;
+    return is_first_usable() && Settings{} == settings_ && layouts_of(in) == layouts_ &&
+           first_->serves(in);
+  }
+
+  Bundled ask_cache(const Flat& in) {
+    const c10::Device device = buffers_->input.device;
+    LaunchOrder& order = first_ ? *first_->order : order_;
+    order.join(device);
+    const auto publish = finally([&] { order.join(device); });
+    Bundled out;
+    run_body([&] { out = cache_->call(Flat{in}, /*is_call=*/true); });
+    return out;
+  }
+
+  /// What a call gives under the present settings, which may decide the dtypes.
+  const Signature& outputs_for(const Flat& in) {
+    if (Settings{} == settings_) return buffers_->output;
+    const std::uint64_t key = Settings{}.digest();
+    if (outputs_.contains(key)) return outputs_.at(key);
+    if (first_) first_->order->drain();
+    run_body([&] {
+      const CaptureOptions& options = cache_->options().capture;
+      WarmUp warm_up{open_context(buffers_->input.device), *body_, options};
+      warm_up.run({buffers_->input, in}, /*repeat=*/false);
+      outputs_.emplace(key, warm_up.last().output_signature.value());
     });
+    return outputs_.at(key);
+  }
+
+  /// A run of the body replaces what an earlier one has left behind, such as gradients. If the
+  /// first graph goes stale for that reason, that is not the user's fault, so the cache takes its
+  /// place.
+  void run_body(c10::function_ref<void()> run) {
+    const bool was_fresh = is_first_usable() && !first_->is_stale();
+    const auto retire = finally([&] { is_retired_ |= was_fresh && first_->is_stale(); });
     run();
   }
 
   /// Throws where a call needs another graph than the one that a `GraphCapture` has made.
-  [[nodiscard]] Executable& only_graph(const Flat& in) const {
+  void require_served(const Flat& in) const {
     if (const auto setting = Settings{}.numeric_difference(first_->settings)) {
       raise(Errc::input_mismatch, *setting,
             " is not set as it was at capture; set it as it was, or make the graph with "
@@ -202,38 +223,19 @@ class ExecGraphs final : public AnyExec {
             ", and the captured code depends on where its elements lie; pass a tensor of its own "
             "with those strides, or make the graph with reprise::capture");
     }
-    return *first_;
-  }
-
-  /// With a null `graph`, the body serves the call.
-  Bundled serve(Executable* graph, const Flat& in) {
-    Bundled out;
-    if (graph == nullptr) {
-      const c10::Device device = first_->input.device;
-      first_->order->join(device);
-      const auto publish = finally([&] { first_->order->join(device); });
-      run_body([&] { out = run_eagerly(*body_, in, device); });
-      return out;
-    }
-    graph->set_input_flags(in);
-    if (const auto detour = graph->call(in, out, nullptr, nullptr))
-      return finish_eagerly(*graph, *detour, *body_, in);
-    graph->guard_gradients(in, out.tensors);
-    finish_inputs(*graph, in);
-    return out;
   }
 
   /// An input that the body has written in grad mode is a result too, and as little differentiable.
-  static void finish_inputs(const Executable& graph, const Flat& in) {
-    graph.pass_input_gradients(in);
-    for (const InputEffect& effect : graph.input_effects) {
+  void finish_inputs(const Flat& in) const {
+    first_->pass_input_gradients(in);
+    for (const InputEffect& effect : first_->input_effects) {
       if (effect.new_history) forbid_backward_after_write(*in.leaves[effect.input].tensor);
     }
   }
 
   [[nodiscard]] bool runs_inline() const {
     if (!body_) leave_recorded_call("calls a graph made by GraphCapture");
-    return inside_capture(first_->input.device);
+    return inside_capture(buffers_->input.device);
   }
 
   Bundled run_inline(const Flat& in) {
@@ -242,25 +244,22 @@ class ExecGraphs final : public AnyExec {
             "a graph made by GraphCapture has no body to run inside another capture; make it with "
             "reprise::capture");
     }
-    return run_eagerly(*body_, in, first_->input.device);
+    return run_eagerly(*body_, in, buffers_->input.device);
   }
 
-  /// `replay` leaves its results in the first graph's outputs, whichever graph has computed them.
-  void require_same_dtypes(const Executable& graph) const {
-    if (std::ranges::equal(graph.output.slots, first_->output.slots, {}, &Slot::dtype,
-                           &Slot::dtype))
+  /// `replay` leaves its results in `outputs`, whichever graph has computed them.
+  void require_same_dtypes(const Signature& output) const {
+    if (std::ranges::equal(output.slots, buffers_->output.slots, {}, &Slot::dtype, &Slot::dtype))
       return;
     raise(
-        Errc::input_mismatch,
-        graph.settings.numeric_difference(first_->settings).value_or("grad mode"),
+        Errc::input_mismatch, Settings{}.numeric_difference(settings_).value_or("grad mode"),
         " is not set as it was at capture, so the results do not have the dtypes of outputs(); set "
         "it as it was, or take new tensors from exec(in)");
   }
 
-  /// Throws unless an eager `result` fits the first graph's outputs. The body may have taken
-  /// another branch than the graph.
+  /// Throws unless `result` fits the output buffers. A body with breaks may give other shapes.
   void require_fits(const Bundled& result) const {
-    const Signature& output = first_->output;
+    const Signature& output = buffers_->output;
     bool fits = result.extents == output.extents;
     for (std::size_t i = 0; fits && i < output.slots.size(); ++i)
       fits = result.tensors[i].sizes() == c10::IntArrayRef{output.slots[i].sizes};
@@ -270,8 +269,15 @@ class ExecGraphs final : public AnyExec {
           "and are lost; where shapes depend on the data, take new tensors from exec(in)");
   }
 
+  /// The body may have asked for a download without blocking.
+  void wait_for_downloads(const Bundled& result) const {
+    if (std::ranges::any_of(result.tensors, &at::Tensor::is_cpu))
+      current_stream_of(buffers_->input.device).synchronize();
+  }
+
   void deliver(const Bundled& result, const Flat& out) const {
     require_fits(result);
+    wait_for_downloads(result);
     for (std::size_t i = 0; i < out.leaves.size(); ++i) {
       if (out.leaves[i].kind == LeafKind::tensor) out.leaves[i].tensor->copy_(result.tensors[i]);
     }
@@ -280,7 +286,8 @@ class ExecGraphs final : public AnyExec {
   /// Puts `result` where `outputs` shows it.
   void keep(const Bundled& result) const {
     require_fits(result);
-    const Tensors& buffers = first_->output_buffers;
+    wait_for_downloads(result);
+    const Tensors& buffers = buffers_->output_buffers;
     const c10::InferenceMode unchecked{buffers.empty() || buffers.front().is_inference()};
     const c10::NoGradGuard no_grad;
     for (std::size_t i = 0; i < result.tensors.size(); ++i) {
@@ -288,12 +295,22 @@ class ExecGraphs final : public AnyExec {
     }
   }
 
-  std::unique_ptr<Body> body_;  // First: running graphs may use memory that only it keeps.
-  CaptureOptions options_;
-  /// It owns the buffers that the user sees, so it stays even when it no longer serves.
+  /// Running graphs may use memory that only the body keeps, so it has to go last.
+  std::shared_ptr<Body> body_;
+  /// This is null for a body with breaks.
   std::shared_ptr<Executable> first_;
-  std::vector<Variant> variants_;
-  std::size_t captures_ = 1;
+  /// These are the first graph's own if there is one, so that stays even when it no longer serves.
+  std::shared_ptr<GraphBuffers> buffers_;
+  bool is_retired_ = false;
+  /// What the first graph was captured for.
+  Settings settings_;
+  std::uint64_t layouts_ = 0;
+  std::optional<GraphCache> cache_;
+  /// By the digest of the settings.
+  std::map<std::uint64_t, Signature> outputs_;
+  /// These two stand in for those of the first graph.
+  Report report_;
+  LaunchOrder order_;
   std::mutex mutex_;
 };
 

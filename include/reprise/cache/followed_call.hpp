@@ -39,7 +39,7 @@ class FollowedCall final : public Guide, public Findings {
   };
 
   /// The call is inside the gate.
-  FollowedCall(FollowingState& state, std::shared_ptr<Kind> kind, Terms terms)
+  FollowedCall(CacheState& state, std::shared_ptr<Kind> kind, Terms terms)
       : state_(&state), kind_(std::move(kind)), terms_(terms) {}
   FollowedCall(FollowedCall&&) = delete;
 
@@ -52,18 +52,22 @@ class FollowedCall final : public Guide, public Findings {
   /// Whether graphs have done most of the call's work.
   [[nodiscard]] bool is_replay() const { return served_work > 0 && served_work >= eager_work; }
 
+  [[nodiscard]] bool refuses_waits() const {
+    return detail::refuses_waits(state_->options, *kind_);
+  }
+
   Level begin(c10::Device device) override {
     if (device.is_cuda()) settle_attention_order(device);
+    instance_ = &state_->instance_for(device, terms_.instance);
     {
       const std::scoped_lock lock{state_->mutex};
-      const std::size_t count = state_->options.instances;
-      const std::size_t index =
-          terms_.instance ? *terms_.instance : state_->instance_of_stream.find(device, count);
-      instance_ = &state_->instances[{index, device.index()}];
       kind_->stays_on_cpu = false;
       level_ = kind_->level;
     }
-    if (device.is_cuda()) order().join(device_.emplace(device));
+    if (device.is_cuda()) {
+      state_->uses_gpu.store(true, std::memory_order_relaxed);
+      order().join(device_.emplace(device));
+    }
     capturer_.emplace(*state_, *kind_, *instance_, *this, terms_.is_listed || terms_.is_rehearsal,
                       terms_.solitude);
     why = Why::early;
@@ -89,6 +93,13 @@ class FollowedCall final : public Guide, public Findings {
   bool is_unskipped(std::uint64_t digest, const Callee& callee) override {
     const std::scoped_lock lock{state_->mutex};
     return state_->table.is_unskipped(digest, callee);
+  }
+
+  /// Staging pays only for a step that the host can run ahead of, and before any work of that.
+  bool upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) override {
+    if (!device_ || previous_ || terms_.is_rehearsal || !state_->writes_state) return false;
+    const std::scoped_lock lock{instance_->mutex};
+    return instance_->uploads.copy(uploads_++, to, from, non_blocking);
   }
 
   void launch_early(Cursor& cursor, const CallInputs& inputs) override {
@@ -127,7 +138,7 @@ class FollowedCall final : public Guide, public Findings {
       } catch (const Exception& thrown) {
         if (thrown.code() != Errc::stale_tensor) throw;
         trouble.on_stale(thrown.what());
-        drop(entry, graph);
+        drop(*graph);
       }
     }
     return std::nullopt;
@@ -178,13 +189,13 @@ class FollowedCall final : public Guide, public Findings {
 
   void on_break(std::string_view name, BreakCause cause) override {
     summary.breaks.emplace_back(name, cause);
+    may_have_raw_work = may_have_raw_work || cause == BreakCause::look;
     if (cause == BreakCause::varies || cause == BreakCause::unfit) {
       ++eager_work;
       trouble.on_break(name, cause);
     }
-    if (cause != BreakCause::wait || !refuses_waits() || failure) return;
-    why = Why::fallback;
-    failure = refused_wait(name, name);
+    if (cause != BreakCause::wait || !refuses_waits() || is_explicit_copy(name) || failure) return;
+    fail(refused_wait(name, name));
     const std::scoped_lock lock{state_->mutex};
     kind_->refusal = failure;
   }
@@ -267,6 +278,8 @@ class FollowedCall final : public Guide, public Findings {
   bool is_unfollowed = false;
   bool has_recorded = false;
   bool was_refused = false;
+  /// The body may have written memory in a way that no schema tells.
+  bool may_have_raw_work = false;
   /// A graph has written state, which no checkpoint has saved.
   bool has_written = false;
   /// A digest of the segments that it has gone through.
@@ -289,16 +302,13 @@ class FollowedCall final : public Guide, public Findings {
     return has_history(script, outputs) && std::ranges::any_of(script.ops, needs_history);
   }
 
-  [[nodiscard]] bool refuses_waits() const {
-    return state_->options.capture.breaks == Breaks::refuse;
-  }
-
   [[nodiscard]] LaunchOrder& order() const { return *instance_->pool.order; }
   [[nodiscard]] Place& place() const {
     return previous_ ? entry_of(*previous_).after : kind_->start;
   }
 
   void advance(std::shared_ptr<const Segment> segment) {
+    may_have_raw_work = may_have_raw_work || entry_of(*segment).may_have_raw_work;
     path = mix(path, entry_of(*segment).fingerprint);
     previous_ = std::move(segment);
   }
@@ -321,8 +331,7 @@ class FollowedCall final : public Guide, public Findings {
   std::optional<Tensors> try_launch(const SegmentGraph& graph, Cursor& cursor,
                                     GraphArguments& arguments) {
     if (graph.is_outdone()) {
-      why = Why::fallback;
-      failure = backward_without_graph(*graph.differentiation);
+      fail(backward_without_graph(*graph.differentiation));
       return std::nullopt;
     }
     std::optional<DrawStarts> starts = cursor.draws.starts(cursor.script());
@@ -392,13 +401,12 @@ class FollowedCall final : public Guide, public Findings {
     return storage && storage.is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage());
   }
 
-  void drop(SegmentEntry& entry, const std::shared_ptr<SegmentGraph>& stale) {
+  void drop(const SegmentGraph& stale) {
     const std::scoped_lock lock{state_->mutex};
-    state_->table.drop_stale(/*asks_graphs=*/true);
-    std::erase(entry.graphs, stale);
+    state_->table.drop_stale(/*asks_graphs=*/true, &stale);
   }
 
-  FollowingState* state_;
+  CacheState* state_;
   std::shared_ptr<Kind> kind_;
   Terms terms_;
   Level level_ = Level::above_autograd;
@@ -409,6 +417,7 @@ class FollowedCall final : public Guide, public Findings {
   std::shared_ptr<const Segment> previous_;
   std::optional<EarlyLaunch> early_;
   bool needs_autograd_ = false;
+  std::size_t uploads_ = 0;
   std::optional<SegmentCapturer> capturer_;
 };
 

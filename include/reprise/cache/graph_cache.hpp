@@ -1,311 +1,269 @@
 #pragma once
 
+// A `Graphed` without its types. It finds the kind of each call, and has the call followed, served
+// by a snapshot, or run eagerly.
+
+#include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
-#include "reprise/cache/graph_maker.hpp"
-#include "reprise/cache/recheck.hpp"
+#include "reprise/cache/any_graphed.hpp"
+#include "reprise/cache/following.hpp"
+#include "reprise/cache/probation.hpp"
+#include "reprise/cache/snapshot_call.hpp"
 
 namespace reprise::detail {
 
-/// Finds the graph for each call, has it made, or runs the body eagerly.
-class GraphCache final : public GraphMaker {
+class GraphCache final : public AnyGraphed {
  public:
-  using GraphMaker::GraphMaker;
+  /// The options have been resolved. With a `fault` in them, each call gives that error.
+  GraphCache(std::shared_ptr<Body> body, GraphedOptions options, std::optional<Error> fault = {})
+      : body_(std::move(body)),
+        state_(fault ? GraphedOptions{} : std::move(options)),
+        fault_(std::move(fault)) {
+    state_.results->body = body_;
+    state_.results->fallback = state_.options.fallback;
+  }
 
   Bundled call(Flat&& in, bool is_call) override {
-    if (bad_options_) throw Exception{*bad_options_};
-    Bundled out;
-    if (is_call) {
-      Request request{in, out, true};
-      run(request);
-      request.views.widen_results(in, out);
-    } else {
-      prepare(in);
-    }
+    if (fault_) throw Exception{*fault_};
+    if (!is_call) return prepare(in), Bundled{};
+    Call call{in};
+    Bundled out = admit(call) ? serve(call) : run_plainly(call);
+    if (call.is_eager && !call.key.empty()) state_.results->watch(out);
+    call.views.widen_results(call.in, out);
     return out;
   }
 
   [[nodiscard]] GraphedStats stats() const override {
-    const std::scoped_lock lock{mutex_};
-    GraphedStats result = stats_;
-    counts_.add_to(result);
-    result.replays = budget_.replays();
-    result.graphs = table_.graphs.size();
-    result.bytes = table_.bytes();
+    const std::scoped_lock lock{state_.mutex};
+    GraphedStats result = state_.stats;
+    state_.counts.add_to(result);
+    result.replays = state_.budget.replays();
+    result.fallbacks = result.eager.fallback;
+    result.graphs = state_.table.graphs();
+    result.bytes = state_.table.bytes();
     return result;
   }
 
   [[nodiscard]] std::optional<Report> report() const override {
-    const std::scoped_lock lock{mutex_};
-    if (table_.graphs.size() == 0) return std::nullopt;
-    return std::prev(table_.graphs.end())->second->graph->report;
+    const std::scoped_lock lock{state_.mutex};
+    return state_.latest.report();
   }
 
+  /// The graphs of that report in Graphviz's language, one after another.
+  [[nodiscard]] std::string dot() const {
+    const std::scoped_lock lock{state_.mutex};
+    std::string text;
+    for (const auto& graph : state_.latest.distinct_graphs()) text += graph->executable->dot();
+    return text;
+  }
+
+  [[nodiscard]] const GraphedOptions& options() const { return state_.options; }
+
+  [[nodiscard]] bool has_followed() const override { return has_followed_; }
+
   void clear() override {
-    std::unique_lock lock{mutex_};
-    // The call that this one interrupts may be using a graph.
-    const bool later = EagerGate::Call{instances_.gate}.interrupts() && options_.enabled;
-    if (!later) capture_ended_.wait(lock, [&] { return !capturing_; });
-    clear_due_ = later;
-    if (!later) forget();
+    const std::scoped_lock lock{state_.mutex};
+    state_.forget();
   }
 
  private:
-  /// Makes the graph of `example` for each instance, and checks the padding that smaller calls in
+  using Call = AdmittedCall;
+
+  /// Whether a snapshot is to be tried for a call. Inputs that are all on the CPU are a break.
+  static bool takes_snapshot(const GraphedOptions& options, const Call& call) {
+    return options.recheck != 1 && (call.device.is_cuda() || follows_on_cpu());
+  }
+
+  /// Keeps a call inside the gate while it lives.
+  class Visit {
+   public:
+    Visit(CacheState& state, const Call& call)
+        : state_(&state), turn_(state.take_turn(call.device)) {
+      CallGate::Lock lock{state.mutex};
+      state.gate.enter(lock);
+      kind = state.table.kind_of(call.key, /*follows=*/!takes_snapshot(state.options, call));
+      lock.unlock();
+      if (call.device.is_cuda())
+        member_.emplace(c10::impl::VirtualGuardImpl{c10::kCUDA}.getStream(call.device));
+    }
+    Visit(Visit&&) = delete;
+    ~Visit() {
+      CallGate::Lock lock{state_->mutex};
+      state_->gate.leave(lock);
+    }
+
+    std::shared_ptr<Kind> kind;
+
+   private:
+    CacheState* state_;
+    std::unique_lock<std::recursive_timed_mutex> turn_;
+    std::optional<StreamCompany::Member> member_;
+  };
+
+  /// Checks the inputs, fits them to their buckets and makes the key. False if the call is to run
+  /// plainly.
+  bool admit(Call& call) {
+    Flat& in = call.in;
+    call.plan = plans_.find(options().buckets, in, body_->input_paths);
+    if (call.plan) call.plan->drop_masks(in);
+    call.device = device_for(in);
+    const bool is_free = options().enabled && !inside_capture(call.device);
+    require_valid(in, *body_);
+    const bool fits = !call.plan || call.plan->fit(in, call.fit, call.views);
+
+    const bool has_gpu =
+        REPRISE_HAS_CUDA && (call.device.is_cuda() || (call.device.is_cpu() && at::hasCUDA()));
+    if (!options().enabled || (REPRISE_HAS_CUDA == 0 && !follows_on_cpu())) {
+      call.why = Why::disabled;
+    } else if (!has_gpu && !(call.device.is_cpu() && follows_on_cpu())) {
+      call.why = Why::no_gpu;
+    } else if (!fits || !is_graphable(in)) {
+      const bool stays_on_cpu = call.device.is_cpu() && !follows_on_cpu() && !state_.uses_gpu;
+      call.why = stays_on_cpu ? Why::no_gpu : Why::size;
+    }
+    if (inside_capture(call.device)) call.why.reset();
+    if (!is_free || call.why) return false;
+    if (call.device.is_cuda()) settle_attention_order(call.device);
+    call.host_words = append_host_state(call.key, options());
+    append_call(call.key, in, call.plan.get(), call.fit);
+    if (at::GradMode::is_enabled() && takes_snapshot(options(), call)) {
+      const std::scoped_lock lock{state_.mutex};
+      set_variant(call.key, call.host_words, state_.weights.variant());
+    }
+    return true;
+  }
+
+  /// An eager call of a `Graphed` on a GPU still comes after its earlier calls.
+  Bundled run_plainly(Call& call) {
+    const bool is_ordered = call.why && *call.why > Why::no_gpu && call.device.is_cuda();
+    std::optional<Visit> visit;
+    if (call.why == Why::size) visit.emplace(state_, call);
+    const auto join = [&] {
+      if (is_ordered) state_.order_for(call.device).join(call.device);
+    };
+    join();
+    const auto publish = finally(join);
+    // Narrowing may be the very thing that was refused.
+    if (call.why == Why::fallback) call.in = call.views.widened(call.in);
+    const Timer timer;
+    state_.has_run.store(true, std::memory_order_relaxed);
+    Bundled out = run_eagerly(*body_, call.in, call.device);
+    if (is_ordered) state_.budget.on_eager_call(timer.elapsed());
+    if (call.why) ++state_.counts.eager(*call.why);
+    return out;
+  }
+
+  Bundled serve(Call& call) {
+    const Visit visit{state_, call};
+    Kind& kind = *visit.kind;
+    call.why = tally_.begin(call, kind);
+    if (call.why) return run_plainly(call);
+    if (is_on_probation(state_, call, kind)) return serve_on_probation(state_, *body_, call, kind);
+
+    std::optional<Bundled> out;
+    if (!kind.follows) out = serve_snapshot(call, visit.kind);
+    if (!out && !call.why) {
+      has_followed_.store(true, std::memory_order_relaxed);
+      out = following_.serve(call, visit.kind);
+    }
+    return out ? *std::move(out) : run_plainly(call);
+  }
+
+  /// Gives nothing if the call has to be followed. If it has to be eager, this also sets its `why`.
+  std::optional<Bundled> serve_snapshot(Call& call, const std::shared_ptr<Kind>& kind) {
+    SnapshotCall snapshot{state_, padding_, *body_, call, *kind, tally_.is_listed(call, *kind)};
+    std::optional<Bundled> out = snapshot.serve();
+    call.why.reset();
+    if (!out && kind->follows) {
+      // The user has vouched for the body, so it may run ahead to have its graphs at once. A body
+      // whose graphs must not be tried out, as one with collectives, must not run in vain either.
+      if (options().capture.verify) (void)following_.prepare(call, kind, /*is_call=*/true);
+      return std::nullopt;
+    }
+    call.is_eager = !out;
+    if (snapshot.served_time) {
+      state_.budget.on_replay(*snapshot.served_time);
+    } else if (out) {
+      ++state_.counts.eager(Why::early);
+    } else {
+      call.why = snapshot.why;
+    }
+    tally_.end(call, *kind, snapshot.served_time.has_value(), snapshot);
+    return out;
+  }
+
+  /// Makes the graphs of `example` for each instance, and checks the padding that smaller calls in
   /// its buckets would have, on parts of it.
   [[gnu::cold]] void prepare(const Flat& example) {
-    Bundled none;
     Flat fitted = example;
-    Request first{fitted, none, false};
-    if (run(first) != Outcome::served) return;
-    for (std::size_t index = 0; index < options_.instances; ++index) {
-      if (static_cast<std::int64_t>(index) == first.key.back()) continue;
-      Flat in = example;
-      Request request{in, none, false};
-      request.instance = index;
-      run(request);
+    Call call{fitted};
+    if (!admit(call)) return;
+    const Visit visit{state_, call};
+    std::optional<std::uint64_t> path;
+    if (!visit.kind->follows && prepare_snapshots(call, *visit.kind)) path = 0;
+    if (visit.kind->follows) {
+      has_followed_ = true;
+      path = following_.prepare(call, visit.kind, /*is_call=*/false);
     }
-    if (!first.plan) return;
+    if (path && call.plan) check_smaller_calls(example, call, *visit.kind, *path);
+  }
 
+  bool prepare_snapshots(Call& call, Kind& kind) {
+    for (std::size_t instance = 0; instance < options().instances; ++instance) {
+      SnapshotCall snapshot{state_, padding_, *body_, call, kind, /*is_listed=*/true, instance};
+      if (snapshot.prepare()) continue;
+      if (snapshot.failure) state_.tell_once(*snapshot.failure);
+      return false;
+    }
+    const std::scoped_lock lock{state_.mutex};
+    return kind.is_prepared = true;
+  }
+
+  void check_smaller_calls(const Flat& example, const Call& first, Kind& kind, std::uint64_t path) {
+    if (may_index_unseen(first)) return;
     int checks = 64;
     int failures = 4;
     for (const Fit::Sizes& sizes : first.plan->smaller_than(first.fit)) {
       Views parts;
       Flat in = example;
       first.plan->shrink(in, sizes, parts);
-      Request request{in, none, false};
-      request.trial = true;
-      failures -= run(request) == Outcome::served ? 0 : 1;
-      checks -= request.checked ? 1 : 0;
-      if (failures == 0 || checks == 0) break;
+      Call call{in};
+      if (!admit(call) || call.key != first.key || padding_.rule_for(call, kind, path)) continue;
+      // Nothing that an example of reprise's own making shows against the body counts.
+      std::optional<PaddingVerdict> verdict;
+      quietly([&] { verdict = padding_.compare(call, kind, padding_.results_to_check(kind)); });
+      verdict && !verdict->doubtful ? void(padding_.learn(kind, *std::move(verdict), path))
+                                    : void(--failures);
+      if (failures == 0 || --checks == 0) break;
     }
   }
 
-  Outcome run(Request& request) {
-    Flat& in = request.in;
-    EagerGate::Call call{instances_.gate};
-    request.plan = plans_.find(options_.buckets, in, body_->input_paths);
-    if (request.plan) request.plan->drop_masks(in);
-    request.device = device_for(in);
-    request.from_host = request.device.is_cpu();
-    if (request.from_host) request.device = host_calls_.gpu().value_or(request.device);
-    // Inside a capture the body may be this very object's, whose locks are held.
-    const bool captured = inside_capture(request.device);
-    const bool free = options_.enabled && !captured && !call.interrupts();
-    require_valid(in, *body_, request.device,
-                  free && request.device.is_cuda() && !request.from_host && !options_.fallback);
-    const bool fits = !request.plan || request.plan->fit(in, request.fit, request.views);
-    if (free && !request.is_call && request.device.is_cpu() && !allocation_counts().empty()) {
-      host_calls_.learn(gpu_used_by(*body_, in, options_.capture));
-      request.device = host_calls_.gpu().value_or(request.device);
-    }
-
-    const auto eagerly = [&] {
-      // Narrowing may be the very thing that was refused.
-      if (request.why == Why::fallback) in = request.views.widened(in);
-      request.out = run_eagerly(*body_, in, request.device, std::move(request.regions));
-      if (!captured) ++counts_.eager(request.why);
+  /// Only libtorch's own operators are kept from indexing outside an example that has been cut.
+  bool may_index_unseen(const Call& call) const {
+    const auto is_integers = [](const Leaf& leaf) {
+      return leaf.kind != LeafKind::value && c10::isIntegralType(leaf.tensor->scalar_type(), false);
     };
-    if (free && request.device.is_cuda()) {
-      request.host_words = append_host_state(request.key, options_);
-      return call_on_gpu(request, call, fits && is_graphable(in), eagerly);
-    }
-    request.why = !options_.enabled ? Why::disabled : free ? Why::no_gpu : Why::early;
-    if (request.is_call) free&& request.from_host ? host_calls_.watch(eagerly) : eagerly();
-    return Outcome::eager;
+    const std::scoped_lock lock{state_.mutex};
+    return state_.latest.has_own_kernels() && std::ranges::any_of(call.in.leaves, is_integers);
   }
 
-  Outcome call_on_gpu(Request& request, EagerGate::Call& call, bool replayable,
-                      c10::function_ref<void()> run_eagerly) {
-    const bool recursive = call.move_outer_aside();
-    if (replayable) {
-      const std::uint64_t device = std::uint64_t{1} << (request.device.index() % 64);
-      if ((set_up_ & device) == 0) {
-        set_up_device(request.device);
-        set_up_ |= device;
-      }
-      append_call(request.key, request.in, request.plan.get(), request.fit);
-    }
-    Turn turn{std::unique_lock{mutex_}};
-    const std::size_t index =
-        instances_.choose(turn, request.device, options_.instances, request.instance);
-    request.key.append({0, request.device.index(), static_cast<std::int64_t>(index)});
-    const bool tracks = replayable && at::GradMode::is_enabled();
-    if (tracks) {
-      request.seeded = differentiation_->seeded;
-      request.variant = weights_.variant();
-      request.take_variant();
-    }
-    resume(turn, [&] { return replayable && is_simple_replay(request); });
-    if (has_routes_ && replayable && request.is_call) choose_route(request);
-    LaunchOrder& order = *turn.instance->pool.order;
-    if (recursive) order.join(request.device);
-
-    Outcome outcome = replayable ? Outcome::again : request.eagerly(Why::size);
-    if (tracks && (differentiation_->twice || differentiation_->observed))
-      outcome = on_unusual_backward(request);
-    for (bool fresh = false; outcome == Outcome::again; fresh = true)
-      outcome = serve(request, turn, fresh);
-    if (request.notice) {
-      turn.launch.unlock();
-      turn.table.unlock();
-      notices_.tell(*request.notice, request.why, options_.on_fallback);
-    }
-    if (outcome == Outcome::served || !request.is_call) return outcome;
-
-    if (!turn.table) resume(turn);
-    if (instances_.stateful) instances_.wait_for_launches(turn.instance);
-    order.join(request.device);
-    call.begin_eager();
-    turn.launch.unlock();
-    turn.table.unlock();
-    const auto publish = finally([&] { order.join(request.device); });
-    const Timer timer;
-    run_eagerly();
-    budget_.on_eager_call(timer.elapsed());
-    return outcome;
-  }
-
-  /// Whether the call needs nothing but one launch, which no capture disturbs.
-  bool is_simple_replay(const Request& request) {
-    const auto* found = has_routes_ || clear_due_ ? nullptr : table_.graphs.find(request.key);
-    if (found == nullptr || !request.is_call) return false;
-    const CachedGraph& entry = **found;
-    return entry.graph->simple && entry.graph->serves(request.in) &&
-           (!request.fit.changed() || entry.history->padding.rule_for(request.fit) != nullptr);
-  }
-
-  /// A call starts with the graph that served the last one.
-  void choose_route(Request& request) {
-    request.routes = table_.routes_of(request.key);
-    request.take_route(request.routes->likely());
-    if (table_.graphs.find(request.key) != nullptr) return;
-    request.routes->start_over();
-    request.take_route(0);
-  }
-
-  /// `fresh` tells that an earlier round of this call has made or dropped a graph.
-  Outcome serve(Request& request, Turn& turn, bool fresh) {
-    const auto* found = table_.graphs.find(request.key);
-    const std::shared_ptr<CachedGraph> entry = found != nullptr ? *found : nullptr;
-    const CutRule* rule = request.own_rule ? &*request.own_rule : nullptr;
-    const bool padded = request.fit.padded();
-    const bool needs_rule = rule == nullptr && (padded || request.fit.narrowed);
-    if (entry && needs_rule) rule = entry->history->padding.rule_for(request.fit, entry->kind);
-    if (!entry || (needs_rule && rule == nullptr)) return on_miss(request, turn, entry);
-    if (!request.is_call) return Outcome::served;
-    if (!fresh && entry->lineage && entry->lineage->outdated())
-      return start_anew(request, turn, *entry, "the gradients of the results change their layout");
-
-    Executable& graph = *entry->graph;
-    if (entry->kind && !request.routes) request.routes = table_.routes_of(request.key);
-    if (padded && entry->kind && rule->kind != entry->kind) {  // Its guards would fail.
-      const auto next = request.next_graph({}, rule->kind, budget_);
-      has_routes_ = has_routes_ || next;
-      return next ? switch_graph(request, *next) : request.eagerly(Why::guard);
-    }
-    if (!graph.serves(request.in)) return request.eagerly(Why::arguments);
-    graph.set_input_flags(request.in);
-    const Cuts sizes = padded ? rule->cuts(request.fit) : Cuts{};
-    const Cuts* cuts = padded ? &sizes : nullptr;
-    // A recheck does not wait for another thread's capture, but leaves it to a later call.
-    std::optional<CaptureLock> right;
-    const bool due = !fresh && !capturing_ && options_.recheck != 0 &&
-                     entry->unchecked + 1 >= options_.recheck &&
-                     right.emplace(std::try_to_lock).owns();
-    due ? instances_.wait_for_launches(turn.instance) : turn.table.unlock();
-    std::optional<WeightEffects::Call> effects{std::in_place, entry->effects, graph};
-    const Taping taping{differentiation_, due ? nullptr : entry->lineage, request.in, entry->graph,
-                        cuts};
-    std::optional<Detour> detour;
-    try {
-      due ? graph.admit(request.in)
-          : void(detour = graph.call(request.in, request.out, cuts, taping.rest()));
-    } catch (const Exception& thrown) {
-      request.out = {};
-      // Arguments that alias each other are no trouble for an eager call.
-      if (thrown.code() == Errc::invalid_argument) return request.eagerly(Why::arguments);
-      if (thrown.code() != Errc::stale_tensor && thrown.code() != Errc::host_tensor) throw;
-      right.reset();
-      effects.reset();
-      const Outcome next = start_anew(request, turn, *entry, thrown.what());
-      return fresh && entry->replays == 0 ? request.eagerly(Why::early) : next;
-    }
-    Outcome outcome = Outcome::served;
-    if (due) outcome = run_recheck(request, *entry, cuts);
-    if (detour) outcome = take_detour(request, graph, *detour, taping.is_early());
-    if (outcome == Outcome::served && !due) {
-      if (!detour) {
-        effects->replayed();
-        graph.pass_input_gradients(request.in);
-      }
-      taping.attach(request.in, request.out, /*resumed=*/detour.has_value());
-      ++entry->unchecked;
-    }
-    effects.reset();
-    if (detour && outcome == Outcome::again) resume(turn), has_routes_ = true;
-    if (outcome != Outcome::served) return outcome;
-    ++entry->replays;
-    budget_.on_replay(graph.pace.value_or(std::chrono::nanoseconds{}));
-    return Outcome::served;
-  }
-
-  /// Drops the graph of `entry`, which can no longer serve for this `cause`.
-  Outcome start_anew(Request& request, Turn& turn, const CachedGraph& entry,
-                     const std::string& cause) {
-    resume(turn);
-    drop_stale(entry, cause);
-    if (request.detours == 0) request.take_route(0);
-    return Outcome::again;
-  }
-
-  /// Has another graph serve the call, or the body. Where a first backward pass may be `near`, that
-  /// starts anew, since it may use weights that the graph's lineage lacks.
-  Outcome take_detour(Request& request, Executable& graph, const Detour& detour, bool near) {
-    request.out = {};
-    if (detour.route) ++counts_.failed_guards;
-    const std::optional<std::uint64_t> next =
-        detour.route && detour.wants_graph
-            ? request.next_graph(graph.trail(), *detour.route, budget_)
-            : std::nullopt;
-    if (!next && detour.can_resume && !(near && detour.can_undo)) {
-      request.out = graph.resume(detour, *body_, request.in);
-      ++counts_.resumed;
-      return Outcome::served;
-    }
-    request.regions = graph.undo(detour, /*miss=*/!next);
-    return next ? switch_graph(request, *next) : request.eagerly(Why::guard);
-  }
-
-  static Outcome switch_graph(Request& request, std::uint64_t route) {
-    request.take_route(route);
-    request.own_rule.reset();
-    return Outcome::again;
-  }
-
-  [[gnu::cold]] Outcome run_recheck(Request& request, CachedGraph& entry, const Cuts* cuts) {
-    const Rechecked found =
-        recheck(*entry.graph, entry.outline, entry.lineage.get(), *body_, request.in, request.out,
-                cuts, options_.capture.rollback, entry.unchecked);
-    if (found.change) {
-      forget();  // The other graphs have frozen the same state.
-      throw Exception{*found.change};
-    }
-    entry.unchecked = 0;
-    if (found.replays) return Outcome::again;
-    ++stats_.rechecks;
-    differentiation_->watch(request.out);
-    if (found.outdated) drop_stale(entry, "the body leaves new tensors behind at each recheck");
-    return Outcome::served;
-  }
-
+  /// The graphs may use memory that only the body keeps, so it has to go last.
+  std::shared_ptr<Body> body_;
+  CacheState state_;
+  std::optional<Error> fault_;
   BucketPlans plans_;
-  std::atomic<std::uint64_t> set_up_ = 0;  ///< A bit for each device.
-  bool has_routes_ = false;  ///< Some call has gone from one graph to another. Under `mutex_`.
+  PaddingGuard padding_{state_, *body_};
+  Tally tally_{state_, *body_};
+  Following following_{state_, padding_, tally_, *body_};
+  std::atomic<bool> has_followed_ = false;
 };
 
 }  // namespace reprise::detail

@@ -12,24 +12,18 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cache/buckets.hpp"
-#include "reprise/trace/settings.hpp"
+#include "reprise/buckets/buckets.hpp"
+#include "reprise/torch/settings.hpp"
 
 namespace reprise::detail {
 
-/// Throws for an input that no call could take, or, if it is `for_graph`, no graph.
-inline void require_valid(const Flat& in, const Body& body, c10::Device device, bool for_graph) {
+/// Throws for an input that no call could take.
+inline void require_valid(const Flat& in, const Body& body) {
   for (std::size_t i = 0; i < in.leaves.size(); ++i) {
     const at::Tensor* tensor = in.leaves[i].tensor;
-    if (tensor == nullptr) continue;
-    if (!tensor->defined()) {
+    if (tensor != nullptr && !tensor->defined()) {
       raise(Errc::input_mismatch, field_name("input", body.input_paths(in.extents).leaves[i]),
             " is undefined; pass a tensor, or make the field a std::optional");
-    }
-    if (for_graph &&
-        (!is_plain(*tensor) || (tensor->device() != device &&
-                                (!tensor->is_cpu() || in.leaves[i].kind == LeafKind::in_place)))) {
-      (void)signature_of("input", in, body.input_paths, device);  // Throws, with the reason.
     }
   }
 }

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "reprise/cache/options.hpp"
-#include "reprise/trace/extent.hpp"
+#include "reprise/torch/extent.hpp"
 
 namespace reprise::detail {
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,18 +13,6 @@
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
-
-/// Whether many numbers of a key have changed, each in its own way, as the sizes of ragged tables
-/// do. Such a key is unlikely ever to come again.
-inline bool is_scattered(c10::IntArrayRef key, c10::IntArrayRef before) {
-  constexpr std::size_t few = 4;
-  std::set<std::pair<std::int64_t, std::int64_t>> changes;
-  for (std::size_t i = 0; key.size() == before.size() && i < key.size() && changes.size() <= few;
-       ++i) {
-    if (key[i] != before[i]) changes.emplace(key[i], before[i]);
-  }
-  return changes.size() > few;
-}
 
 /// Why calls run eagerly although the body could be captured.
 inline Obstacle too_costly(const std::string& cause, std::string remedy) {

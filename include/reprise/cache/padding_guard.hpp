@@ -1,6 +1,6 @@
 #pragma once
 
-// Decides whether a followed call may be padded. That takes a check of its kind and of the path
+// Decides whether a call may be padded. That takes a check of its kind and of the path
 // that it takes through the body.
 
 #include <cstdint>
@@ -9,9 +9,8 @@
 #include <utility>
 
 #include "reprise/cache/admitted_call.hpp"
-#include "reprise/cache/following_state.hpp"
-#include "reprise/cache/host_calls.hpp"
-#include "reprise/cache/table.hpp"
+#include "reprise/cache/cache_state.hpp"
+#include "reprise/capture/used_device.hpp"
 
 namespace reprise::detail {
 
@@ -35,13 +34,13 @@ inline void cut_padding(Bundled& out, const Cuts& cuts) {
 /// Its functions are called inside the gate, and without the lock of the state.
 class PaddingGuard {
  public:
-  PaddingGuard(FollowingState& state, Body& body) : state_(&state), body_(&body) {}
+  PaddingGuard(CacheState& state, Body& body) : state_(&state), body_(&body) {}
 
   /// How to cut the results, if a check has covered this call on that `path`, or on any.
   std::optional<CutRule> rule_for(const AdmittedCall& call, const Kind& kind,
                                   std::optional<std::uint64_t> path) {
     const std::scoped_lock lock{state_->mutex};
-    if ((results_to_check() & ~kind.checked_results) != 0) return std::nullopt;
+    if ((results_to_check(kind) & ~kind.checked_results) != 0) return std::nullopt;
     const CutRule* const rule = kind.padding.rule_for(call.fit, path);
     return rule != nullptr ? std::optional{*rule} : std::nullopt;
   }
@@ -49,7 +48,7 @@ class PaddingGuard {
   CutRule learn(Kind& kind, PaddingVerdict verdict, std::uint64_t path) {
     verdict.rule.kind = path;
     const std::scoped_lock lock{state_->mutex};
-    const ResultSet results = results_to_check();
+    const ResultSet results = results_to_check(kind);
     if ((results & ~std::exchange(kind.checked_results, results)) != 0) kind.padding.rules.clear();
     kind.padding.learn(verdict);
     return std::move(verdict.rule);
@@ -60,7 +59,7 @@ class PaddingGuard {
   [[gnu::cold]] std::optional<PaddingVerdict> check(AdmittedCall& call, Kind& kind, bool is_call) {
     std::unique_lock lock{state_->mutex};
     std::optional<Obstacle> failure = kind.padding.failure;
-    const bool guesses = results_to_check() != 0 && state_->results->seeded == 0;
+    const bool guesses = results_to_check(kind) != 0 && state_->results->seeded == 0;
     if (guesses && kind.gradient_failure) return call.why = Why::fallback, std::nullopt;
     const bool is_dear =
         is_call && !failure && kind.padding.checks++ >= PaddingHistory::free_checks;
@@ -74,7 +73,7 @@ class PaddingGuard {
           finally([&] { state_->budget.spend(is_dear ? timer.elapsed() : Seconds{}); });
       try {
         std::optional<PaddingVerdict> verdict =
-            guesses ? compare_on_guess(call, kind) : compare(call, kind, results_to_check());
+            guesses ? compare_on_guess(call, kind) : compare(call, kind, results_to_check(kind));
         if (verdict) call.why.reset();
         return verdict;
       } catch (...) {
@@ -99,10 +98,9 @@ class PaddingGuard {
     const CaptureOptions& options = state_->options.capture;
     std::unique_lock lock{state_->mutex};
     const bool tries_values = !kind.padding.values_tried;
-    const bool others_write = state_->writes_state || !options.state.empty();
     lock.unlock();
     Solitude outside{*state_};
-    if (others_write) outside.be_alone();
+    if (state_->may_write()) outside.be_alone();
 
     std::optional<TracedBody> traced;
     if (results != 0) traced.emplace(*body_, results, std::nullopt);
@@ -130,9 +128,8 @@ class PaddingGuard {
         largest == call.fit.buckets || state_->results->seeded != 0) {
       return;
     }
+    Instance& instance = state_->instance_for(call.device, index);
     std::unique_lock lock{state_->mutex};
-    if (!index) index = state_->instance_of_stream.find(call.device, options.instances);
-    Instance& instance = state_->instances[{*index, call.device.index()}];
     if (!instance.pool.pool.expired() || std::exchange(instance.has_tried_to_reserve, true)) return;
     SharedPool pool = instance.pool;
     lock.unlock();
@@ -140,7 +137,7 @@ class PaddingGuard {
     // If this fails, the pool grows as it can.
     quietly([&] {
       Solitude outside{*state_};
-      if (state_->writes_state || !options.capture.state.empty()) outside.be_alone();
+      if (state_->may_write()) outside.be_alone();
       pool.order->join(call.device);
       set_up_device(call.device);
       CaptureOptions plain = options.capture;
@@ -159,17 +156,18 @@ class PaddingGuard {
     });
   }
 
-  /// Until backward has run through some result, it could run through any.
-  [[nodiscard]] ResultSet results_to_check() const {
+  /// Until backward has run through some result, it could run through any. The first backward pass
+  /// through a snapshot runs the body again without padding, and so needs no check.
+  [[nodiscard]] ResultSet results_to_check(const Kind& kind) const {
     if (!at::GradMode::is_enabled()) return 0;
     const ResultSet seeded = state_->results->seeded;
-    return seeded != 0 ? seeded : ~ResultSet{0};
+    return seeded != 0 || !kind.follows ? seeded : ~ResultSet{0};
   }
 
  private:
   /// Keeps the runs of `warm_up` from failing on indices, and from disturbing other calls.
   static void watch(WarmUp& warm_up, PaddingProbe& probe, Solitude& outside, bool is_traced) {
-    warm_up.allowances.windows = warm_up.allowances.norms = false;
+    warm_up.opens_windows = false;
     warm_up.state().company = [&outside] { outside.be_alone(); };
     warm_up.state().inspector = &probe;
     if (!is_traced && at::GradMode::is_enabled())
@@ -180,7 +178,7 @@ class PaddingGuard {
   std::optional<PaddingVerdict> compare_on_guess(AdmittedCall& call, Kind& kind) {
     std::optional<Obstacle> failure;
     try {
-      return compare(call, kind, results_to_check());
+      return compare(call, kind, results_to_check(kind));
     } catch (...) {
       failure = current_obstacle();
     }
@@ -193,7 +191,7 @@ class PaddingGuard {
     return std::nullopt;
   }
 
-  FollowingState* state_;
+  CacheState* state_;
   Body* body_;
 };
 

@@ -4,19 +4,18 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/cache/lineage.hpp"
-#include "reprise/cache/recorded_call.hpp"
-#include "reprise/capture/backend.hpp"
+#include "reprise/cache/snapshot_graph.hpp"
+#include "reprise/trial/recorded_call.hpp"
 
 namespace reprise::detail {
 
 struct Rechecked {
-  /// The body no longer does what was captured, and the call was undone.
+  /// The results of the call. Without them the run has had no effect.
+  std::optional<Bundled> out{};
+  /// How the body no longer does what was captured.
   std::optional<Error> change{};
-  /// The call stands, but the graph cannot serve the next one.
+  /// The graph cannot serve the next call.
   bool outdated = false;
-  /// The run has had no effect, so the graph is to serve the call.
-  bool replays = false;
 };
 
 /// Does to the tensors of `in` what a recorded run of the body has done to their `copies`.
@@ -42,19 +41,21 @@ struct Rechecked {
   }
 }
 
-/// Serves a call of `graph` by running the body on the inputs that a replay would get, and compares
-/// what it does with what was captured. The graph has admitted `in`. `unchecked` counts the replays
-/// since the last comparison. Of a graph with a pause, `captured` is the first half. `lineage` is
-/// null unless the call is in grad mode.
-[[gnu::cold]] inline Rechecked recheck(Executable& graph, const Outline& captured,
-                                       const Lineage* lineage, Body& body, const Flat& in,
-                                       Bundled& out, const Cuts* cuts, bool rollback,
-                                       std::size_t unchecked) {
+/// Serves a call of `snapshot` by running the body on the inputs that a replay would get, and
+/// compares what it does with what was captured. Throws what a replay would, with nothing run.
+[[gnu::cold]] inline Rechecked recheck(SnapshotGraph& snapshot, Body& body, const Flat& in,
+                                       const Cuts* cuts, bool rollback) {
+  Executable& graph = *snapshot.executable;
   const Signature& signature = graph.input;
-  graph.order->join(signature.device);
-  RecordedCall call{open_context(signature.device), rollback, captured.allowances};
-  // Only a padded call that takes another route has to be undone.
-  if (cuts == nullptr || graph.trail().empty()) call.most_in_part = std::size_t{256} << 20U;
+  const Outline& captured = snapshot.outline;
+  const Lineage* const lineage = snapshot.lineage.get();
+  graph.set_input_flags(in);
+  const WeightEffects::Call gradients_in_place{snapshot.effects, graph};
+  graph.admit(in);
+  if (signature.device.is_cuda()) graph.order->join(signature.device);
+  RecordedCall call{open_context(signature.device), rollback};
+  call.opens_windows = snapshot.opens_windows;
+  call.most_in_part = std::size_t{256} << 20U;
   Tensors inputs;
   try {
     inputs = or_throw(attempt(Errc::cuda_error, "could not copy the inputs",
@@ -69,40 +70,29 @@ struct Rechecked {
     const bool untouched = thrown.code() == Errc::out_of_memory &&
                            graph.report.unattributed_nodes == 0 && (call.undo() || !graph.stateful);
     if (!untouched) throw;
-    return {.replays = true};
+    return {};
   }
 
   Outline now = call.outline();
   if (lineage != nullptr && lineage->seeded != 0) now.steps.pop_back();  // The return statement.
-  const bool comparable =
-      captured.allowances.exposed.empty() || now.host_integers == captured.host_integers;
-  const std::vector<Error> changes = comparable ? differences(captured, now) : std::vector<Error>{};
+  const std::vector<Error> changes = differences(captured, now);
   // TorchScript may fuse a model anew at any time, which changes no result.
   const bool fused_anew = now.steps.size() != captured.steps.size() &&
                           (any_fused(now.steps) != any_fused(captured.steps));
   if (!changes.empty() && !fused_anew) {
-    return {make_error(Errc::host_value_changes,
-                       "the body no longer does what was captured: ", changes.front().message(),
-                       ". Or name that state in GraphedOptions::key or modules. Up to ", unchecked,
-                       " earlier calls may be stale; this one was ",
-                       call.undo() ? "undone" : "not undone, for want of rollback or memory",
-                       ", and the next captures anew")};
+    return {.change =
+                make_error(Errc::host_value_changes,
+                           "the body no longer does what was captured: ", changes.front().message(),
+                           ". Or name that state in GraphedOptions::key or modules. Up to ",
+                           snapshot.unchecked.load(), " earlier calls may be stale; this one was ",
+                           call.undo() ? "undone" : "not undone, for want of rollback or memory",
+                           ", and the next captures anew")};
   }
 
-  const bool same_route = comparable && learned_in(now.steps) == learned_in(captured.steps);
-  if (!same_route && cuts != nullptr) {
-    // Its outputs cannot be cut. The graph's guards will find it another graph, as for any call.
-    if (call.undo() || !graph.stateful) return {.replays = true};
-    raise(Errc::invalid_state,
-          "a recheck of a padded call took another branch than its graph, and could not be undone; "
-          "leave `rollback` on, or set `recheck` to 0");
-  }
   // Results that are cut are copies, so one of them would no longer be computed from another.
-  if (cuts != nullptr && lineage != nullptr && lineage->is_chained() && call.undo())
-    return {.replays = true};
+  if (cuts != nullptr && lineage != nullptr && lineage->is_chained() && call.undo()) return {};
 
-  if (!call.record.hosts.empty()) synchronize_streams(call.record);
-  out = call.outputs;
+  Bundled out = call.outputs;
   for (std::size_t i = 0; i < out.tensors.size(); ++i) {
     if (out.kinds[i] == LeafKind::in_place) continue;
     at::Tensor& result = out.tensors[i];
@@ -115,8 +105,8 @@ struct Rechecked {
     }
   }
   hand_back_inputs(graph, call.record, inputs, in);
-  graph.order->join(signature.device);
-  return {.outdated = fused_anew || !call.kept.empty()};
+  if (signature.device.is_cuda()) graph.order->join(signature.device);
+  return {.out = std::move(out), .outdated = fused_anew || !call.kept.empty()};
 }
 
 }  // namespace reprise::detail

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/autograd/lineage.hpp"
+#include "reprise/autograd/tape.hpp"
 #include "reprise/cache/instances.hpp"
-#include "reprise/cache/lineage.hpp"
-#include "reprise/cache/tape.hpp"
 #include "reprise/capture/backend.hpp"
 #include "reprise/script/call_inputs.hpp"
 #include "reprise/script/cursor.hpp"
@@ -107,7 +107,8 @@ class GraphArguments {
 struct SegmentGraph {
   /// The tensors of the script that it gives. They are sorted.
   TensorIds outputs;
-  Instance* instance;
+  Instance* instance = nullptr;
+  /// This is null for a snapshot.
   std::shared_ptr<ScriptBody> body;
   std::shared_ptr<Differentiation> differentiation;
   std::shared_ptr<Executable> executable{};
@@ -115,6 +116,8 @@ struct SegmentGraph {
   std::shared_ptr<Lineage> lineage{};
   /// The outputs that backward had run through when it was captured.
   ResultSet seeded = 0;
+  /// It launches kernels that are not libtorch's.
+  bool has_own_kernels = false;
 
   // These are under the lock of the table.
   /// It writes no state, so it may be launched before the body has confirmed all its operators.
@@ -125,8 +128,7 @@ struct SegmentGraph {
   /// The memory that it does not share with the other graphs of its instance.
   [[nodiscard]] std::size_t own_bytes() const {
     const Report& report = executable->report;
-    return executable->shares_pool ? 0
-                                   : report.pool_bytes + report.staging_bytes + report.saved_bytes;
+    return executable->shares_pool ? 0 : report.pool_bytes + report.staging_bytes;
   }
 
   [[nodiscard]] bool writes_state() const {
@@ -159,12 +161,12 @@ struct SegmentGraph {
     const std::scoped_lock lock{instance->mutex};
     Bundled out;
     if (!lineage) {
-      (void)executable->call(arguments.flat, out, nullptr, nullptr);
+      executable->call(arguments.flat, out, nullptr, nullptr);
       return std::move(out.tensors);
     }
     Modes::plain(/*grad=*/true).run([&] {
       const Taping taping{differentiation, lineage, arguments.flat, executable, nullptr};
-      (void)executable->call(arguments.flat, out, nullptr, taping.rest());
+      executable->call(arguments.flat, out, nullptr, taping.rest());
       taping.attach(arguments.flat, out);
     });
     return std::move(out.tensors);
@@ -185,6 +187,27 @@ struct CaptureSite {
   std::function<void()> be_alone;
   /// Guards the pool of the instance.
   std::mutex* table;
+  /// Otherwise it throws `KernelsMissing`, so that the caller can compile while it holds no lock.
+  bool may_compile;
+
+  void apply_to(WarmUp& warm_up) const {
+    warm_up.can_restart = !may_compile;
+    warm_up.state().company = be_alone;
+  }
+
+  /// Gives `graph` its executable, in the pool of its instance.
+  void capture(SegmentGraph& graph, WarmUp& warm_up, Example example) const {
+    // Another capture may have opened the pool while this one was waiting for its turn.
+    std::unique_lock lock{*table};
+    SharedPool pool = graph.instance->pool;
+    lock.unlock();
+    graph.executable = example.signature.device.is_cpu()
+                           ? cpu_graphs_for_testing()(warm_up, example)
+                           : capture_graph(warm_up, example, &pool);
+    lock.lock();
+    graph.instance->pool.pool = pool.pool;
+    graph.instance->pool.bytes = pool.bytes;
+  }
 };
 
 /// Throws unless the runs of a capture have drawn just the numbers that a follower sets aside.
@@ -197,11 +220,10 @@ struct CaptureSite {
   raise(Errc::stale_tensor, "another thread drew random numbers while the body was recorded");
 }
 
-/// Gives `graph` its executable and its lineage. The host waits. Unless it `may_compile`, this
-/// throws `KernelsMissing`, so that the caller can compile while it holds no lock.
+/// Gives `graph` its executable and its lineage. The host waits.
 [[gnu::cold]] inline void capture_segment(SegmentGraph& graph, const Script& script,
-                                          const GraphArguments& arguments, const CaptureSite& site,
-                                          bool may_compile) {
+                                          const GraphArguments& arguments,
+                                          const CaptureSite& site) {
   const Signature signature = arguments.signature(*graph.body, script.device);
   const Example example{signature, arguments.flat};
   std::optional<TracedBody> traced;
@@ -216,19 +238,10 @@ struct CaptureSite {
   Modes::plain(/*grad=*/traced.has_value()).run([&] {
     WarmUp warm_up{open_context(script.device), traced ? *traced : static_cast<Body&>(*graph.body),
                    options};
-    warm_up.can_restart = !may_compile;
-    warm_up.state().company = site.be_alone;
-    // Another capture may have opened the pool while this one was waiting for its turn.
-    std::unique_lock lock{*site.table};
-    SharedPool pool = graph.instance->pool;
-    lock.unlock();
-    graph.executable = script.device.is_cpu() ? cpu_graphs_for_testing()(warm_up, example)
-                                              : capture_graph(warm_up, example, &pool);
+    site.apply_to(warm_up);
+    site.capture(graph, warm_up, example);
     require_same_draws(script, warm_up.last());
     if (traced) graph.lineage = traced->lineage(warm_up.last(), script.device);
-    lock.lock();
-    graph.instance->pool.pool = pool.pool;
-    graph.instance->pool.bytes = pool.bytes;
   });
 
   if (graph.lineage && graph.lineage->writes_tracked) {
@@ -238,6 +251,7 @@ struct CaptureSite {
   const auto is_padded = [](const Slot& slot) { return !slot.pads.empty(); };
   if (graph.lineage && std::ranges::any_of(signature.slots, is_padded))
     graph.lineage->padded = signature;
+  graph.has_own_kernels = graph.body->has_own_kernels();
   graph.launches_early = !graph.writes_state();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a `Graphed` remembers of the calls that it has followed: the segments, which of them tends
+// What a `Graphed` remembers of its calls: the segments, which of them tends
 // to come after which, and their graphs. Its owner holds a lock for every use.
 
 #include <algorithm>
@@ -12,16 +12,23 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/buckets/padding.hpp"
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/generalize.hpp"
-#include "reprise/cache/host_state_check.hpp"
 #include "reprise/cache/lru_map.hpp"
 #include "reprise/cache/options.hpp"
-#include "reprise/cache/padding.hpp"
+#include "reprise/cache/pieces.hpp"
 #include "reprise/cache/segment_graph.hpp"
 #include "reprise/script/guide.hpp"
+#include "reprise/trial/host_state_check.hpp"
 
 namespace reprise::detail {
+
+/// Whether trying again would fail again. A body may throw on one call's data only.
+inline bool is_lasting(Errc code) {
+  return code != Errc::body_threw && code != Errc::out_of_memory && code != Errc::capture_failed &&
+         code != Errc::cuda_error && code != Errc::invalid_state;
+}
 
 struct SegmentEntry;
 
@@ -33,6 +40,8 @@ struct Place {
   std::size_t misses = 0;
   /// How many operators with work the latest recording here had.
   std::size_t latest_work = 0;
+  /// The segment before it has ended although the host has needed no result.
+  bool follows_cut = false;
 
   /// After a few recordings in vain, ever fewer calls pay for another.
   [[nodiscard]] bool is_worth_recording() const {
@@ -50,6 +59,11 @@ struct SegmentEntry : Segment {
       digest = mix(digest, number.leader ? 0 : number.bits);
     return digest;
   }();
+
+  /// It has an operator of an extension, or it may be followed by a raw launch.
+  const bool may_have_raw_work = std::ranges::any_of(script.ops, [](const Op& op) {
+    return op.is_last || (op.callee.op() != nullptr && plain_name(op.callee).empty());
+  });
 
   Place after;
   /// What its recording has suspected. It is not followed before another recording has decided.
@@ -74,10 +88,22 @@ struct SegmentEntry : Segment {
   std::size_t eager_calls = 0;
   std::size_t captures = 0;
   std::uint64_t last_use = 0;
+
+  /// A failure that may pass counts as lasting once it has come three times.
+  void note_failure(const Obstacle& obstacle) {
+    if (is_lasting(obstacle.code) || ++failures == 3) failure = obstacle;
+  }
 };
 
 /// The calls that have one key: the same signature after padding, and the same settings.
 struct Kind {
+  /// Its calls run the body. Otherwise they launch a graph of its `snapshot`.
+  std::atomic<bool> follows = true;
+  /// An attempt at a snapshot has found only such breaks as are allowed.
+  std::atomic<bool> has_allowed_breaks = false;
+  /// The body has made whatever state it makes in its first run for a snapshot.
+  std::atomic<bool> is_settled = false;
+  std::weak_ptr<SegmentEntry> snapshot;
   Place start;
   Level level = Level::above_autograd;
   std::size_t calls = 0;
@@ -101,8 +127,10 @@ struct Kind {
   /// Why padding would change gradients that no backward pass has asked for so far.
   std::optional<Obstacle> gradient_failure{};
 
-  /// Following costs a little, so a kind that keeps gaining nothing is followed only now and then.
-  [[nodiscard]] bool is_worth_following() const {
+  void follow_breaks() { follows = has_allowed_breaks = true; }
+
+  /// Following costs a little, so a kind that keeps gaining nothing is tried only now and then.
+  [[nodiscard]] bool is_worth_trying() const {
     constexpr std::size_t interval = 16;
     return misses < (has_replayed ? 4 : 1) * interval || misses % interval == 0;
   }
@@ -114,12 +142,23 @@ class SegmentTable {
   SegmentTable(SegmentTable&&) = delete;
   ~SegmentTable() { clear(); }
 
-  std::shared_ptr<Kind> kind_of(const CacheKey& key) {
+  /// `follows` is for a kind that is new.
+  std::shared_ptr<Kind> kind_of(const CacheKey& key, bool follows) {
     constexpr std::size_t most_kinds = 4096;
     std::shared_ptr<Kind>& kind = kinds_[key];
-    if (!kind) kind = std::make_shared<Kind>();
+    if (!kind) (kind = std::make_shared<Kind>())->follows = follows;
     if (kinds_.size() > most_kinds) kinds_.erase_oldest();
     return kind;
+  }
+
+  /// The entry that holds the snapshots of `kind`. It has no operators.
+  std::shared_ptr<SegmentEntry> snapshot_of(Kind& kind) {
+    std::shared_ptr<SegmentEntry> entry = kind.snapshot.lock();
+    if (entry && !entry->is_erased) return entry;
+    kind.snapshot = entry = entries_.emplace_back(std::make_shared<SegmentEntry>(Script{}));
+    entry->last_use = tick();
+    trim();
+    return entry;
   }
 
   /// Enters a script that was recorded at `place`, or finds the segment that has it already.
@@ -137,10 +176,14 @@ class SegmentTable {
                  {earlier->variants, earlier->captures > 0, earlier->replays});
       suspects = confirmed(script, *earlier, suspects, confirmations_due);
     }
+    const bool is_piece = place.follows_cut || script.ops.back().is_last;
+    for (const std::size_t op : is_piece ? std::vector<std::size_t>{} : cuts_into_pieces(script))
+      script.ops[op].is_last = true;
     const auto entry = std::make_shared<SegmentEntry>(std::move(script));
     entry->unconfirmed = std::move(suspects);
     entry->confirmations_due = confirmations_due;
     if (earlier) succeed(*entry, *earlier);
+    entry->after.follows_cut = entry->script.ops.back().is_last;
     entries_.push_back(entry);
     link(place, entry);
     drop_stale();
@@ -235,8 +278,8 @@ class SegmentTable {
 
   /// Drops the graphs whose tensors are gone, as they would keep old weights in memory. With
   /// `asks_graphs` it drops all that could not serve now, though some might again, as when a weight
-  /// has been frozen for a while.
-  void drop_stale(bool asks_graphs = false) {
+  /// has been frozen for a while. A `culprit` goes in any case.
+  void drop_stale(bool asks_graphs = false, const SegmentGraph* culprit = nullptr) {
     const auto is_lost = [](const ScriptTensor& tensor) {
       return tensor.role == ScriptTensor::Role::fixed && is_gone(tensor);
     };
@@ -244,7 +287,8 @@ class SegmentTable {
       const bool lost =
           !entry->graphs.empty() && std::ranges::any_of(entry->script.tensors, is_lost);
       std::erase_if(entry->graphs, [&](const std::shared_ptr<SegmentGraph>& graph) {
-        if (!lost && !(asks_graphs && graph->executable->is_stale())) return false;
+        if (!lost && graph.get() != culprit && !(asks_graphs && graph->executable->is_stale()))
+          return false;
         ++stale_.graphs;
         stale_.replays += graph->replays;
         return true;

@@ -59,13 +59,11 @@ class Trouble {
     if (!first_) first_ = too_costly("graphs keep going stale: " + cause, "");
   }
 
-  [[gnu::cold]] void on_unfunded(bool had_graph) {
+  [[gnu::cold]] void on_lost_graph() {
     if (first_) return;
-    first_ = had_graph
-                 ? too_costly("graphs are dropped before they come again",
-                              "raise GraphedOptions::max_graphs or max_bytes, and update "
-                              "weights in place")
-                 : too_costly("there are many kinds of call", "capture each with Graphed::prepare");
+    first_ = too_costly("graphs go stale or are dropped before they come again",
+                        "update weights in place with copy_, and raise GraphedOptions::max_graphs "
+                        "or max_bytes");
   }
 
   /// What to tell the user. A break is the likeliest cause only if there is no other.

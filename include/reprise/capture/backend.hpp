@@ -6,10 +6,10 @@
 #include <memory>
 
 #include "reprise/capture/shared_pool.hpp"
-#include "reprise/capture/warm_up.hpp"
 #include "reprise/kernel/fused_kernels.hpp"
 #include "reprise/replay/executable.hpp"
-#include "reprise/trace/settings.hpp"
+#include "reprise/torch/settings.hpp"
+#include "reprise/trial/warm_up.hpp"
 
 #if REPRISE_HAS_CUDA
 #include "reprise/capture/open_capture.hpp"

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "reprise/cuda/stream_capture.hpp"
-#include "reprise/trace/autograd.hpp"
-#include "reprise/trace/operands.hpp"
+#include "reprise/torch/autograd.hpp"
+#include "reprise/torch/operands.hpp"
 
 namespace reprise::detail {
 

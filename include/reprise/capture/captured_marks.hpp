@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cuda/marks.hpp"
 #include "reprise/cuda/stream_capture.hpp"
-#include "reprise/trace/marks.hpp"
 
 namespace reprise::detail {
 

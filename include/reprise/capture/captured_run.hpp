@@ -13,14 +13,14 @@
 #include "reprise/capture/captured_copies.hpp"
 #include "reprise/capture/captured_marks.hpp"
 #include "reprise/capture/draw_positions.hpp"
-#include "reprise/capture/example.hpp"
-#include "reprise/capture/freezer.hpp"
 #include "reprise/capture/reuse.hpp"
 #include "reprise/core/event.hpp"
 #include "reprise/cuda/kernel_arguments.hpp"
+#include "reprise/optimize/freezer.hpp"
 #include "reprise/program/lift.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 #include "reprise/trace/recorder.hpp"
+#include "reprise/trial/example.hpp"
 
 namespace reprise::detail {
 
@@ -39,9 +39,9 @@ struct CapturedRunOptions {
   bool fast = false;
   /// An eager run, if what that only read is to be frozen.
   const Record* freeze = nullptr;
-  /// An eager run, whose breaks it is to have.
-  const Record* script = nullptr;
-  Allowances allowances{};
+  /// An eager run on the same inputs, if there has been one.
+  const Record* eager = nullptr;
+  bool opens_windows = true;
 };
 
 /// One run of a body with the capture stream current and capturing. The thread's operators are
@@ -56,11 +56,11 @@ class CapturedRun final : public Hooks {
         fusion_memory_(options.fusion_memory),
         fast_(options.fast),
         recorder_(std::make_shared<Recorder>(signature_->device, *this, options.on_obstacle)) {
-    recorder_->script = options.script;
-    recorder_->allowances = options.allowances;
+    recorder_->eager = options.eager;
+    recorder_->opens_windows = options.opens_windows;
     if (!options.shared) inputs_ = example.copy();
-    recorder_->accumulators.begin_capture(c10::cuda::getCurrentCUDAStream(), capture_stream(),
-                                          options.script);
+    recorder_->accumulators().begin_capture(c10::cuda::getCurrentCUDAStream(), capture_stream(),
+                                            options.eager);
     capture_.emplace(*pool_);
     positions_.emplace(*capture_);
     id_ = capture_info(capture_->stream()).id;
@@ -90,12 +90,8 @@ class CapturedRun final : public Hooks {
   [[gnu::cold]] Captured finish(Bundled outputs, PathsOf output_paths) {
     if (const auto obstacle = swallowed()) throw Refusal{*obstacle};
     Signature output_signature = accept_outputs(outputs, output_paths, signature_->device);
+    require_on_device(output_signature);
     recorder_->add_outputs(outputs);
-    Tensors host_outputs;
-    for (const at::Tensor& output : outputs.tensors)
-      host_outputs.push_back(output.is_cpu() ? recorder_->hosts().operand_for(output)
-                                             : at::Tensor{});
-    if (recorder_->script == nullptr) require_on_device(output_signature);
     Record record = stop_recording();
     require_inputs_intact(*signature_, inputs_);
     for (const Obstacle& obstacle : obstacles_after(record, signature_->device)) {
@@ -122,7 +118,8 @@ class CapturedRun final : public Hooks {
     for (cudaGraphNode_t node : cuts_) numbered.cuts.push_back(numbered.id_of(node));
     marks_.finish(numbered, draws);
     if ((!cuts_.empty() || !numbered.marks.empty()) && !numbered.editable()) {
-      raise(Errc::capture_failed, "the body has ", cuts_.empty() ? "a loop or a cond" : "breaks",
+      raise(Errc::capture_failed, "the body has ",
+            cuts_.empty() ? "a loop or a cond" : "a backward pass",
             ", but CUDA does not allow a graph with allocation, conditional or "
             "child nodes of its own to be cut; do without either");
     }
@@ -147,8 +144,7 @@ class CapturedRun final : public Hooks {
             std::move(numbered),
             std::move(attribution),
             std::move(program),
-            std::move(positions_->cuts),
-            std::move(host_outputs),
+            std::move(draws_at_pause_),
             std::exchange(tracked_, std::nullopt)->effects()};
   }
 
@@ -214,7 +210,7 @@ class CapturedRun final : public Hooks {
 
   void cut() override {
     cuts_.push_back(capture_empty_node(open_[std::this_thread::get_id()].stream));
-    positions_->cuts.push_back(capture_->positions());
+    draws_at_pause_ = capture_->positions();
   }
 
   void mark(const Mark& mark) override {
@@ -223,10 +219,6 @@ class CapturedRun final : public Hooks {
   }
 
   [[nodiscard]] bool is_at_mark() const override { return marks_.is_at_mark(); }
-
-  [[nodiscard]] bool is_broken() const override {
-    return capture_info(capture_->stream()).status == cudaStreamCaptureStatusInvalidated;
-  }
 
   void on_block(const BlockEvent& event) {
     if (event.allocated) {
@@ -383,6 +375,7 @@ class CapturedRun final : public Hooks {
   std::vector<Frontiers> spans_;  ///< One for each step.
   std::optional<DrawPositions> positions_;
   std::vector<cudaGraphNode_t> cuts_;
+  std::vector<std::uint64_t> draws_at_pause_;
   CapturedMarks marks_;
   std::optional<Obstacle> breaker_;  ///< The step during which the capture became invalid.
   std::mutex freed_mutex_;

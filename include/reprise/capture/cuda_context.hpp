@@ -46,13 +46,14 @@ class CudaContext final : public CaptureContext {
   void on_product() override { known_blas_handle() = at::cuda::getCurrentCUDABlasHandle(); }
 
   bool has_unseen_work(WarmUp& warm_up, Example example) override {
+    if (!warm_up.last().record.breaks.empty()) return warm_up.has_work_between_steps(example);
     try {
       return capture_body(warm_up, example, std::make_shared<Pool>(), {}).attribution.unattributed >
              0;
-    } catch (const HiddenWait&) {
+    } catch (const NeedsHost&) {
       return true;
-    } catch (const Exception& thrown) {
-      if (is_raw_draw(thrown)) return true;
+    } catch (const Exception&) {
+      if (is_raw_draw(current_obstacle())) return true;
       throw;
     }
   }

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/capture/tuner.hpp"
+#include "reprise/optimize/tuner.hpp"
 #include "reprise/program/splice.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "reprise/cuda/stream_capture.hpp"
-#include "reprise/trace/generators.hpp"
+#include "reprise/torch/generators.hpp"
 
 namespace reprise::detail {
 
@@ -45,9 +45,6 @@ class DrawPositions {
   void finish() {
     for (const auto& [source, start] : starts_) begin_draw(source);
   }
-
-  /// `StreamCapture::positions` at each cut of the graph.
-  std::vector<std::vector<std::uint64_t>> cuts;
 
  private:
   std::uint64_t& start_of(const at::Generator& source, std::uint64_t otherwise) {

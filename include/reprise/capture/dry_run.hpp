@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "reprise/capture/plan.hpp"
-#include "reprise/capture/warm_up.hpp"
 #include "reprise/replay/cuda_executable.hpp"
+#include "reprise/trial/warm_up.hpp"
 
 namespace reprise::detail {
 
@@ -25,19 +25,17 @@ class DryRun {
         inputs_(example.allocate()),
         flat_(view_of(inputs_, example.values.extents,
                       [&](std::size_t i) { return example.values.leaves[i].kind; })) {
-    graph.draws.rehearsing = true;
-    if (graph.segments) graph.segments->rehearsal = &warm_up.last().record;
-    if (breaks_draw_) return;
+    if (const std::optional<Pause>& pause = warm_up.last().record.pause) {
+      // A call has the seed that tells which results have gradients on the host.
+      for (const at::Tensor& seed : pause->make_seeds())
+        seeds_.push_back(seed.scalar_type() == at::kLong ? seed.cpu() : seed);
+    }
     graph.draws.start_of = [&warm_up](const at::Generator& source) {
       return warm_up.state().start_of(source);
     };
   }
   DryRun(DryRun&&) = delete;
-  ~DryRun() {
-    graph_->draws.start_of = {};
-    graph_->draws.rehearsing = false;
-    if (graph_->segments) graph_->segments->rehearsal = nullptr;
-  }
+  ~DryRun() { graph_->draws.start_of = {}; }
 
   /// Describes how a replay differs from the last eager run, if it does. `integers` are as in
   /// `poison`, and `any_opaque` as in `Attribution`. `other` is a form to launch for this alone.
@@ -54,7 +52,6 @@ class DryRun {
       replayed.clear();
       poison(integers);
       replayed = results();
-      if (strayed_) return strayed_;
       if (auto found = eager.mismatch(replayed)) return found;
     }
     if (!eager.noisy() || !any_opaque) return std::nullopt;
@@ -72,7 +69,6 @@ class DryRun {
   [[gnu::cold]] std::optional<std::string> beyond_rounding(const std::vector<Range>& integers) {
     poison(integers);
     const std::vector<Observed> replayed = results();
-    if (strayed_) return "with fast ones, " + *strayed_;
     const std::vector<Observed>& eager = warm_up_->reference().results();
     const double limit = 10 * precision_of(warm_up_->last().record);
     for (std::size_t i = 0; i < std::min(eager.size(), replayed.size()); ++i) {
@@ -146,18 +142,10 @@ class DryRun {
   }
 
   void launch(Bundled& outputs) {
-    // Breaks take their random numbers from the generators themselves.
-    const auto loan = breaks_draw_ ? warm_up_->state().generators.lend() : nullptr;
-    strayed_.reset();
-    try {
-      const std::optional<Detour> detour = graph_->call(flat_, outputs, nullptr, nullptr);
-      if (!detour) return;
-      const auto& breaks = warm_up_->last().record.breaks;
-      strayed_ = (detour->at ? breaks[*detour->at].subject : "an input") + " failed its guard";
-    } catch (const Exception& thrown) {
-      if (thrown.code() != Errc::body_threw) throw;
-      strayed_ = thrown.what();
-    }
+    if (seeds_.empty()) return graph_->call(flat_, outputs, nullptr, nullptr);
+    const auto rest = std::make_shared<Suspended>();
+    graph_->call(flat_, outputs, nullptr, rest.get());
+    outputs.tensors.append(graph_->finish(*rest, seeds_, nullptr, /*again=*/false));
   }
 
   std::vector<Observed> results() {
@@ -165,7 +153,6 @@ class DryRun {
     example_.load(inputs_);
     Run run;
     call(run.outputs);
-    if (strayed_) return {};
     run.state = warm_up_->state().contents();
     for (const at::Tensor& input : inputs_) run.inputs.push_back(input.detach());
     for (const Slot& slot : graph_->output.slots) run.outputs.kinds.push_back(slot.kind);
@@ -178,10 +165,8 @@ class DryRun {
   Example example_;
   Tensors inputs_;
   Flat flat_;
-  bool breaks_draw_ =
-      std::ranges::any_of(warm_up_->last().record.breaks, [](auto& b) { return b.draws; });
-  /// Why the latest call did not come to its end.
-  std::optional<std::string> strayed_;
+  /// These are for a graph that has a backward half.
+  Tensors seeds_;
 };
 
 }  // namespace reprise::detail

@@ -16,23 +16,14 @@ namespace reprise::detail {
                                                                   const SharedPool& place,
                                                                   bool shared) {
   const std::shared_ptr<Pool> open = shared ? place.pool.lock() : nullptr;
-  // Between two segments another graph of the pool would overwrite this one's results.
-  if (!warm_up.last().record.breaks.empty()) warm_up.state().be_alone();
   Captured captured =
-      guarded(record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared),
-              warm_up, example.signature);
+      record(warm_up, example, plan, open ? open : std::make_shared<Pool>(), shared);
   require_repeatable(captured, warm_up, plan);
   const bool fused = any_fused(captured.record.steps);
-  const bool breaks_draw = std::ranges::any_of(captured.record.breaks, [](const BreakCall& call) {
-    return call.draws && call.kind != BreakKind::region;
-  });
   Draft draft = assemble(std::move(captured), example.signature, plan, warm_up.last().written(),
                          [](const Buffer&) { return true; });
   draft.executable->order = place.order;
-  if (draft.executable->stateful || draft.executable->segments) warm_up.state().be_alone();
-  for (const auto& [source, distance] : warm_up.last().draws) {
-    if (breaks_draw) draft.executable->draws.follow(source);
-  }
+  if (draft.executable->stateful) warm_up.state().be_alone();
   // What fused kernels read may have been seen while TorchScript was still profiling.
   if (fused) draft.executable->liveness.watch(warm_up.first().record);
   draft = hoisted(std::move(draft));

@@ -6,15 +6,14 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "reprise/capture/options.hpp"
 #include "reprise/core/result.hpp"
 #include "reprise/replay/report.hpp"
+#include "reprise/trial/options.hpp"
 
 namespace reprise::detail {
 
@@ -28,7 +27,6 @@ enum class Cause : std::uint8_t {
   mismatch,      ///< A replay differed from eager.
   fusion_lost,   ///< The captured nodes were faster than the generated ones.
   fast_failed,   ///< The fast graph could not be made, or was further from eager than rounding.
-  hidden_wait,   ///< An operator broke the capture, and is now known to be a break.
 };
 
 /// Thrown by a stage. Its error is the capture's, unless `revised` knows another way.
@@ -58,7 +56,7 @@ struct Plan {
   bool state_named = false;
   /// The report starts from this: what earlier passes timed, and why `overlap` is off.
   Report known{};
-  std::array<int, 9> setbacks{};
+  std::array<int, 8> setbacks{};
 
   [[nodiscard]] int count(Cause cause) const {
     return setbacks.at(static_cast<std::size_t>(cause));
@@ -80,13 +78,6 @@ struct Plan {
     known.notes.push_back("not fused: " + reason);
   }
 };
-
-/// The checks keep a wrong kernel out of a graph, and so would hide a fault of the generators from
-/// the tests. This is told of each check that fails.
-inline std::function<void(const std::string&)>& failed_check_for_testing() {
-  static std::function<void(const std::string&)> listener = [](const std::string& /*what*/) {};
-  return listener;
-}
 
 /// Passes that may be disturbed, and that may differ from eager, before the capture gives up.
 inline constexpr int most_comparisons = 3;
@@ -168,7 +159,6 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
       plan.drop_overlap(setback.report.blockers);
       break;
     case Cause::disturbed:
-    case Cause::hidden_wait:
       plan.first = warm_up;
       break;
     case Cause::mismatch:

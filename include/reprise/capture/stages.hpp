@@ -12,9 +12,9 @@
 #include "reprise/capture/capture_body.hpp"
 #include "reprise/capture/draft.hpp"
 #include "reprise/capture/dry_run.hpp"
-#include "reprise/capture/optimizer.hpp"
 #include "reprise/capture/plan.hpp"
 #include "reprise/capture/publish.hpp"
+#include "reprise/optimize/optimizer.hpp"
 #include "reprise/program/hoisting.hpp"
 
 namespace reprise::detail {
@@ -33,13 +33,7 @@ namespace reprise::detail {
     captured.emplace(capture_body(warm_up, example, pool, options));
   } catch (const Exception& thrown) {
     if (thrown.code() == Errc::out_of_memory) throw Setback{Cause::out_of_memory, thrown.error()};
-    std::vector<std::string_view>& known = warm_up.allowances.hidden_waits;
-    const auto* wait = dynamic_cast<const HiddenWait*>(&thrown);
-    if (wait != nullptr && !is_raw_draw(thrown) && std::ranges::count(known, wait->name) == 0) {
-      known.push_back(wait->name);
-      throw Setback{Cause::hidden_wait, thrown.error()};
-    }
-    if (!is_raw_draw(thrown) || warm_up.state().owns_default_generator()) throw;
+    if (!is_raw_draw(current_obstacle()) || warm_up.state().owns_default_generator()) throw;
     throw Setback{Cause::raw_draw, thrown.error()};
   }
   const std::pair streams{warm_up.context().stream_handle(),
@@ -49,26 +43,6 @@ namespace reprise::detail {
   // Any other late change would come again.
   if (any_fused(captured->record.steps)) throw Setback{Cause::fused_late, changes.front()};
   throw Exception{changes.front()};
-}
-
-/// Finds what a call is to do if a guard fails.
-[[gnu::cold]] inline Captured guarded(Captured captured, WarmUp& warm_up,
-                                      const Signature& signature) {
-  const Record& record = captured.record;
-  if (record.breaks.empty()) return captured;
-  const auto is_padded = [](const Slot& slot) { return !slot.pads.empty(); };
-  captured.exits =
-      find_exits(record, warm_up.last().record, captured.attribution.unattributed > 0,
-                 std::ranges::any_of(signature.slots, is_padded), warm_up.state().memory.written());
-  if (const auto trapped = captured.exits.trapped) {
-    const BreakCall& call = record.breaks[*trapped];
-    throw Refusal{
-        {Errc::host_sync,
-         call.subject + " needs a guard, but a region of reprise::eagerly before it writes to "
-                        "tensors or draws on the device, and could not be undone",
-         "have the region only return its results, or make that operator a part of it", call.site}};
-  }
-  return captured;
 }
 
 /// Adds the copies of a call, and the checks before one. `written` tells which copied inputs the
@@ -85,12 +59,7 @@ namespace reprise::detail {
           "computes with CUDA tensors, and enter other streams with a reprise::StreamScope");
   }
 
-  const bool clips =
-      std::ranges::count(captured.record.breaks, BreakKind::norm, &BreakCall::kind) > 0;
   auto executable = std::make_unique<CudaExecutable>(signature, captured, std::move(written));
-  if (clips)
-    executable->report.notes.emplace_back(
-        "a replay clips gradients, but reads no norm for clip_grad_norm_ to return");
   Draft draft{std::move(executable), std::move(captured.attribution), std::move(captured.program)};
   const std::vector<std::string_view>& labels = draft.attribution.labels;
   draft.chains.push_back(

@@ -77,6 +77,9 @@ class Body {
   /// The body that this one wraps in order to trace its history, or else itself.
   virtual Body& untraced() { return *this; }
 
+  /// Whether it only calls recorded operators again, and so has no code of the user's.
+  [[nodiscard]] virtual bool is_script() const { return false; }
+
   PathsOf input_paths;
   PathsOf output_paths;
   /// Set while padding is checked. A training step then puts its gradients here, and does not

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "reprise/cuda/status.hpp"
-#include "reprise/trace/range.hpp"
+#include "reprise/torch/range.hpp"
 
 namespace reprise::detail {
 
@@ -30,16 +30,6 @@ inline void require_native_allocator() {
         allocator::name() == "native" ? "it with caching off" : allocator::name(),
         "; remove backend:cudaMallocAsync from PYTORCH_CUDA_ALLOC_CONF, and unset "
         "PYTORCH_NO_CUDA_MEMORY_CACHING");
-}
-
-/// How many blocks each device has handed out so far. None if libtorch has not set CUDA up, which
-/// this does not do either.
-inline std::vector<std::int64_t> allocation_counts() {
-  std::vector<std::int64_t> counts;
-  if (!allocator::get()->initialized() || allocator::name() != "native") return counts;
-  for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device)
-    counts.push_back(allocator::getDeviceStats(device).allocation[0].allocated);
-  return counts;
 }
 
 struct BlockEvent {

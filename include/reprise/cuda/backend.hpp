@@ -3,7 +3,9 @@
 // What code that also compiles without CUDA may use of this folder. The other headers here, but for
 // driver.hpp, need CUDA's.
 
-#include <cstdint>
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
 #include <vector>
 
 #include "reprise/core/config.hpp"
@@ -15,6 +17,7 @@
 #include "reprise/cuda/launch_order.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream.hpp"
+#include "reprise/cuda/uploads.hpp"
 #else
 namespace reprise {
 namespace detail {
@@ -26,12 +29,18 @@ namespace detail {
 }
 
 inline bool is_capturing(c10::Device /*device*/) { return false; }
-inline std::vector<std::int64_t> allocation_counts() { return {}; }
 
 /// All work is done when its call returns.
 struct LaunchOrder {
   void join(c10::Device /*device*/) {}
   void drain() {}
+};
+
+struct Uploads {
+  static bool copy(std::size_t /*position*/, const at::Tensor& /*to*/, const at::Tensor& /*from*/,
+                   bool /*non_blocking*/) {
+    return false;
+  }
 };
 
 /// There is no stream that a body could use by itself.

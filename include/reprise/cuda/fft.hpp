@@ -22,8 +22,8 @@
 
 #include "reprise/cuda/library.hpp"
 #include "reprise/cuda/status.hpp"
-#include "reprise/trace/fft.hpp"
-#include "reprise/trace/process.hpp"
+#include "reprise/torch/fft.hpp"
+#include "reprise/torch/process.hpp"
 
 namespace reprise::detail {
 

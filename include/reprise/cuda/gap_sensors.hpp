@@ -90,8 +90,8 @@ class OverlapSensor final : public GapSensor {
     .address_size 64
     .visible .entry reprise_wait_for_sign(.param .u64 slot, .param .u64 sign, .param .u64 tickets,
                                           .param .u64 ticket, .param .u64 patience) {
-      .reg .u64 %place, %wanted, %found, %host, %own, %released, %now, %deadline, %soon, %gave_up;
-      .reg .pred %waits, %is_closed;
+      .reg .u64 %place, %wanted, %found, %host, %own, %released, %now, %deadline, %polls, %gave_up;
+      .reg .pred %waits, %is_closed, %has_time;
       griddepcontrol.launch_dependents;
       ld.param.u64 %place, [slot];
       ld.param.u64 %wanted, [sign];
@@ -100,16 +100,19 @@ class OverlapSensor final : public GapSensor {
       ld.param.u64 %deadline, [patience];
       mov.u64 %now, %globaltimer;
       add.u64 %deadline, %deadline, %now;
+      mov.u64 %polls, 400;
     again:
       ld.volatile.u64 %released, [%host];
       mov.u64 %now, %globaltimer;
       ld.volatile.u64 %found, [%place];
-      // Once the host has launched the other kernel, half a millisecond is time enough for it.
+      // Once the host has launched the other kernel, these polls are time enough for it. A clock
+      // would not do here, since it runs on while the device works for another process.
       setp.ge.u64 %is_closed, %released, %own;
-      add.u64 %soon, %now, 500000;
-      @%is_closed min.u64 %deadline, %deadline, %soon;
+      @%is_closed sub.u64 %polls, %polls, 1;
       setp.ne.u64 %waits, %found, %wanted;
-      setp.lt.and.u64 %waits, %now, %deadline, %waits;
+      setp.ne.and.u64 %waits, %polls, 0, %waits;
+      setp.lt.or.u64 %has_time, %now, %deadline, %is_closed;
+      and.pred %waits, %waits, %has_time;
       @%waits bra again;
       sub.u64 %gave_up, %found, %wanted;
       st.u64 [%place + 8], %gave_up;

@@ -20,7 +20,7 @@
 
 #include "reprise/cuda/capture_info.hpp"
 #include "reprise/cuda/kernel_launch.hpp"
-#include "reprise/trace/marks.hpp"
+#include "reprise/cuda/marks.hpp"
 
 namespace reprise::detail {
 

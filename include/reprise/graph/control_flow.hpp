@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "reprise/graph/entry_points.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 
 namespace reprise {
 namespace detail {

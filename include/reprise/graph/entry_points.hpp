@@ -12,7 +12,6 @@
 namespace reprise::detail {
 
 struct Cond;
-struct HostRegion;
 struct WhileLoop;
 
 /// A `GraphCapture` without its types.
@@ -39,7 +38,7 @@ REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, cons
                                                 CaptureOptions options);
 REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
                                                CaptureOptions options);
-REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in);
+REPRISE_DECL Bundled run_region(c10::function_ref<Bundled(Tensors)> region, const Flat& in);
 /// The tensors of `flat`, with one made for each `Value` that holds a number.
 REPRISE_DECL Bundled tensors_for(const Flat& flat);
 REPRISE_DECL Bundled run_loop(const WhileLoop& loop, Bundled initial);

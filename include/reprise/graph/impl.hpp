@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "reprise/cache/exec_graphs.hpp"
-#include "reprise/cache/following_cache.hpp"
 #include "reprise/cache/graph_cache.hpp"
+#include "reprise/cache/settings.hpp"
 #include "reprise/core/value.hpp"
 #include "reprise/graph/entry_points.hpp"
-#include "reprise/trace/process.hpp"
+#include "reprise/torch/process.hpp"
 
 namespace reprise::detail {
 
@@ -29,7 +29,7 @@ class ThreadBoundCapture final : public AnyCapture {
   }
 
   std::unique_ptr<AnyExec> finish(const Flat& out, PathsOf paths) override {
-    return std::make_unique<ExecGraphs>(nullptr, CaptureOptions{}, open_.finish(own(out), paths));
+    return std::make_unique<ExecGraphs>(open_.finish(own(out), paths));
   }
 
  private:
@@ -51,8 +51,8 @@ REPRISE_DECL std::unique_ptr<AnyExec> make_exec(std::unique_ptr<Body> body, cons
                                                 CaptureOptions options) {
   const Signature signature =
       signature_to_capture(example, body->input_paths, device_for(*body, example, options));
-  auto graph = capture_graph(*body, {signature, example}, options, /*may_decline=*/false);
-  return std::make_unique<ExecGraphs>(std::move(body), std::move(options), std::move(graph));
+  return std::make_unique<ExecGraphs>(std::move(body), std::move(options),
+                                      Example{signature, example});
 }
 
 REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
@@ -74,6 +74,8 @@ REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
       obstacles = warm_up.settle({signature, example});
       if (obstacles.empty()) capture_graph(warm_up, {signature, example}, nullptr);
     }
+  } catch (const NeedsHost&) {
+    return {};
   } catch (...) {
     return {current_error(Errc::capture_failed, "the check failed")};
   }
@@ -86,10 +88,10 @@ REPRISE_DECL std::vector<Error> find_obstacles(Body& body, const Flat& example,
   return errors;
 }
 
-REPRISE_DECL Bundled run_region(const HostRegion& region, const Flat& in) {
+REPRISE_DECL Bundled run_region(HostRegion region, const Flat& in) {
   const Tensors inputs = eager_inputs(in, device_for(in));
   Interceptor* interceptor = active_interceptor();
-  return interceptor != nullptr ? interceptor->on_region(region, inputs) : region.run(inputs);
+  return interceptor != nullptr ? interceptor->on_region(region, inputs) : region(inputs);
 }
 
 REPRISE_DECL Bundled tensors_for(const Flat& flat) {
@@ -131,9 +133,8 @@ REPRISE_DECL AnyCapture::Pointer begin_capture(const Flat& example, PathsOf path
 
 REPRISE_DECL std::unique_ptr<AnyGraphed> make_graphed(std::unique_ptr<Body> body,
                                                       GraphedOptions options) {
-  if (!resolve(options) && options.recheck == 1)
-    return std::make_unique<FollowingCache>(std::move(body), std::move(options));
-  return std::make_unique<GraphCache>(std::move(body), std::move(options));
+  std::optional<Error> fault = resolve(options);
+  return std::make_unique<GraphCache>(std::move(body), std::move(options), std::move(fault));
 }
 
 }  // namespace reprise::detail

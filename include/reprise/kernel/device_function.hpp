@@ -7,10 +7,10 @@
 #include <string>
 #include <string_view>
 
+#include "reprise/codegen/device_code.hpp"
 #include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/kernel/launch_config.hpp"
 #include "reprise/kernel/module.hpp"
-#include "reprise/program/device_code.hpp"
 
 namespace reprise::detail {
 

@@ -14,8 +14,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "reprise/codegen/launch_plan.hpp"
 #include "reprise/core/leaf.hpp"
-#include "reprise/program/launch_plan.hpp"
 
 namespace reprise::detail {
 

@@ -26,10 +26,10 @@
 #include "reprise/kernel/elementwise_layout.hpp"
 #include "reprise/kernel/elementwise_source.hpp"
 #include "reprise/kernel/snippet.hpp"
+#include "reprise/torch/interceptor.hpp"
+#include "reprise/torch/numbers.hpp"
+#include "reprise/torch/write_watch.hpp"
 #include "reprise/trace/call.hpp"
-#include "reprise/trace/interceptor.hpp"
-#include "reprise/trace/numbers.hpp"
-#include "reprise/trace/write_watch.hpp"
 
 namespace reprise::detail {
 

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/codegen/source.hpp"
 #include "reprise/kernel/snippet.hpp"
-#include "reprise/program/source.hpp"
 
 namespace reprise::detail {
 

@@ -14,10 +14,10 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/codegen/source.hpp"
 #include "reprise/core/result.hpp"
 #include "reprise/kernel/backend.hpp"
 #include "reprise/program/rules.hpp"
-#include "reprise/program/source.hpp"
 
 namespace reprise::detail {
 

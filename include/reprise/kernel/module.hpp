@@ -16,11 +16,11 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/codegen/card.hpp"
 #include "reprise/core/once.hpp"
 #include "reprise/cuda/driver_api.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/nvrtc.hpp"
-#include "reprise/program/card.hpp"
 
 namespace reprise::detail {
 

@@ -17,7 +17,7 @@
 #include "reprise/core/result.hpp"
 #include "reprise/kernel/launch_config.hpp"
 #include "reprise/kernel/parameter_type.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 
 namespace reprise {
 namespace detail {

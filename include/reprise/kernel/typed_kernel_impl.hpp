@@ -12,7 +12,7 @@
 #include "reprise/kernel/checks.hpp"
 #include "reprise/kernel/typed_kernel.hpp"
 #include "reprise/torch/layout.hpp"
-#include "reprise/trace/write_watch.hpp"
+#include "reprise/torch/write_watch.hpp"
 
 namespace reprise::detail {
 

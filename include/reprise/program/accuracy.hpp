@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "reprise/trace/compare.hpp"
+#include "reprise/state/compare.hpp"
 
 namespace reprise::detail {
 

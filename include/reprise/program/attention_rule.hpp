@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "reprise/program/reduction.hpp"
-#include "reprise/trace/operators.hpp"
+#include "reprise/torch/operators.hpp"
 
 namespace reprise::detail {
 

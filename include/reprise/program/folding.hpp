@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "reprise/codegen/source.hpp"
 #include "reprise/program/passes.hpp"
-#include "reprise/program/source.hpp"
 
 namespace reprise::detail {
 

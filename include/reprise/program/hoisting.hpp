@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "reprise/program/program.hpp"
-#include "reprise/trace/sharing.hpp"
+#include "reprise/torch/sharing.hpp"
 
 namespace reprise::detail {
 

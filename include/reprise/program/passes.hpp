@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/program/fold_source.hpp"
+#include "reprise/codegen/fold_source.hpp"
 #include "reprise/program/library_form.hpp"
 #include "reprise/program/program.hpp"
 #include "reprise/program/region.hpp"

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "reprise/program/loop.hpp"
+#include "reprise/codegen/loop.hpp"
 #include "reprise/trace/call.hpp"
 #include "reprise/trace/dependencies.hpp"
 

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/program/folds.hpp"
-#include "reprise/program/launch_plan.hpp"
-#include "reprise/program/loop.hpp"
+#include "reprise/codegen/folds.hpp"
+#include "reprise/codegen/launch_plan.hpp"
+#include "reprise/codegen/loop.hpp"
 
 namespace reprise::detail {
 

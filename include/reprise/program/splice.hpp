@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "reprise/cuda/topology.hpp"
 #include "reprise/program/passes.hpp"
-#include "reprise/trace/topology.hpp"
 
 namespace reprise::detail {
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/program/source.hpp"
+#include "reprise/codegen/source.hpp"
 #include "reprise/trace/call.hpp"
 
 namespace reprise::detail {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "reprise/replay/executable.hpp"
+#include "reprise/torch/sharing.hpp"
 #include "reprise/trace/record.hpp"
-#include "reprise/trace/sharing.hpp"
 
 namespace reprise::detail {
 

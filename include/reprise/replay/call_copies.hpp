@@ -10,17 +10,17 @@
 #include "reprise/replay/aliasing.hpp"
 #include "reprise/replay/form.hpp"
 #include "reprise/replay/staging.hpp"
-#include "reprise/trace/operands.hpp"
+#include "reprise/torch/operands.hpp"
 
 namespace reprise::detail {
 
 /// The copies of one call: into a graph's buffers by its first nodes, and out of them by its last.
 class CallCopies {
  public:
-  /// Adds those nodes to `graph`, with room for `numbers` and `spans` of bytes besides the inputs.
+  /// Adds those nodes to `graph`, with room for so many `numbers` besides the inputs.
   /// Without `kernels` there are none, and the copies are plain ones.
   [[gnu::cold]] CallCopies(Graph& graph, const GraphBuffers& owner, std::size_t numbers,
-                           std::size_t spans, const CopyKernels* kernels)
+                           const CopyKernels* kernels)
       : owner_(&owner) {
     std::vector<std::int64_t> in_ranks;
     std::vector<std::int64_t> out_ranks;
@@ -33,7 +33,6 @@ class CallCopies {
       in_ranks.insert(in_ranks.end(), copies, std::ssize(slot.sizes));
       if (owner.written[i]) out_ranks.push_back(std::ssize(slot.sizes));
     }
-    in_ranks.insert(in_ranks.end(), spans, 1);
     in_ranks.insert(in_ranks.end(), numbers, 0);
     for (const Slot& slot : owner.output.slots) {
       if (slot.staged()) out_ranks.push_back(std::ssize(slot.sizes));

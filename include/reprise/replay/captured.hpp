@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "reprise/cuda/stream_capture.hpp"
+#include "reprise/optimize/frozen.hpp"
 #include "reprise/program/program.hpp"
-#include "reprise/replay/frozen.hpp"
-#include "reprise/replay/guards.hpp"
-#include "reprise/replay/input_effects.hpp"
+#include "reprise/script/input_effects.hpp"
+#include "reprise/script/signature.hpp"
 #include "reprise/trace/attribution.hpp"
 
 namespace reprise::detail {
@@ -25,11 +25,9 @@ struct Captured {
   Graph graph;
   Attribution attribution;
   Program program{};  ///< Empty unless the run was to be fused.
-  /// As `Draws` and `Segments` take them.
-  std::vector<std::vector<std::uint64_t>> cuts{};
-  Tensors host_outputs{};
+  /// As `Draws` takes them.
+  std::vector<std::uint64_t> draws_at_pause{};
   std::vector<InputEffect> input_effects{};
-  Exits exits{};
 };
 
 }  // namespace reprise::detail

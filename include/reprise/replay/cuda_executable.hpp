@@ -10,17 +10,17 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cuda/dot.hpp"
 #include "reprise/replay/call_copies.hpp"
 #include "reprise/replay/captured.hpp"
 #include "reprise/replay/direct_form.hpp"
 #include "reprise/replay/draws.hpp"
 #include "reprise/replay/halves.hpp"
+#include "reprise/replay/liveness.hpp"
 #include "reprise/replay/memory_nodes.hpp"
 #include "reprise/replay/outputs.hpp"
-#include "reprise/replay/segments.hpp"
-#include "reprise/trace/dot.hpp"
-#include "reprise/trace/liveness.hpp"
-#include "reprise/trace/write_watch.hpp"
+#include "reprise/torch/write_watch.hpp"
+#include "reprise/trace/windows.hpp"
 
 namespace reprise::detail {
 
@@ -37,7 +37,7 @@ class CudaExecutable final : public Executable {
                     {},
                     std::move(captured.outputs),
                     std::move(writes)}),
-        draws(std::move(captured.draws), captured.record, captured.cuts),
+        draws(std::move(captured.draws), captured.record, captured.draws_at_pause),
         frozen(captured.frozen),
         pool_(captured.pool),
         keep_alive_(std::move(captured.record.keep_alive)),
@@ -51,14 +51,6 @@ class CudaExecutable final : public Executable {
     input_effects = std::move(captured.input_effects);
     layout_uses = detail::layout_uses(captured.record, input, written);
     liveness.watch(captured.record);
-    report.breaks = breaks_of(captured.record);
-    const auto on_host = [](const Slot& slot) { return slot.host; };
-    if (!captured.cuts.empty() || std::ranges::any_of(input.slots, on_host) ||
-        std::ranges::any_of(output.slots, on_host)) {
-      segments.emplace(*this, captured.record, std::move(captured.host_outputs),
-                       std::move(captured.exits));
-      for (const auto& [state, copy] : segments->saved) report.saved_bytes += copy.nbytes();
-    }
     hid_gradients_ = !at::GradMode::is_enabled() && liveness.any_requires_grad();
     aliases_.emplace(*this, captured.record);
     // A result has eager's strides. Only a slice of outside memory, which costs an eager call
@@ -70,12 +62,10 @@ class CudaExecutable final : public Executable {
     }
     report.unattributed_nodes = captured.attribution.unattributed;
     report.pool_bytes = pool_->bytes();
-    report.staging_bytes = input.copied_bytes() + (segments ? segments->upload_bytes() : 0);
+    report.staging_bytes = input.copied_bytes();
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
-    simple = !segments && draws.numbers() == 0 && !draws.enqueues();
     const CopyKernels* kernels = add_copy_nodes(captured.graph, captured.attribution.labels);
-    if (const auto& pause = captured.record.pause)
-      halves_.emplace(*pause, segments->breaks(), input.device, kernels);
+    if (const auto& pause = captured.record.pause) halves_.emplace(*pause, input.device, kernels);
   }
 
   ~CudaExecutable() override {
@@ -109,7 +99,7 @@ class CudaExecutable final : public Executable {
   /// The buffers that calls copy to, or those that they copy from, with an empty range for each
   /// other leaf. None if the copy nodes of that side do more than a kernel could take over.
   [[nodiscard]] std::optional<std::vector<Range>> foldable(bool outputs) const {
-    if (segments || std::ranges::count(written, true) > 0 || !input_effects.empty() ||
+    if (halves_ || std::ranges::count(written, true) > 0 || !input_effects.empty() ||
         (!outputs && draws.numbers() > 0))
       return std::nullopt;
     return foldable_buffers(*this, *aliases_, outputs);
@@ -126,9 +116,7 @@ class CudaExecutable final : public Executable {
   /// Lets other graphs of the pool use the memory of the input and output buffers, and stops
   /// holding `InPlace` inputs, whose address each call brings along.
   void release_buffers() {
-    const auto release = [](at::Tensor& tensor) {
-      if (!tensor.is_cpu()) tensor = unowned(tensor);
-    };
+    const auto release = [](at::Tensor& tensor) { tensor = unowned(tensor); };
     shares_pool = true;
     std::for_each(input_buffers.begin(), input_buffers.end(), release);
     for (std::size_t i = 0; i < output_buffers.size(); ++i) {
@@ -138,14 +126,13 @@ class CudaExecutable final : public Executable {
     }
   }
 
-  std::optional<Detour> call(const Flat& in, Bundled& results, const Cuts* cuts,
-                             Suspended* rest) override {
+  void call(const Flat& in, Bundled& results, const Cuts* cuts, Suspended* rest) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     const auto alone = keep_backward_out();
     stage_inputs(in);
     results.extents = output.extents;
     Tensors& out = results.tensors;
-    out.resize(rest != nullptr ? halves_->results : output.slots.size());
+    out.resize(halves_ ? halves_->results : output.slots.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       const auto source = aliases_->passed_through(i);
       if (output.slots[i].kind != LeafKind::in_place) {
@@ -156,35 +143,32 @@ class CudaExecutable final : public Executable {
     }
     const bool direct = direct_ && !set_aside_ && direct_->serves(*this, in, out);
     if (direct) direct_->point(in, out);
-    const auto take = [&](std::size_t i, at::Tensor result) {
-      out[i] = cut_on_host(std::move(result), cuts, i);
-    };
-    return launch(&in, direct, take, rest);
+    launch(&in, direct);
+    if (!halves_) return;
+    rest->starts = draws.pause();
+    halves_->suspend(*rest);
   }
 
-  bool finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts, bool again,
-              Tensors& gradients) override {
+  Tensors finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts,
+                 bool again) override {
     RECORD_USER_SCOPE("reprise::replay");
     const c10::cuda::CUDAGuard on_device{input.device};
     const std::scoped_lock alone{halves_->mutex};
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
     const std::size_t first = halves_->results;
     copies_->clear();
-    gradients.resize(output.slots.size() - first);
+    Tensors gradients(output.slots.size() - first);
     for (std::size_t i = 0; i < gradients.size(); ++i) stage_output(first + i, gradients[i], cuts);
     copies_->update(nullptr, form_->execs.back().get());
 
     order->join(input.device);
     halves_->take_up(rest, seeds, again);
-    segments->host().bindings = rest.bindings;
-    draws.return_to(rest.starts, stream);
-    draws.take_again(cut_ = halves_->cut, stream);
-    enqueue(form_->execs[++cut_].get(), stream);
-    if (run_breaks(halves_->at + 1, segments->breaks().size(), stream)) return false;
-    segments->take_outputs(first, output.slots.size(), [&](std::size_t i, at::Tensor result) {
-      gradients[i - first] = cut_on_host(std::move(result), cuts, i);
+    draws.resume(rest.starts, stream);
+    order->submit(stream, [&] {
+      enqueue(form_->execs.back().get(), stream);
+      copies_->after();
     });
-    return true;
+    return gradients;
   }
 
   void admit(const Flat& in) override {
@@ -200,56 +184,31 @@ class CudaExecutable final : public Executable {
       guard_outputs(output, hid_gradients_, in, [&](std::size_t i) { return &out[i]; });
   }
 
-  std::optional<Detour> call_into(const Flat& in, const Flat& out) override {
+  void call_into(const Flat& in, const Flat& out) override {
     const c10::cuda::CUDAGuard on_device{input.device};
     stage_inputs(in);
     aliases_->check_destinations(in, out);
     for (std::size_t i = 0; i < output.slots.size(); ++i) {
-      if (aliases_->is_copied_out(out, i) && !output.slots[i].host)
+      if (aliases_->is_copied_out(out, i))
         copies_->outputs.add({out.leaves[i].tensor, &output_buffers[i]});
     }
-    const auto detour = launch(&in, false, [&](std::size_t i, const at::Tensor& result) {
-      copy_plainly({out.leaves[i].tensor, &arrived(result)});
-    });
-    if (detour) return detour;
+    launch(&in, /*direct=*/false);
     for (const Leaf& leaf : out.leaves) announce_write(*leaf.tensor);
-    if (!at::GradMode::is_enabled()) return std::nullopt;
+    if (!at::GradMode::is_enabled()) return;
     guard_outputs(output, hid_gradients_, in, [&](std::size_t i) {
       const at::Tensor* to = out.leaves[i].tensor;
       return to->is_view() ? &static_cast<const at::Tensor&>(to->_base()) : to;
     });
-    return std::nullopt;
   }
 
-  std::optional<Detour> replay() override {
+  void replay() override {
     const c10::cuda::CUDAGuard on_device{input.device};
     copies_->clear();
     // A disabled copy node would still be a node. Random operators need theirs, for the seeds.
-    if (!bare_ && !segments && draws.numbers() == 0 && form_->graph->editable() &&
-        form_->graph->marks.empty()) {
+    if (!bare_ && draws.numbers() == 0 && form_->graph->editable() && form_->graph->marks.empty()) {
       bare_ = form_->graph->instantiate_without(copies_->ids(), form_->prioritized);
     }
-    return launch(nullptr, false, [&](std::size_t i, const at::Tensor& result) {
-      copy_plainly({&output_buffers[i], &arrived(result)});
-    });
-  }
-
-  std::vector<Bundled> undo(const Detour& detour, bool miss) override {
-    const c10::cuda::CUDAGuard on_device{input.device};
-    const auto alone = keep_backward_out();
-    const auto publish = finally([&] { order->join(input.device); });
-    if (detour.at) draws.undo();
-    return segments->undo(detour, miss);
-  }
-
-  Bundled resume(const Detour& detour, Body& body, const Flat& in) override {
-    const auto publish = finally([&] { order->join(input.device); });
-    draws.give_back(cut_);
-    return segments->resume(detour, body, in);
-  }
-
-  [[nodiscard]] c10::ArrayRef<std::uint64_t> trail() const override {
-    return segments ? segments->trail() : c10::ArrayRef<std::uint64_t>{};
+    launch(nullptr, /*direct=*/false);
   }
 
   [[nodiscard]] bool is_stale() const override {
@@ -266,7 +225,6 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Frozen> frozen;
   /// For the calls of libraries that the optimizer has added.
   ScratchPool workspaces;
-  std::optional<Segments> segments;
 
  private:
   [[gnu::cold]] const CopyKernels* add_copy_nodes(Graph& graph,
@@ -280,16 +238,15 @@ class CudaExecutable final : public Executable {
     }
     report.staging_kernels = kernels != nullptr;
     if (kernels != nullptr) report.converted_nodes = memory_nodes_to_kernels(graph, *kernels);
-    copies_.emplace(graph, *this, draws.numbers(), segments ? segments->saved.size() : 0, kernels);
+    copies_.emplace(graph, *this, draws.numbers(), kernels);
     labels.insert(labels.end(), copies_->inputs.nodes(), "copy inputs");
     labels.insert(labels.end(), copies_->outputs.nodes(), "copy outputs");
     return kernels;
   }
 
-  /// Makes `result` for an output that is copied on the device.
+  /// Makes `result` for an output that is copied.
   void stage_output(std::size_t i, at::Tensor& result, const Cuts* cuts) {
     const Slot& slot = output.slots[i];
-    if (slot.host) return;
     const bool whole = cuts == nullptr || (*cuts)[i] == slot.sizes;
     result = whole ? new_output(slot.sizes, slot.strides, slot.dtype)
                    : new_output_like(output_buffers[i], (*cuts)[i]);
@@ -308,25 +265,32 @@ class CudaExecutable final : public Executable {
   void check(const Flat* in) const {
     liveness.check();
     draws.check();
-    if (in != nullptr) check_indices(index_limits_, input, *in);
+    if (in != nullptr) check_indices(*in);
     for (const Precondition& precondition : preconditions_) {
       if (auto error = precondition()) throw Exception{*std::move(error)};
     }
   }
 
-  /// `take` is given each output that is on the CPU. With `rest` it stops at the pause.
-  std::optional<Detour> launch(const Flat* in, bool direct,
-                               c10::function_ref<void(std::size_t, at::Tensor)> take,
-                               Suspended* rest = nullptr) {
+  /// Throws for a `Value` that lies outside what it narrows, which would fail on the device.
+  void check_indices(const Flat& in) const {
+    for (const auto [i, extent, length] : index_limits_) {
+      if (in.leaves[i].tensor != nullptr) continue;
+      const Leaf& leaf = in.leaves[i];
+      const std::size_t spare =
+          c10::isSignedType(leaf.dtype) ? 64 - (8 * c10::elementSize(leaf.dtype)) : 0;
+      const std::int64_t start = static_cast<std::int64_t>(leaf.bits << spare) >> spare;
+      if (is_in_range(start, length, extent)) continue;
+      raise(Errc::invalid_argument, input.name(i), " is ", start, ", but the body takes ", length,
+            " of ", extent, " elements from there; keep it in range");
+    }
+  }
+
+  /// Launches the graph, or its forward half. Without `in`, it works on its own buffers.
+  void launch(const Flat* in, bool direct) {
     RECORD_USER_SCOPE("reprise::replay");
     check(in);
-    if (segments) {
-      order->join(input.device);
-      if (halves_) halves_->vacate();
-      if (auto detour = segments->begin(in)) return detour;
-      for (const auto& [state, copy] : segments->saved) copies_->inputs.add({&copy, &state});
-    }
-    if (draws.enqueues()) order->join(input.device);
+    if (halves_ || draws.enqueues()) order->join(input.device);
+    if (halves_) halves_->vacate();
     draws.stage(copies_->inputs);
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(input.device.index());
     const bool bare = in == nullptr && bare_;
@@ -336,52 +300,21 @@ class CudaExecutable final : public Executable {
     if (std::exchange(was_direct_, direct) != direct) {
       direct ? copies_->follow(direct_->copy_nodes()) : copies_->follow(*form_);
     }
-    cudaGraphExec_t last = segments ? form_->execs.back().get() : exec;
-    if (!bare) copies_->update(exec, rest == nullptr ? last : nullptr);
+    if (!bare) copies_->update(exec, halves_ ? nullptr : exec);
     order->submit(stream, [&] {
       if (frozen) frozen->refresh(stream);
       copies_->before();
       enqueue(exec, stream);
-      if (!segments) copies_->after();
+      copies_->after(/*by_nodes=*/!halves_);
     });
     if (aliases_->writes_state()) WriteWatch::notify(aliases_->written_state().ranges());
-    if (segments) {
-      cut_ = 0;
-      const std::size_t end = rest != nullptr ? halves_->at : segments->breaks().size();
-      if (auto detour = run_breaks(0, end, stream)) return detour;
-      if (rest != nullptr) {
-        draws.give_back(cut_);
-        halves_->suspend(*rest);
-        rest->starts = draws.starts();
-        rest->bindings = segments->host().bindings;
-      }
-      segments->finish(in, rest != nullptr ? halves_->results : output.slots.size(), take);
-    }
     for (const std::size_t i : aliases_->versioned_inputs()) {
       announce_write(in != nullptr ? *in->leaves[i].tensor : input_buffers[i]);
     }
-    return std::nullopt;
   }
 
   static void enqueue(cudaGraphExec_t exec, cudaStream_t stream) {
     if (exec != nullptr) check_cuda(cudaGraphLaunch(exec, stream), "launch the graph");
-  }
-
-  /// Each of those breaks, and the segment after it. Then the outputs are copied.
-  std::optional<Detour> run_breaks(std::size_t begin, std::size_t end,
-                                   c10::cuda::CUDAStream stream) {
-    const auto publish = finally([&] { order->join(input.device); });
-    for (std::size_t i = begin; i < end; ++i) {
-      const BreakCall& call = segments->breaks()[i];
-      if (!call.cuts()) continue;
-      if (call.draws) draws.give_back(cut_);
-      const std::optional<Detour> detour = segments->run(i);
-      if (call.draws) draws.take_again(cut_, stream);
-      if (detour) return detour;
-      enqueue(form_->execs[++cut_].get(), stream);
-    }
-    copies_->after(/*by_nodes=*/end == segments->breaks().size());
-    return std::nullopt;
   }
 
   std::shared_ptr<Pool> pool_;
@@ -399,7 +332,6 @@ class CudaExecutable final : public Executable {
   UniqueExec bare_;  ///< The same without copy nodes, made by the first `replay`.
   std::optional<DirectForm> direct_;
   bool was_direct_ = false;
-  std::size_t cut_ = 0;  ///< That the latest call has come to.
 };
 
 }  // namespace reprise::detail

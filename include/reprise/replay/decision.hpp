@@ -8,11 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "reprise/codegen/device_code.hpp"
 #include "reprise/core/once.hpp"
+#include "reprise/cuda/marks.hpp"
 #include "reprise/kernel/device_function.hpp"
-#include "reprise/program/device_code.hpp"
 #include "reprise/replay/copy_table.hpp"
-#include "reprise/trace/marks.hpp"
 
 namespace reprise::detail {
 

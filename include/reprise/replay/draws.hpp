@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/cuda/rnn_dropout.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/stream_capture.hpp"
+#include "reprise/replay/rnn_dropout.hpp"
 #include "reprise/replay/staging.hpp"
 
 namespace reprise::detail {
@@ -17,9 +17,9 @@ namespace reprise::detail {
 /// The random numbers of a graph: takes them from the user's generators for each launch.
 class Draws {
  public:
-  /// `cuts` has, for each cut of the graph, the positions that its first `draws` had reached.
+  /// `at_pause` has the positions that the first `draws` had reached at the graph's pause.
   [[gnu::cold]] Draws(std::vector<Draw> draws, const Record& record,
-                      const std::vector<std::vector<std::uint64_t>>& cuts) {
+                      const std::vector<std::uint64_t>& at_pause) {
     const auto state = record.rnn_dropout ? record.rnn_dropout->state.lock() : nullptr;
     for (std::size_t i = 0; i < draws.size(); ++i) {
       Draw& draw = draws[i];
@@ -29,8 +29,7 @@ class Draws {
         parts_.push_back({WeakGenerator{draw.source.getIntrusivePtr()}, std::move(draw)});
         Part& part = parts_.back();
         part.draw.source = {};
-        for (const std::vector<std::uint64_t>& reached : cuts)
-          part.reached.push_back(i < reached.size() ? std::min(reached[i], part.draw.distance) : 0);
+        if (i < at_pause.size()) part.at_pause = std::min(at_pause[i], part.draw.distance);
       }
       if (!leads_to_rnn) continue;
       rnn_.emplace(at::Tensor{state}, record.rnn_dropout->rate);
@@ -46,10 +45,8 @@ class Draws {
 
   /// Throws if a generator is gone, so that an eager call would use another.
   void check() const {
-    if (std::none_of(parts_.begin(), parts_.end(), [](auto& p) { return p.source.expired(); }) &&
-        std::none_of(marks_.begin(), marks_.end(), [](auto& m) { return m.first.expired(); })) {
+    if (std::ranges::none_of(parts_, [](const Part& part) { return part.source.expired(); }))
       return;
-    }
     raise(Errc::stale_tensor,
           "a generator that the body draws from was dropped after capture; keep one and reseed it "
           "with set_current_seed, or capture again (reprise::graphed does that by itself)");
@@ -57,10 +54,8 @@ class Draws {
 
   /// Adds the seeds and offsets of one launch to `stage`.
   void stage(CopyStage& stage) {
-    if (rnn_) rnn_->begin_call();
-    for (auto& [source, offset] : marks_) offset = offset_of(at::Generator{source.lock()});
     for (std::size_t i = 0; i <= parts_.size(); ++i) {
-      if (rnn_ && i == before_rnn_ && !rehearsing) rnn_->follow();
+      if (rnn_ && i == before_rnn_ && !start_of) rnn_->follow();
       if (i == parts_.size()) break;
       const Draw& draw = parts_[i].draw;
       at::Generator source{parts_[i].source.lock()};
@@ -76,73 +71,40 @@ class Draws {
     }
   }
 
-  /// Gives back the numbers that the launch would draw after `cut`, or without one all of them.
-  /// A generator that others have drawn from since stays where it is.
-  void give_back(std::optional<std::size_t> cut) {
-    if (start_of || parts_.empty()) return;
+  /// Ends the forward half of a launch. This gives back the numbers that the backward half would
+  /// draw, unless others have drawn since. It tells where the numbers of the launch start.
+  std::vector<Philox> pause() {
+    if (start_of || parts_.empty()) return {};
+    std::vector<Philox> starts;
     for (Part& part : parts_) {
-      if (cut && part.draw.shifts) part.ask_device();
+      if (part.draw.shifts) part.ask_device();
+      starts.push_back({part.start.seed, part.start.offset + part.moved});
     }
     const std::scoped_lock swap_lock{process().random};
     for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) {
       at::Generator source{part->source.lock()};
       const std::scoped_lock lock{source.mutex()};
-      if (source.get_offset() != part->end) continue;
-      part->end = part->start.offset + (cut ? part->moved + part->reached[*cut] : 0);
-      move_to(source, part->end);
+      if (source.get_offset() == part->end)
+        move_to(source, part->start.offset + part->moved + part->at_pause);
     }
+    return starts;
   }
 
-  /// Takes them again, from where the generators are now, and tells the graph on `stream`.
-  void take_again(std::size_t cut, cudaStream_t stream) {
-    if (start_of) return;
-    for (Part& part : parts_) {
-      const std::uint64_t reached = part.reached[cut];
-      if (reached == part.draw.distance) continue;
+  /// Begins the backward half of the launch that has paused with these `starts`. Its own numbers
+  /// come from where the generators are now. The graph is told on `stream`.
+  void resume(const std::vector<Philox>& starts, cudaStream_t stream) {
+    for (std::size_t i = 0; i < starts.size(); ++i) {
+      Part& part = parts_[i];
+      part.send(starts[i], stream);
+      if (part.at_pause == part.draw.distance) continue;
       at::Generator source{part.source.lock()};
-      const std::uint64_t rest = part.draw.distance + part.draw.repeated - reached;
-      const Philox start = reserve(source, rest);
-      part.end = start.offset + rest;
-      part.send({start.seed, start.offset - reached}, stream);
+      const Philox start = reserve(source, part.draw.distance + part.draw.repeated - part.at_pause);
+      part.send({start.seed, start.offset - part.at_pause}, stream);
     }
-  }
-
-  /// Where the numbers of the latest launch start.
-  [[nodiscard]] std::vector<Philox> starts() const {
-    std::vector<Philox> found;
-    for (const Part& part : parts_)
-      found.push_back({part.start.seed, part.start.offset + part.moved});
-    return found;
-  }
-
-  /// Makes an earlier launch the latest one again.
-  void return_to(const std::vector<Philox>& starts, cudaStream_t stream) {
-    for (std::size_t i = 0; i < parts_.size(); ++i) {
-      parts_[i].send(starts[i], stream);
-      parts_[i].end = starts[i].offset + parts_[i].draw.distance;
-    }
-  }
-
-  /// Undoes a launch, and what breaks have drawn from the generators that `follow` has named.
-  void undo() {
-    give_back(std::nullopt);
-    if (rnn_) rnn_->undo();
-    const std::scoped_lock swap_lock{process().random};
-    for (const auto& [weak, offset] : marks_) {
-      at::Generator source{weak.lock()};
-      const std::scoped_lock lock{source.mutex()};
-      move_to(source, offset);
-    }
-  }
-
-  /// Breaks may draw from `source`.
-  void follow(const at::Generator& source) {
-    marks_.emplace_back(WeakGenerator{source.getIntrusivePtr()}, 0);
   }
 
   /// While tuning, says where the numbers start, and the real generators are left alone.
   std::function<Philox(const at::Generator&)> start_of;
-  bool rehearsing = false;
 
  private:
   using WeakGenerator = c10::weak_intrusive_ptr<c10::GeneratorImpl>;
@@ -150,11 +112,12 @@ class Draws {
   struct Part {
     WeakGenerator source;
     Draw draw;
-    std::vector<std::uint64_t> reached{};  ///< At each cut.
-    Philox start{0, 0};                    ///< Of the latest launch.
-
-    std::uint64_t end = 0;    ///< Where that has left `source`.
-    std::uint64_t moved = 0;  ///< How far its loops and branches have shifted `start`.
+    std::uint64_t at_pause = 0;
+    /// Where the latest launch starts, and where it has left `source`.
+    Philox start{0, 0};
+    std::uint64_t end = 0;
+    /// How far its loops and branches have shifted `start`.
+    std::uint64_t moved = 0;
 
     /// The host waits.
     void ask_device() {
@@ -180,8 +143,6 @@ class Draws {
   };
 
   std::vector<Part> parts_;
-  /// With their offsets before the latest launch.
-  std::vector<std::pair<WeakGenerator, std::uint64_t>> marks_;
   std::optional<RnnDropout> rnn_;
   std::size_t before_rnn_ = 0;
 };

@@ -1,19 +1,18 @@
 #pragma once
 
 #include <chrono>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "reprise/cuda/backend.hpp"
-#include "reprise/replay/input_effects.hpp"
 #include "reprise/replay/report.hpp"
-#include "reprise/replay/signature.hpp"
-#include "reprise/replay/strides.hpp"
-#include "reprise/trace/generators.hpp"
-#include "reprise/trace/settings.hpp"
+#include "reprise/script/input_effects.hpp"
+#include "reprise/script/signature.hpp"
+#include "reprise/torch/generators.hpp"
+#include "reprise/torch/settings.hpp"
+#include "reprise/trial/strides.hpp"
 
 namespace reprise::detail {
 
@@ -59,30 +58,10 @@ struct GraphBuffers {
   }
 };
 
-/// A call has left its graph, and has to be finished another way.
-struct Detour {
-  /// The break that it has come to; none if nothing has been launched.
-  std::optional<std::size_t> at{};
-  /// What the host has learned up to there. None if the guard was not even tried.
-  std::optional<std::uint64_t> route{};
-  /// At least one of these holds.
-  bool can_undo = false;
-  bool can_resume = false;
-  /// Another graph is the best way on, if there is one.
-  bool wants_graph = true;
-};
-
-/// Where a host slot lies in one call.
-struct HostBinding {
-  c10::Storage storage;
-  std::int64_t shift = 0;
-};
-
 /// A call that has come to its graph's `Pause`, and whose backward pass may follow at any time.
 struct Suspended : std::enable_shared_from_this<Suspended> {
   /// What the forward pass has left in the graph's memory, once another call needs that.
   at::Tensor memory;
-  std::vector<HostBinding> bindings;
   std::vector<Philox> starts;
 };
 
@@ -93,23 +72,17 @@ class Executable : public GraphBuffers {
   Executable(Executable&&) = delete;
   virtual ~Executable() = default;
 
-  /// `in` fits the input signature, up to padding. With `rest` it ends at the graph's pause.
-  [[nodiscard]] virtual std::optional<Detour> call(const Flat& in, Bundled& out, const Cuts* cuts,
-                                                   Suspended* rest) = 0;
-  /// Goes on from there, on any thread, and keeps that possible if it is to come `again`. An
-  /// undefined seed stands for zeros. False if a guard fails.
-  virtual bool finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts,
-                      bool again, Tensors& gradients) = 0;
+  /// `in` fits the input signature, up to padding. A graph with a pause needs `rest`, and ends
+  /// there.
+  virtual void call(const Flat& in, Bundled& out, const Cuts* cuts, Suspended* rest) = 0;
+  /// Goes on from the pause, on any thread, and keeps that possible if it is to come `again`. An
+  /// undefined seed stands for zeros. Gives the gradients.
+  virtual Tensors finish(Suspended& rest, c10::ArrayRef<at::Tensor> seeds, const Cuts* cuts,
+                         bool again) = 0;
   /// Both fit their signatures.
-  [[nodiscard]] virtual std::optional<Detour> call_into(const Flat& in, const Flat& out) = 0;
-  [[nodiscard]] virtual std::optional<Detour> replay() = 0;
+  virtual void call_into(const Flat& in, const Flat& out) = 0;
+  virtual void replay() = 0;
 
-  /// After a detour comes one of these two. The first takes the call back, and gives what its
-  /// regions returned. It is a `miss` unless another graph is to serve the call.
-  virtual std::vector<Bundled> undo(const Detour& detour, bool miss) = 0;
-  virtual Bundled resume(const Detour& detour, Body& body, const Flat& in) = 0;
-  /// The routes that it serves.
-  [[nodiscard]] virtual c10::ArrayRef<std::uint64_t> trail() const = 0;
   /// Whether a call would give `stale_tensor` or `host_tensor`.
   [[nodiscard]] virtual bool is_stale() const = 0;
   /// Throws what `call` would, and launches nothing.
@@ -140,8 +113,6 @@ class Executable : public GraphBuffers {
   std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();
   /// It writes, or may write, memory that outlasts a call.
   bool stateful = false;
-  /// A call is one launch, and draws no random numbers.
-  bool simple = false;
   /// What a call takes among others, on the host or the device, if any was made to try it out.
   std::optional<std::chrono::nanoseconds> pace;
 };

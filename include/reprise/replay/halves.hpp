@@ -13,8 +13,8 @@
 
 #include "reprise/replay/executable.hpp"
 #include "reprise/replay/staging.hpp"
+#include "reprise/torch/sharing.hpp"
 #include "reprise/trace/record.hpp"
-#include "reprise/trace/sharing.hpp"
 
 namespace reprise::detail {
 
@@ -25,19 +25,14 @@ namespace reprise::detail {
 /// All is enqueued on the current stream, which has joined the graph's `LaunchOrder`.
 class Halves {
  public:
-  [[gnu::cold]] Halves(const Pause& pause, const std::vector<BreakCall>& breaks, c10::Device device,
-                       const CopyKernels* kernels)
-      : at(pause.at),
-        results(pause.results),
+  [[gnu::cold]] Halves(const Pause& pause, c10::Device device, const CopyKernels* kernels)
+      : results(pause.results),
         device_(device),
-        activations_(RangeSet{pause.alive}.ranges()) {
-    for (std::size_t i = 0; i < at; ++i) cut += breaks[i].cuts() ? 1 : 0;
+        activations_(RangeSet{pause.alive}.ranges()),
+        seeds_(pause.seeds) {
     for (const Range range : activations_) bytes_ += room_for(range);
     std::vector<std::int64_t> ranks;
-    for_each_tensor_of(breaks[at].returned.values, [&](const at::Tensor& seed) {
-      seeds_.push_back(seed);
-      ranks.push_back(seed.dim());
-    });
+    for (const at::Tensor& seed : seeds_) ranks.push_back(seed.dim());
     copies_in_ = CopyStage{kernels, ranks};
     moves_ = CopyStage{kernels, std::vector<std::int64_t>(activations_.size(), 1)};
   }
@@ -79,9 +74,7 @@ class Halves {
     copies_in_.launch(device_.index());
   }
 
-  /// The pause, among the breaks and among the cuts.
-  std::size_t at;
-  std::size_t cut = 0;
+  /// How many of the graph's outputs are those of the forward pass.
   std::size_t results;
   /// Held while either half is enqueued, since backward passes come from autograd's threads.
   std::mutex mutex;

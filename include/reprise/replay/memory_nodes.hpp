@@ -12,7 +12,7 @@
 #include "reprise/cuda/status.hpp"
 #include "reprise/replay/copy_table.hpp"
 #include "reprise/replay/staging.hpp"
-#include "reprise/trace/range.hpp"
+#include "reprise/torch/range.hpp"
 
 namespace reprise::detail {
 

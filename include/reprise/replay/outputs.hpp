@@ -3,13 +3,12 @@
 // The tensors that a call gives to its caller.
 
 #include <ATen/EmptyTensor.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
 
 #include "reprise/cuda/allocator.hpp"
 #include "reprise/replay/executable.hpp"
-#include "reprise/trace/autograd.hpp"
+#include "reprise/torch/autograd.hpp"
 
 namespace reprise::detail {
 
@@ -26,18 +25,6 @@ inline at::Tensor new_output_like(const at::Tensor& like, c10::IntArrayRef sizes
   if (!like.is_contiguous()) return new_output(sizes, dense_strides(like, sizes), dtype);
   return at::detail::empty_generic(sizes, allocator::get(),
                                    c10::DispatchKeySet{c10::DispatchKey::CUDA}, dtype, {});
-}
-
-/// For a CPU output that is to be read here. The body may have asked for it without blocking.
-inline const at::Tensor& arrived(const at::Tensor& result) {
-  c10::cuda::getCurrentCUDAStream().synchronize();
-  return result;
-}
-
-/// Output `i` of a call with those `cuts`, where it is on the CPU.
-inline at::Tensor cut_on_host(at::Tensor result, const Cuts* cuts, std::size_t i) {
-  if (cuts == nullptr || result.sizes() == c10::IntArrayRef{(*cuts)[i]}) return result;
-  return corner(arrived(result), (*cuts)[i]).clone();
 }
 
 /// Makes backward throw through each `result` that an eager call with `in` would give a gradient

@@ -19,12 +19,12 @@ struct Fusion {
   std::string library{};
 };
 
-/// An operator that runs on the host in each call, between two segments of the graph.
+/// An operator that runs on the host in each call, between two graphs.
 struct Break {
   /// Such as "aten::index", with the operator in it that is the cause.
   std::string name{};
   std::string cause{};
-  /// The rest of the graph serves only calls in which it gives the same numbers and shapes.
+  /// It makes the host wait, and what it gives the host selects the graph that comes next.
   bool guarded = false;
 };
 
@@ -75,7 +75,7 @@ struct Report {
   std::size_t frozen_bytes = 0;
   /// In their order.
   std::vector<Break> breaks{};
-  /// The state that each call copies first, so that it can be undone if a guard fails.
+  /// Always 0, since no call copies state in order to be undone.
   std::size_t saved_bytes = 0;
   /// How many `while_loop`s and `cond`s the device decides.
   std::size_t loops = 0;
@@ -111,7 +111,6 @@ inline void append(Report& all, const Report& next) {
   all.verified = all.verified && next.verified;
   all.pool_bytes = std::max(all.pool_bytes, next.pool_bytes);
   all.fusions.insert(all.fusions.end(), next.fusions.begin(), next.fusions.end());
-  all.breaks.insert(all.breaks.end(), next.breaks.begin(), next.breaks.end());
 }
 
 }  // namespace detail
@@ -163,10 +162,7 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
   }
   if (report.loops + report.conds > 0)
     out << "\ncontrol:  " << report.loops << " x while_loop, " << report.conds << " x cond";
-  for (const Break& each : report.breaks)
-    out << "\nbreak:    " << each.name << ' ' << each.cause << (each.guarded ? "; guarded" : "");
-  if (report.saved_bytes > 0)
-    out << "\nsaved:    " << mib(report.saved_bytes) << " MiB in each call";
+  for (const Break& each : report.breaks) out << "\nbreak:    " << each.name << ' ' << each.cause;
   for (const std::string& blocker : report.blockers) out << "\nblocker:  " << blocker;
   for (const std::string& note : report.notes) out << "\nnote:     " << note;
   return out << '\n';

@@ -23,7 +23,7 @@
 #include "reprise/cuda/status.hpp"
 #include "reprise/kernel/module.hpp"
 #include "reprise/replay/copy_table.hpp"
-#include "reprise/trace/layouts.hpp"
+#include "reprise/torch/layout_classes.hpp"
 
 namespace reprise::detail {
 

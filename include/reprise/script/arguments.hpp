@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <utility>
 
+#include "reprise/torch/digest.hpp"
 #include "reprise/torch/layout.hpp"
-#include "reprise/trace/digest.hpp"
-#include "reprise/trace/operands.hpp"
+#include "reprise/torch/operands.hpp"
 
 namespace reprise::detail {
 

@@ -9,10 +9,10 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/replay/input_effects.hpp"
-#include "reprise/replay/signature.hpp"
-#include "reprise/script/checkpoint.hpp"
+#include "reprise/script/input_effects.hpp"
 #include "reprise/script/recording.hpp"
+#include "reprise/script/signature.hpp"
+#include "reprise/state/checkpoint.hpp"
 #include "reprise/torch/placeholder.hpp"
 
 namespace reprise::detail {

@@ -15,7 +15,7 @@
 #include "reprise/script/reserved_draws.hpp"
 #include "reprise/script/script.hpp"
 #include "reprise/torch/placeholder.hpp"
-#include "reprise/trace/settings.hpp"
+#include "reprise/torch/settings.hpp"
 
 namespace reprise::detail {
 

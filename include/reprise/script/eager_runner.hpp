@@ -4,16 +4,17 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <optional>
 #include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "reprise/script/checkpoint.hpp"
 #include "reprise/script/effects.hpp"
 #include "reprise/script/script.hpp"
-#include "reprise/trace/bad_indices.hpp"
+#include "reprise/state/checkpoint.hpp"
+#include "reprise/torch/bad_indices.hpp"
 #include "reprise/trace/breaks.hpp"
 #include "reprise/trace/obstacles.hpp"
 
@@ -38,8 +39,7 @@ class FreshStorages {
 
 /// For an operator that makes the host wait `through` one that it calls, where no break is allowed.
 [[gnu::cold]] inline Obstacle refused_wait(std::string_view name, std::string_view through) {
-  Obstacle wait = sync_obstacle(name == through ? std::string{name}
-                                                : c10::str(name, " (through ", through, ")"));
+  Obstacle wait = sync_obstacle(subject_of(name, through));
   wait.remedy += "; or allow it as a break, with Breaks::allow";
   wait.site = CallSite::here();
   return wait;
@@ -89,10 +89,14 @@ class EagerRunner {
     const std::size_t first = stack.size() - facts.parameters.size();
     const auto top = [&] { return c10::ArrayRef<c10::IValue>(stack).slice(first); };
     if (device) effects.note(facts, top(), *device);
-    if (rules_.refuses_waits && !effects.waits_in.empty()) {
+    if (rules_.refuses_waits && !effects.waits_in.empty() && !is_explicit_copy(name_)) {
       throw Refusal{refusal.emplace(refused_wait(name_, effects.waits_in))};
     }
     if (checkpoint != nullptr) before_change(facts, std::span{stack}.subspan(first));
+    if (upload && facts.base_name == "copy_" && is_plain_upload(top()) &&
+        upload(top()[0].toTensor(), top()[1].toTensor(), top()[2].toBool())) {
+      return stack.resize(first + 1);
+    }
     run();
     if (checkpoint != nullptr) checkpoint->after(facts, top());
   }
@@ -114,6 +118,8 @@ class EagerRunner {
   std::optional<c10::Device> device;
   /// While this is set, it saves what the operators change.
   Checkpoint* checkpoint = nullptr;
+  /// While this is set, it is offered the uploads in the operators, as `Guide::upload` is.
+  std::function<bool(const at::Tensor&, const at::Tensor&, bool)> upload;
   /// Those of the operator that is running, or has run last.
   Effects effects;
   FreshStorages fresh;
@@ -121,6 +127,13 @@ class EagerRunner {
   std::optional<Obstacle> refusal;
 
  private:
+  [[nodiscard]] bool is_plain_upload(c10::ArrayRef<c10::IValue> arguments) const {
+    const at::Tensor& to = arguments[0].toTensor();
+    const at::Tensor& from = arguments[1].toTensor();
+    return are_ordinary(arguments) && to.is_cuda() && to.device() == device && from.is_cpu() &&
+           to.numel() > 0 && is_bytewise(to, from);
+  }
+
   void before_change(const OperatorFacts& facts, std::span<c10::IValue> given) {
     const c10::ArrayRef<c10::IValue> arguments(given.data(), given.size());
     const c10::Device where = device_of(arguments);

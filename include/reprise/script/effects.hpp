@@ -5,34 +5,14 @@
 #include <ATen/core/Generator.h>
 
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <shared_mutex>
 #include <string_view>
-#include <unordered_map>
 
-#include "reprise/trace/generators.hpp"
-#include "reprise/trace/operands.hpp"
-#include "reprise/trace/operators.hpp"
+#include "reprise/torch/generators.hpp"
+#include "reprise/torch/operands.hpp"
+#include "reprise/torch/operators.hpp"
 
 namespace reprise::detail {
-
-/// As `facts_about`, but found only once in a process.
-inline const OperatorFacts& facts_of(const c10::OperatorHandle& op) {
-  static auto* const mutex = new std::shared_mutex;
-  static auto* const known = new std::unordered_map<const void*, const OperatorFacts*>;
-  {
-    const std::shared_lock lock{*mutex};
-    const auto found = known->find(&op.schema());
-    // An operator that was unregistered may have left its address to another.
-    if (found != known->end() && found->second->name == op.schema().name() &&
-        found->second->parameters.size() == op.schema().arguments().size()) {
-      return *found->second;
-    }
-  }
-  const std::scoped_lock lock{*mutex};
-  return *((*known)[&op.schema()] = new OperatorFacts{facts_about(op)});
-}
 
 /// Whether the operator works on the tensor objects themselves, and so always has to run.
 inline bool works_on_handles(const OperatorFacts& facts) {
@@ -40,18 +20,6 @@ inline bool works_on_handles(const OperatorFacts& facts) {
          is_any_of(facts.base_name, {"record_stream", "requires_grad_", "retain_grad", "set_data",
                                      "is_pinned", "is_set_to", "_has_compatible_shallow_copy_type",
                                      "_make_dual", "_unpack_dual", "_fw_primal", "_version"});
-}
-
-/// The device of the first argument that is not on the CPU. It may lack an index.
-inline c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
-  c10::Device device = c10::kCPU;
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice() && device.is_cpu()) device = argument.toDevice();
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (device.is_cpu()) device = tensor.device();
-    });
-  }
-  return device;
 }
 
 struct Effects {

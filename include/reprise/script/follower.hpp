@@ -91,11 +91,11 @@ class Follower final : public Interceptor, public std::enable_shared_from_this<F
 
   /// The region may do anything, so all that comes before it is launched, and it runs eagerly.
   Bundled on_region(const HostRegion& region, const Tensors& in) override {
-    if (!is_from_body()) return region.run(in);
+    if (!is_from_body()) return region(in);
     const std::scoped_lock lock{walk_.mutex};
     walk_.settle();
     walk_.guide->on_break(region_name, BreakCause::region);
-    return walk_.passively([&] { return region.run(in); });
+    return walk_.passively([&] { return region(in); });
   }
 
   std::optional<Bundled> on_loop(LoopRun& run) override { return on_construct(run); }

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "reprise/script/call_inputs.hpp"
-#include "reprise/script/checkpoint.hpp"
 #include "reprise/script/cursor.hpp"
 #include "reprise/script/script.hpp"
+#include "reprise/state/checkpoint.hpp"
 
 namespace reprise::detail {
 
@@ -54,6 +54,10 @@ class Guide {
   virtual Segments expected() = 0;
   /// Whether `callee` has to run on the host when it comes after operators with this `digest`.
   virtual bool is_unskipped(std::uint64_t digest, const Callee& callee) = 0;
+
+  /// May copy `from` on the CPU to the new tensor `to` in libtorch's place, and tells whether it
+  /// has. Both have the same adjacent bytes.
+  virtual bool upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) = 0;
 
   /// All that the graph of the cursor's segment needs is known, so it could be launched now.
   virtual void launch_early(Cursor& cursor, const CallInputs& inputs) = 0;

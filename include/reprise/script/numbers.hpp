@@ -14,8 +14,8 @@
 #include <string_view>
 
 #include "reprise/script/script.hpp"
-#include "reprise/trace/operators.hpp"
-#include "reprise/trace/process.hpp"
+#include "reprise/torch/operators.hpp"
+#include "reprise/torch/process.hpp"
 
 namespace reprise::detail {
 
@@ -140,7 +140,7 @@ inline void call_with_device_numbers(const Callee& callee, Stack& stack,
   }
   if (callee.routine() != nullptr ||
       callee.op()->schema().arguments()[positions.front()].name() == "other") {
-    // trace/numbers.hpp has the rules by which such a tensor acts as a plain number.
+    // torch/numbers.hpp has the rules by which such a tensor acts as a plain number.
     c10::impl::tls_set_dispatch_key_excluded(number_key, false);
     for (const std::size_t position : positions) make_number(stack[position].toTensor());
     return callee.routine() != nullptr ? callee.call(stack) : call_overload("Tensor");

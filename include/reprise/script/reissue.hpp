@@ -155,6 +155,8 @@ class ScriptBody final : public Body {
         segment_(std::move(segment)),
         outputs_(std::move(outputs)) {}
 
+  [[nodiscard]] bool is_script() const override { return true; }
+
   /// Whether the script launches kernels that are not libtorch's.
   [[nodiscard]] bool has_own_kernels() const {
     return std::ranges::any_of(segment_->script.ops, [](const Op& op) {

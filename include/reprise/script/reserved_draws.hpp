@@ -11,7 +11,7 @@
 #include <optional>
 
 #include "reprise/script/script.hpp"
-#include "reprise/trace/generators.hpp"
+#include "reprise/torch/generators.hpp"
 
 namespace reprise::detail {
 

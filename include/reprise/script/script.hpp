@@ -16,10 +16,10 @@
 #include <vector>
 
 #include "reprise/script/arguments.hpp"
+#include "reprise/torch/interceptor.hpp"
 #include "reprise/torch/layout.hpp"
-#include "reprise/trace/interceptor.hpp"
-#include "reprise/trace/layouts.hpp"
-#include "reprise/trace/modes.hpp"
+#include "reprise/torch/layout_classes.hpp"
+#include "reprise/torch/modes.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {

@@ -8,6 +8,7 @@
 // segment gives the results, or else the skipped operators are caught up on.
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -21,7 +22,7 @@
 #include "reprise/script/eager_runner.hpp"
 #include "reprise/script/guide.hpp"
 #include "reprise/script/probed_recording.hpp"
-#include "reprise/trace/process.hpp"
+#include "reprise/torch/process.hpp"
 
 namespace reprise::detail {
 
@@ -211,6 +212,9 @@ class Walk final : public PlaceholderOwner {
       catch_up_ == CatchUp::no ? settle() : close_recording();
     make_inputs_real(callee.arguments_in(stack));
     if (recording) recording->close_gap();
+    if (!cursor && !recording && is_any_of(callee.name(), {"aten::to", "aten::_to_copy"}))
+      runner.upload = std::bind_front(&Guide::upload, guide);
+    const auto done = c10::make_scope_exit([&] { runner.upload = nullptr; });
     execute(callee, stack, run);
     if (recording) recording->open_gap();
     note_break(callee, cause);

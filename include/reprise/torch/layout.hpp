@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "reprise/trace/extent.hpp"
-#include "reprise/trace/numbers.hpp"
+#include "reprise/torch/extent.hpp"
+#include "reprise/torch/numbers.hpp"
 
 namespace reprise::detail {
 

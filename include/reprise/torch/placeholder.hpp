@@ -13,8 +13,8 @@
 #include <mutex>
 #include <utility>
 
+#include "reprise/torch/autograd.hpp"
 #include "reprise/torch/layout.hpp"
-#include "reprise/trace/autograd.hpp"
 
 namespace reprise::detail {
 

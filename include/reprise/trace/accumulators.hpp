@@ -23,7 +23,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/autograd.hpp"
+#include "reprise/torch/autograd.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {

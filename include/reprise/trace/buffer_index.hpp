@@ -105,24 +105,4 @@ class BufferIndex {
   std::vector<WeakTensor> pins_;
 };
 
-/// Calls `visit` with the tensors that hold the data of `tensor`: itself, unless it is sparse.
-inline void for_each_part(const at::Tensor& tensor,
-                          c10::function_ref<void(const at::Tensor&)> visit) {
-  if (tensor.layout() == at::kStrided) {
-    if (tensor.has_storage() && !tensor.is_meta()) visit(tensor);
-    return;
-  }
-  const Unrecorded unrecorded;
-  const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> parts;
-  if (tensor.is_sparse()) {
-    parts = {tensor._indices(), tensor._values()};
-  } else if (tensor.layout() == at::kSparseCsr || tensor.layout() == at::kSparseBsr) {
-    parts = {tensor.crow_indices(), tensor.col_indices(), tensor.values()};
-  } else if (tensor.layout() == at::kSparseCsc || tensor.layout() == at::kSparseBsc) {
-    parts = {tensor.ccol_indices(), tensor.row_indices(), tensor.values()};
-  }
-  for (const at::Tensor& part : parts) visit(part);
-}
-
 }  // namespace reprise::detail

@@ -14,7 +14,7 @@
 #include <string_view>
 #include <vector>
 
-#include "reprise/trace/operands.hpp"
+#include "reprise/torch/operands.hpp"
 
 namespace reprise::detail {
 

@@ -20,7 +20,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/operators.hpp"
+#include "reprise/torch/operators.hpp"
 
 namespace reprise::detail {
 
@@ -117,22 +117,7 @@ class CallSite {
     return once_per_process<Place>(key, [&] { return Place{look_up()}; }).text;
   }
 
-  /// Whether one of the innermost frames is in an exported function whose mangled name starts so.
-  [[nodiscard, gnu::cold]] bool is_within(std::string_view prefix) const {
-    const auto end = frames_.begin() + std::min<std::ptrdiff_t>(std::ssize(frames_), 32);
-    return std::any_of(frames_.begin(), end, [&](void* frame) {
-      const auto look_up = [&] {
-        Dl_info info{};
-        return Symbol{dladdr(frame, &info) != 0 && info.dli_sname != nullptr ? info.dli_sname : ""};
-      };
-      return once_per_process<Symbol>(c10::str(frame), look_up).name.starts_with(prefix);
-    });
-  }
-
  private:
-  struct Symbol {
-    std::string name;
-  };
   struct Place {
     std::string text;
   };

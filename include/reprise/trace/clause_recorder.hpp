@@ -6,17 +6,19 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/bad_indices.hpp"
+#include "reprise/torch/bad_indices.hpp"
 #include "reprise/trace/draw_recorder.hpp"
 #include "reprise/trace/flow.hpp"
+#include "reprise/trace/windows.hpp"
 
 namespace reprise::detail {
 
-/// The part of the `Recorder` that loops and branches share: marks, the clauses between them, and
-/// the tensors that those hand on.
-class ClauseRecorder : public DrawRecorder {
+/// Records what loops and branches have in common: marks, the clauses between them, and the tensors
+/// that those hand on.
+class ClauseRecorder {
  public:
-  using DrawRecorder::DrawRecorder;
+  ClauseRecorder(RecordBuilder& builder, DrawRecorder& draws, Windows& windows)
+      : builder_(&builder), draws_(&draws), windows_(&windows) {}
 
   /// What each `cond` and each loop does in a run that pays no heed to their predicates.
   struct Path {
@@ -26,11 +28,10 @@ class ClauseRecorder : public DrawRecorder {
 
   void follow(Path path) {
     path_ = path;
-    clauses_.astray = true;
+    builder_->clauses.astray = true;
   }
 
- protected:
-  static constexpr std::size_t most_depth = 16;
+  [[nodiscard]] const std::optional<Path>& path() const { return path_; }
 
   /// A loop or a `cond` under way.
   struct Construct {
@@ -46,7 +47,7 @@ class ClauseRecorder : public DrawRecorder {
 
   /// The frame of the loop whose further iterations this thread is running, or null.
   static Frame* iterating() {
-    return current_frame() != nullptr && current_frame()->iterates ? current_frame() : nullptr;
+    return Frame::current() != nullptr && Frame::current()->iterates ? Frame::current() : nullptr;
   }
 
   /// An operator of those, which `work` runs. Only its draws and its lasting writes count.
@@ -57,9 +58,10 @@ class ClauseRecorder : public DrawRecorder {
       if (how >= Access::write)
         for_each_tensor(arguments[i], [&](const at::Tensor& x) { write_again(frame, x, how); });
     }
-    if (hooks_->inspector != nullptr)
-      hook([&] { hooks_->inspector->before(facts, arguments, /*top_level=*/false); });
-    launch_again(frame, [&] { with_generators(frame, facts, arguments, where, work); });
+    if (builder_->hooks->inspector != nullptr)
+      builder_->hook(
+          [&] { builder_->hooks->inspector->before(facts, arguments, /*top_level=*/false); });
+    launch_again(frame, [&] { draws_->run(frame, facts, arguments, where, work); });
   }
 
   /// Any work of those, after its writes have been noted.
@@ -70,19 +72,20 @@ class ClauseRecorder : public DrawRecorder {
       work();
     }
     frame.step.buffers.clear();
-    windows_.follow(std::exchange(frame.step.writes, {}));
+    windows_->follow(std::exchange(frame.step.writes, {}));
   }
 
   void write_again(Frame& frame, const at::Tensor& whole, Access how) {
     for_each_part(whole, [&](const at::Tensor& tensor) {
-      if (known(tensor) || (!tensor.is_cpu() && !blocks_.find(range_of(tensor).begin)))
-        touch(frame, tensor, how, false);
+      if (builder_->known(tensor) ||
+          (!tensor.is_cpu() && !builder_->blocks.find(range_of(tensor).begin)))
+        builder_->touch(frame, tensor, how, false);
     });
   }
 
   /// Before an operator, so that a clause which is not taken cannot fail on its values.
   void disarm(const OperatorFacts& facts, std::span<c10::IValue> arguments) {
-    if (!clauses_.in_vain()) return;
+    if (!builder_->clauses.in_vain()) return;
     // Not a hook, whose allocations would pass for outside ones.
     const Unrecorded unrecorded;
     const at::NoGradGuard no_grad;
@@ -92,56 +95,58 @@ class ClauseRecorder : public DrawRecorder {
 
   /// Within an operator or a region, and on the host's own numbers, the host decides.
   [[nodiscard]] bool is_for_graph(const at::Tensor& predicate) const {
-    return !finished_ && current_frame() == nullptr && predicate.device() == device_;
+    return Frame::current() == nullptr && predicate.device() == builder_->device;
   }
 
-  [[nodiscard]] bool runs_all() const { return !real && !path_; }
+  [[nodiscard]] bool runs_all() const { return !builder_->real && !path_; }
 
   Construct begin(std::string_view name) {
-    if (clauses_.depth() == most_depth) report(nested_too_deep(name, most_depth));
-    return {name, record_.steps.size(), record_.buffers.size()};
+    if (builder_->clauses.depth() == most_depth)
+      builder_->report(nested_too_deep(name, most_depth));
+    return {name, builder_->record.steps.size(), builder_->record.buffers.size()};
   }
 
   void require_on_device(const Construct& construct, const BundleLayout& layout,
                          const Bundled& bundle) {
     for (std::size_t i = 0; i < layout.size(); ++i) {
-      if (bundle.tensors[i].device() != device_)
-        return report(flow_on_host(construct.name, layout.name(i), device_));
+      if (bundle.tensors[i].device() != builder_->device)
+        return builder_->report(flow_on_host(construct.name, layout.name(i), builder_->device));
     }
   }
 
   void add_mark(const Construct& construct, Mark::Kind kind,
                 c10::function_ref<void(Frame&, Mark&)> fill) {
-    Frame frame{*this, construct.name};
+    Frame frame{*builder_, construct.name};
     frame.step.barrier = construct.name;
     frame.step.marks = true;
     Mark mark{kind};
     fill(frame, mark);
-    if (capturing()) {
-      start_device_work(frame);
-      hook([&] { hooks_->mark(mark); });
+    if (builder_->capturing()) {
+      builder_->start_device_work(frame);
+      builder_->hook([&] { builder_->hooks->mark(mark); });
     }
     frame.close();
   }
 
   void add_clause(const Construct& construct, bool taken, c10::function_ref<void()> work) {
-    hook([&] { clauses_.enter(construct.name, taken, *hooks_); });
+    builder_->hook([&] { builder_->clauses.enter(construct.name, taken, *builder_->hooks); });
     try {
       work();
     } catch (...) {
-      record_.torn = construct.name;
-      quietly([&] { hook([&] { clauses_.leave(real); }); });
+      builder_->record.torn = construct.name;
+      quietly([&] { builder_->hook([&] { builder_->clauses.leave(builder_->real); }); });
       throw;
     }
-    hook([&] { clauses_.leave(real); });
+    builder_->hook([&] { builder_->clauses.leave(builder_->real); });
   }
 
   /// The step that ends the user's function. A graph copies its `result` to `buffers`, which it
   /// makes if there are none yet; eager runs have none.
   void hand_over(const Construct& construct, const BundleLayout& layout, Bundled& result,
                  const Bundled* buffers) {
-    Frame frame{*this, construct.name};
-    for (const at::Tensor& tensor : result.tensors) note(frame, "result", tensor, Access::read);
+    Frame frame{*builder_, construct.name};
+    for (const at::Tensor& tensor : result.tensors)
+      builder_->note(frame, "result", tensor, Access::read);
     if (buffers == nullptr) {
       layout.isolate(result.tensors);
       return frame.close();
@@ -170,12 +175,12 @@ class ClauseRecorder : public DrawRecorder {
 
   /// Lets later steps use the tensors of `bundle`, which count as the results of that `step`.
   void hand_on(const Construct& construct, const Bundled& bundle, std::size_t step) {
-    const std::scoped_lock lock{mutex_};
+    const std::scoped_lock lock{builder_->mutex};
     for (std::size_t i = 0; i < bundle.tensors.size(); ++i) {
       if (bundle.kinds[i] == LeafKind::in_place) continue;
       const auto index =
-          buffer_index_.enter(bundle.tensors[i], Origin::local, construct.name, step);
-      Buffer& buffer = record_.buffers[index];
+          builder_->buffer_index.enter(bundle.tensors[i], Origin::local, construct.name, step);
+      Buffer& buffer = builder_->record.buffers[index];
       if (buffer.origin != Origin::local) continue;
       buffer.identity = step;
       buffer.clause = {};
@@ -188,13 +193,13 @@ class ClauseRecorder : public DrawRecorder {
     Bundled result;
     add_mark(construct, Mark::Kind::end, [&](Frame& frame, Mark& mark) {
       result = finish(frame, mark);
-      hand_on(construct, result, record_.steps.size());
+      hand_on(construct, result, builder_->record.steps.size());
       const Unrecorded unrecorded;
       for (std::size_t i = 0; i < result.tensors.size(); ++i) {
         at::Tensor& tensor = result.tensors[i];
         if (result.kinds[i] == LeafKind::in_place) continue;
-        touch(frame, tensor, Access::write, false);
-        if (real) continue;
+        builder_->touch(frame, tensor, Access::write, false);
+        if (builder_->real) continue;
         tensor = tensor.detach();
         const bool numbers = tensor.is_floating_point() || tensor.is_complex();
         if (construct.tracked[i] || (construct.gains_history && numbers))
@@ -207,11 +212,11 @@ class ClauseRecorder : public DrawRecorder {
 
   /// Adds to `whole` what the steps from `first` on do to memory from before the `construct`.
   void sum_up(const Construct& construct, std::size_t first, Step& whole) const {
-    for (std::size_t i = first; i < record_.steps.size(); ++i) {
-      const Step& step = record_.steps[i];
+    for (std::size_t i = first; i < builder_->record.steps.size(); ++i) {
+      const Step& step = builder_->record.steps[i];
       whole.unordered |= step.unordered;
       for (const std::uint32_t index : step.buffers) {
-        const Buffer& buffer = record_.buffers[index];
+        const Buffer& buffer = builder_->record.buffers[index];
         if (buffer.origin == Origin::local && index >= construct.first_buffer) continue;
         whole.buffers.push_back(index);
         std::ranges::copy_if(step.writes, std::back_inserter(whole.writes),
@@ -225,14 +230,18 @@ class ClauseRecorder : public DrawRecorder {
     Step whole;
     sum_up(construct, construct.first_step + 1, whole);
     return std::ranges::any_of(whole.buffers, [&](std::uint32_t index) {
-      const Buffer& buffer = record_.buffers[index];
+      const Buffer& buffer = builder_->record.buffers[index];
       return buffer.origin == Origin::local && buffer.storage.expired();
     });
   }
 
-  std::optional<Path> path_;
-
  private:
+  static constexpr std::size_t most_depth = 16;
+
+  RecordBuilder* builder_;
+  DrawRecorder* draws_;
+  Windows* windows_;
+  std::optional<Path> path_;
   bool is_nested_ = false;  ///< In an operator of a further iteration.
 };
 

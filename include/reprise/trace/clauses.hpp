@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/autograd.hpp"
+#include "reprise/state/rollback.hpp"
+#include "reprise/torch/autograd.hpp"
 #include "reprise/trace/hooks.hpp"
 #include "reprise/trace/obstacles.hpp"
-#include "reprise/trace/rollback.hpp"
 
 namespace reprise::detail {
 
@@ -64,9 +64,6 @@ class Clauses {
   explicit Clauses(Record& record) : record_(&record) {}
 
   [[nodiscard]] std::size_t depth() const { return open_.size(); }
-
-  /// Of the innermost loop or `cond`; empty outside any.
-  [[nodiscard]] std::string_view name() const { return open_.empty() ? "" : open_.back().name; }
 
   /// An eager call would not have come here, so the values may be anything.
   [[nodiscard]] bool in_vain() const { return vain_ || astray; }
@@ -146,7 +143,7 @@ class Clauses {
     std::vector<Step> taken(steps.begin() + static_cast<std::ptrdiff_t>(mark + 1), steps.end());
     steps.resize(mark + 1);
     hidden_ -= taken.size();
-    std::erase_if(record_->breaks, [&](const BreakCall& call) { return call.step > mark; });
+    std::erase_if(record_->breaks, [&](const RecordedBreak& each) { return each.step > mark; });
     return taken;
   }
 

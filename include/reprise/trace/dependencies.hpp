@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/range.hpp"
-#include "reprise/trace/topology.hpp"
+#include "reprise/cuda/topology.hpp"
+#include "reprise/torch/range.hpp"
 
 namespace reprise::detail {
 

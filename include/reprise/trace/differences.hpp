@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -24,15 +23,11 @@ struct Outline {
   std::vector<Step> steps;
   /// The handle of the stream that was current, which an extension's operator may take as a number.
   std::int64_t stream = 0;
-  /// Those of the run. Another one needs the same.
-  Allowances allowances{};
-  std::uint64_t host_integers = 0;
 };
 
 /// To compare with another call's. Between calls the user may refill a pinned buffer.
-[[gnu::cold]] inline Outline outline_of(const Record& record, std::int64_t stream,
-                                        Allowances allowances = {}) {
-  Outline outline{{}, stream, std::move(allowances), record.host_integers};
+[[gnu::cold]] inline Outline outline_of(const Record& record, std::int64_t stream) {
+  Outline outline{{}, stream};
   for (const Step& step : record.steps) {
     outline.steps.push_back({.name = step.name,
                              .arguments = step.arguments,
@@ -69,8 +64,8 @@ inline void forget_addresses(Record& record, Range range) {
 }
 
 /// Every way in which a graph of `first` would not do what `second` did. Each is a `Record` or an
-/// `Outline`, and `streams` are the handles that count as equal. Outlines are of calls on other
-/// data, so they may part where the host learns something else.
+/// `Outline`, and `streams` are the handles that count as equal. Runs may part where the host
+/// learns something else at a break.
 template <class Run>
 [[gnu::cold]] std::vector<Error> differences(const Run& first, const Run& second,
                                              std::pair<std::int64_t, std::int64_t> streams) {
@@ -93,7 +88,7 @@ template <class Run>
           "a reprise::Value, or give each branch its own graph"));
       break;
     }
-    if (std::is_same_v<Run, Outline> && first.steps[i].learned != second.steps[k].learned) break;
+    if (first.steps[i].learned != second.steps[k].learned) break;
     for (std::size_t j = 0; j < first.steps[i].arguments.size(); ++j) {
       const Argument& a = first.steps[i].arguments[j];
       const Argument& b = second.steps[k].arguments[j];

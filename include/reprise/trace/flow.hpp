@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/extent.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/extent.hpp"
+#include "reprise/torch/interceptor.hpp"
 
 namespace reprise::detail {
 

@@ -6,23 +6,8 @@
 #include <string_view>
 
 #include "reprise/trace/record.hpp"
-#include "reprise/trace/substitutes.hpp"
 
 namespace reprise::detail {
-
-[[gnu::cold]] inline Obstacle break_in_flow(const BreakCall& call) {
-  const auto inside = [&](const char* what) {
-    return c10::str(call.subject, what, " inside ", call.within, ", which runs without the host");
-  };
-  if (call.kind == BreakKind::region)
-    return {Errc::host_sync, inside(" is called"), "call it before or after that"};
-  if (call.kind == BreakKind::host_data) {
-    return {Errc::host_tensor, inside(" uses a CPU tensor that may change"),
-            "move that to the device beforehand"};
-  }
-  return {Errc::host_sync, inside(" makes the host wait for the device"),
-          std::string{substitute_for(call.subject)}};
-}
 
 [[gnu::cold]] inline Obstacle flow_on_host(std::string_view construct, const std::string& field,
                                            c10::Device device) {

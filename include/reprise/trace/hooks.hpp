@@ -6,9 +6,9 @@
 #include <memory>
 #include <optional>
 
+#include "reprise/cuda/marks.hpp"
+#include "reprise/torch/operators.hpp"
 #include "reprise/trace/call.hpp"
-#include "reprise/trace/marks.hpp"
-#include "reprise/trace/operators.hpp"
 #include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
@@ -65,7 +65,7 @@ class Hooks {
   virtual void end_call(const Step& /*step*/, const c10::ArrayRef<c10::IValue>* /*results*/) {}
   /// In a run that is judged on the CPU, an operator is about to run on that device.
   virtual void on_device(c10::Device /*where*/) {}
-  /// Ends a segment of the graph.
+  /// Ends the forward half of the graph.
   virtual void cut() {}
   /// Begins or ends a clause of the graph.
   virtual void mark(const Mark& /*mark*/) {}
@@ -78,8 +78,6 @@ class Hooks {
   /// A copy of the CPU tensor `values` on the device, for as long as the graph lives. Undefined if
   /// the upload is to be made.
   virtual at::Tensor constant(const at::Tensor& /*values*/) { return {}; }
-  /// Whether a call that CUDA forbids has ended the capture.
-  [[nodiscard]] virtual bool is_broken() const { return false; }
   /// The step is over, and will be the next in the record.
   virtual std::optional<Obstacle> end_step(Step& /*step*/) { return std::nullopt; }
 

@@ -16,10 +16,10 @@ namespace reprise::detail {
 /// The most bytes of one CPU tensor that a graph remembers and compares on each call.
 inline constexpr std::size_t host_constant_limit = 4096;
 
-/// `subject` names the operator.
 /// How the message for a body that launches nothing begins.
 inline constexpr std::string_view empty_graph = "the graph is empty";
 
+/// `subject` names the operator.
 [[gnu::cold]] inline Obstacle sync_obstacle(std::string_view subject) {
   return {Errc::host_sync, c10::str(subject, " makes the host wait for a value from the device"),
           std::string{substitute_for(subject)}};
@@ -31,98 +31,39 @@ inline constexpr std::string_view empty_graph = "the graph is empty";
   return wait;
 }
 
-/// What stands against the breaks of an eager run, where `waits` are allowed or not.
-[[gnu::cold]] inline std::vector<Obstacle> obstacles_of(const std::vector<BreakCall>& breaks,
-                                                        bool waits) {
-  std::vector<Obstacle> found;
-  const BreakCall* last = nullptr;
-  for (const BreakCall& call : breaks) {
-    const bool misplaced = call.cuts() && !call.within.empty();
-    const bool refused = misplaced || call.gives_real || (call.waits && !waits);
-    if (!refused || (last != nullptr && last->step == call.step)) continue;
-    last = &call;
-    Obstacle obstacle = sync_obstacle(call.subject);
-    if (call.kind == BreakKind::norm) {
-      obstacle.subject = "clip_grad_norm_, with its " + obstacle.subject;
-      obstacle.remedy = "use TrainOptions::clip_norm";
-    }
-    if (misplaced) {
-      obstacle = break_in_flow(call);
-    } else if (!call.gives_real) {
-      obstacle = refused_break(std::move(obstacle));
-    } else if (call.waits) {
-      obstacle.remedy =
-          "a floating-point number would fail its guard on every call, so compute with the 0-dim "
-          "tensor, compare on the device and read the bool, or read it in reprise::eagerly";
-    } else {
-      obstacle = {Errc::host_tensor,
-                  call.subject + " reads a floating-point number that may change with each call",
-                  "a graph would freeze it, so compute with the tensor, or read it in "
-                  "reprise::eagerly"};
-    }
-    obstacle.site = call.site;
-    found.push_back(std::move(obstacle));
+/// Why no graph can hold a break.
+[[gnu::cold]] inline Obstacle obstacle_of(const RecordedBreak& found) {
+  Obstacle obstacle = sync_obstacle(found.subject);
+  if (found.kind == BreakKind::host_data) {
+    obstacle = {Errc::host_tensor, found.subject + " has a CPU tensor that may change",
+                "keep it on the device, or make the graph with reprise::capture"};
+  } else if (found.kind == BreakKind::region) {
+    obstacle = {
+        Errc::invalid_state, "reprise::eagerly is called where no warm-up has seen it",
+        "call it in each run of a body, and make the graph with reprise::capture or graphed"};
   }
+  obstacle.site = found.site;
+  return obstacle;
+}
+
+/// What stands against serving calls like the eager run of `record`, where `waits` are allowed or
+/// not. A body whose breaks are all allowed is followed, and so may do what no snapshot could.
+[[gnu::cold]] inline std::vector<Obstacle> obstacles_of(const Record& record, bool waits) {
+  std::vector<Obstacle> found;
+  for (const RecordedBreak& each : record.breaks) {
+    if (each.kind == BreakKind::wait && !waits) found.push_back(refused_break(obstacle_of(each)));
+  }
+  if (!found.empty() || record.breaks.empty())
+    found.insert(found.end(), record.obstacles.begin(), record.obstacles.end());
   return found;
 }
 
-/// For a body that reads `slot`, called `name`, through a pointer. Nothing if a guard will do.
-[[gnu::cold]] inline std::optional<Obstacle> exposure_obstacle(const HostSlot& slot,
-                                                               const std::string& name,
-                                                               bool waits) {
-  const char* remedy =
-      "a graph would freeze them, so use operators, or read them in reprise::eagerly";
-  if (!slot.download.empty() && (!slot.integral || !waits)) {
-    Obstacle wait = sync_obstacle(slot.download);
-    wait.subject += ", and the body reads it through a pointer";
-    wait.remedy = remedy;
-    return slot.integral ? refused_break(std::move(wait)) : wait;
-  }
-  if (slot.integral) return std::nullopt;
-  return Obstacle{Errc::host_tensor, "the body reads the values of " + name + " through a pointer",
-                  remedy};
+/// Whether the host has read more of an outside CPU tensor than a graph can compare in each call.
+inline bool is_too_large_to_watch(const Buffer& buffer) {
+  std::size_t bytes = 0;
+  for (const Range& range : buffer.read_by_host) bytes += range.size();
+  return bytes > host_constant_limit && !buffer.storage.expired();
 }
-
-[[gnu::cold]] inline Obstacle kept_host_result(const HostSlot& slot) {
-  return {slot.download.empty() ? Errc::host_tensor : Errc::host_sync,
-          "the body keeps a CPU tensor that comes from " + slot.origin,
-          "a replay would not renew it, so return it, or make and keep it in reprise::eagerly"};
-}
-
-[[gnu::cold]] inline Obstacle unplanned_host_data(std::string_view subject) {
-  return {Errc::host_tensor,
-          c10::str(subject, " uses a CPU tensor that may change, and that no warm-up has seen"),
-          "keep it on the device, or make the graph with reprise::capture"};
-}
-
-[[gnu::cold]] inline Obstacle unplanned_region() {
-  return {Errc::invalid_state, "reprise::eagerly is called where no warm-up has seen it",
-          "call it in each run of a body, and make the graph with reprise::capture or graphed"};
-}
-
-[[gnu::cold]] inline Obstacle region_takes_locals() {
-  return {
-      Errc::invalid_argument,
-      "the region of reprise::eagerly uses a tensor or variable of the body that is not among "
-      "its inputs",
-      "a replay calls it when those are gone, so pass tensors in, and capture numbers by value"};
-}
-
-[[gnu::cold]] inline Obstacle region_of_other_tensors() {
-  return {Errc::invalid_argument,
-          "the region of reprise::eagerly returns an InPlace, or has a tensor that is not strided",
-          "pass and return plain tensors"};
-}
-
-[[gnu::cold]] inline Obstacle region_changes_shape() {
-  return {Errc::host_value_changes,
-          "the results of reprise::eagerly change their shapes, dtypes or number",
-          "the rest of the graph is made for them, so pad them to a fixed size"};
-}
-
-inline constexpr const char* region_backward_message =
-    "reprise: cannot run backward through reprise::eagerly in a graph; detach() its results, or "
-    "call it in both halves of a torch::autograd::Function";
 
 [[gnu::cold]] inline Obstacle host_random_obstacle(std::string_view op) {
   return {Errc::host_value_changes, c10::str(op, " draws random numbers on the CPU"),
@@ -169,8 +110,8 @@ inline constexpr const char* region_backward_message =
 }
 
 /// Whether a capture failed as the body draws from the default generator outside any operator.
-inline bool is_raw_draw(const Exception& thrown) {
-  return has_any_of(thrown.what(), {"generator not in capture mode"});
+inline bool is_raw_draw(const Obstacle& thrown) {
+  return has_any_of(thrown.error().message(), {"generator not in capture mode"});
 }
 
 /// Obstacles that show only once a run on `device` is over, and it is known what outlived it.
@@ -192,10 +133,7 @@ inline bool is_raw_draw(const Exception& thrown) {
       found.push_back({Errc::host_tensor,
                        c10::str(buffer.writer, " writes to an outside ", buffer.describe()),
                        "a graph repeats no host work, so keep that tensor on the device"});
-    } else if (!gone) {
-      std::size_t bytes = 0;
-      for (const Range& range : buffer.read_by_host) bytes += range.size();
-      if (bytes <= host_constant_limit) continue;
+    } else if (is_too_large_to_watch(buffer)) {
       found.push_back({Errc::host_tensor, "the host reads an outside " + buffer.describe(),
                        "a graph would freeze its values, so move it to the device"});
     }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,12 +15,13 @@
 #include <vector>
 
 #include "reprise/core/result.hpp"
+#include "reprise/torch/digest.hpp"
+#include "reprise/torch/interceptor.hpp"
+#include "reprise/torch/modes.hpp"
+#include "reprise/torch/operands.hpp"
 #include "reprise/trace/breaks.hpp"
 
 namespace reprise::detail {
-
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 enum class Origin : std::uint8_t {
   local,     ///< Allocated during the run.
@@ -65,8 +67,6 @@ struct Buffer {
   std::string_view clause{};
   /// An eager call would not have run that clause.
   bool in_vain = false;
-  /// Its index in `Record::hosts`.
-  std::optional<std::size_t> slot{};
 
   [[nodiscard]] bool written() const { return !writer.empty(); }
   [[nodiscard]] const c10::StorageImpl* id() const { return storage._unsafe_get_target(); }
@@ -104,7 +104,7 @@ struct Step {
   std::vector<Range> workspaces{};
   /// It may draw from a generator.
   bool random = false;
-  /// Of what the host learned at its breaks; 0 if it has none.
+  /// A digest of what the host has learned in it. This is 0 unless it is a break or the pause.
   std::uint64_t learned = 0;
   /// It adds a `Mark`, and so many steps are in the clause after that. 0 if that did not run.
   bool marks = false;
@@ -161,15 +161,24 @@ struct RnnDropoutUse {
   double rate;
 };
 
-/// The break between the forward and the backward pass of a body, at which a call returns.
+/// The place between the forward and the backward pass of a body, at which a call returns.
 struct Pause {
-  /// Indices into `Record::breaks` and `steps`.
-  std::size_t at;
   std::size_t step;
   /// How many of the outputs are the forward pass's. The others are gradients.
   std::size_t results;
+  /// Makes up gradients for those results, to try the backward pass with.
+  std::function<Tensors()> make_seeds;
+  /// Where the run has had those gradients. These tensors do not own their memory.
+  Tensors seeds{};
   /// The device memory that the run has filled and still holds.
   std::vector<Range> alive{};
+};
+
+/// The numbers that an input `Value` may have as the start of a window.
+struct IndexLimit {
+  std::size_t input;
+  std::int64_t extent;
+  std::int64_t length;
 };
 
 struct Record {
@@ -185,18 +194,13 @@ struct Record {
   std::optional<RnnDropoutUse> rnn_dropout;
   /// The generator had been reseeded, so libtorch made that state anew.
   bool rnn_dropout_rebuilt = false;
-  std::vector<BreakCall> breaks;
+  std::vector<RecordedBreak> breaks;
   std::optional<Pause> pause;
-  std::vector<HostSlot> hosts;
-  /// Of the values of the integers among those.
-  std::uint64_t host_integers = 0;
   /// Some views whose place a device number decides were replaced by copies.
   bool windows = false;
   std::vector<IndexLimit> index_limits;
-  /// Of a captured run with breaks, one for each step.
-  std::vector<Shortcut> shortcuts;
-  /// Of a captured run: the operator that failed first.
-  std::string_view failed;
+  /// Some operator has thrown.
+  bool has_failed_operator = false;
   /// A loop or a `cond` that an exception has left.
   std::string_view torn;
 };

@@ -9,40 +9,69 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "reprise/trace/fft.hpp"
+#include "reprise/torch/fft.hpp"
+#include "reprise/torch/settings.hpp"
 #include "reprise/trace/flow_recorder.hpp"
-#include "reprise/trace/settings.hpp"
+#include "reprise/trace/host_steps.hpp"
+#include "reprise/trace/transfers.hpp"
 
 namespace reprise::detail {
 
 /// Sees each operator of one run, the memory it reads and writes, and its host arguments.
 /// With a CPU `device` it judges the run as if it were on a GPU. The tag keeps the first
 /// release's headers, in another library of the process, from taking it for a recorder of theirs.
-class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
+class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
  public:
-  using FlowRecorder::FlowRecorder;
+  Recorder(c10::Device device, Hooks& hooks, OnObstacle on_obstacle)
+      : builder_(device, hooks, on_obstacle) {}
+
+  [[nodiscard]] c10::Device device() const { return builder_.device; }
+  [[nodiscard]] const Record& record() const { return builder_.record; }
+  [[nodiscard]] const LiveBlocks& blocks() const { return builder_.blocks; }
+  Accumulators& accumulators() { return builder_.accumulators; }
+
+  /// Makes the run count as a call, so that nothing is changed for a graph's sake.
+  void make_real() { builder_.real = true; }
+  [[nodiscard]] bool is_real() const override { return builder_.real; }
+  void follow(ClauseRecorder::Path path) { clauses_.follow(path); }
+  void leave_default_generator() { draws_.leave_default_generator(); }
+
+  void add_input(const at::Tensor& tensor, LeafKind kind, std::size_t position) {
+    builder_.add_input(tensor, kind, position);
+  }
+  void add_outputs(const Bundled& outputs) { builder_.add_outputs(outputs); }
+
+  void on_allocation(Range block) {
+    if (active_interceptor() == this) builder_.add_allocation(block);
+  }
+  /// Tells whether the block had been allocated by this run.
+  bool on_free(std::uintptr_t address) { return builder_.blocks.remove(address); }
+
+  /// Ends the forward pass, which has so many `results`, and gives made-up gradients for those.
+  Tensors pause(std::size_t results, std::function<Tensors()> make_seeds) {
+    return record_pause(builder_, {record().steps.size(), results, std::move(make_seeds)}, eager);
+  }
 
   /// Ends the recording. Threads that still carry the recorder pass through it from now on.
   Record finish() {
-    const std::scoped_lock lock{mutex_};
+    const std::scoped_lock lock{builder_.mutex};
     finished_ = true;
     cleanup_ = {};
-    accumulators.release();
+    accumulators().release();
     windows_.close();
-    if (!capturing()) {
-      const std::vector<Obstacle> refused = obstacles_of(record_.breaks, allowances.waits);
-      record_.obstacles.insert(record_.obstacles.begin(), refused.begin(), refused.end());
-    }
-    return std::move(record_);
+    const auto large = std::ranges::find_if(record().buffers, is_too_large_to_watch);
+    if (large != record().buffers.end())
+      builder_.record.breaks.push_back(
+          {BreakKind::host_data, 0, std::string{large->first_operator}});
+    return std::move(builder_.record);
   }
 
   /// Has `cleanup` run before each further operator, until it ends the recording.
   void abandon(std::function<void()> cleanup) {
-    const std::scoped_lock lock{mutex_};
+    const std::scoped_lock lock{builder_.mutex};
     cleanup_ = std::move(cleanup);
     finished_ = true;
   }
@@ -50,7 +79,7 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
   void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    std::vector<c10::IValue>& stack) override {
     if (finished_) {
-      std::unique_lock lock{mutex_};
+      std::unique_lock lock{builder_.mutex};
       const auto cleanup = cleanup_;
       lock.unlock();
       if (cleanup) cleanup();  // It may destroy this object.
@@ -60,12 +89,12 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
     const OperatorFacts& facts = facts_of(op);
     if (facts.transparent) {
       op.redispatchBoxed(keys, &stack);
-    } else if (Frame* loop = iterating()) {
+    } else if (Frame* loop = ClauseRecorder::iterating()) {
       const auto arguments =
           c10::ArrayRef<c10::IValue>(stack).slice(stack.size() - facts.parameters.size());
-      run_again(*loop, facts, arguments, device_of(arguments),
-                [&] { op.redispatchBoxed(keys, &stack); });
-    } else if (Frame* outer = current_frame()) {
+      clauses_.run_again(*loop, facts, arguments, device_of(arguments),
+                         [&] { op.redispatchBoxed(keys, &stack); });
+    } else if (Frame* outer = Frame::current()) {
       run(*outer, false, op, facts, keys, stack);
     } else if (!open_window(facts, stack) && !split_convolution_backward(op, facts, keys, stack)) {
       run_step(op, facts, keys, stack);
@@ -74,40 +103,53 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
 
   void on_launch(const Launch& launch, c10::function_ref<void()> enqueue) override {
     if (finished_) return enqueue();
-    if (Frame* loop = iterating()) {
-      for (const at::Tensor& tensor : launch.writes) write_again(*loop, tensor, access_of(launch));
-      return launch_again(*loop, enqueue);
+    if (Frame* loop = ClauseRecorder::iterating()) {
+      for (const at::Tensor& tensor : launch.writes)
+        clauses_.write_again(*loop, tensor, access_of(launch));
+      return clauses_.launch_again(*loop, enqueue);
     }
     std::optional<Frame> own;
-    Frame& frame =
-        current_frame() != nullptr ? *current_frame() : own.emplace(*this, intern(launch.name));
-    CallScope call{*this, frame.step};
-    if (launch.call && hooks_->logs_calls()) call.begin([&] { return launch.call; }, false);
-    for (const at::Tensor& tensor : launch.reads) note(frame, "input", tensor, Access::read);
-    for (const at::Tensor& tensor : launch.writes) note(frame, "output", tensor, access_of(launch));
+    Frame& frame = Frame::current() != nullptr ? *Frame::current()
+                                               : own.emplace(builder_, intern(launch.name));
+    CallScope call{builder_, frame.step};
+    if (launch.call && builder_.hooks->logs_calls()) call.begin([&] { return launch.call; }, false);
+    for (const at::Tensor& tensor : launch.reads)
+      builder_.note(frame, "input", tensor, Access::read);
+    for (const at::Tensor& tensor : launch.writes)
+      builder_.note(frame, "output", tensor, access_of(launch));
     frame.step.arguments.push_back({"launch parameters", digest_of(launch.host_bytes)});
     if (launch.opaque) frame.step.barrier = frame.step.name;
     if (launch.keep_alive) {
-      const std::scoped_lock lock{mutex_};
-      record_.keep_alive.push_back(launch.keep_alive);
+      const std::scoped_lock lock{builder_.mutex};
+      builder_.record.keep_alive.push_back(launch.keep_alive);
     }
-    start_device_work(frame);
+    builder_.start_device_work(frame);
     enqueue();
     call.end({});
     if (!own) return;
-    end_shortcut(frame, nullptr, {}, {});
+    frame.close();
     follow_windows();
   }
 
   Bundled on_region(const HostRegion& region, const Tensors& in) override {
-    Bundled out = RegionRecorder::on_region(region, in);
-    if (current_frame() == nullptr) follow_windows();
+    if (finished_ || Frame::current() != nullptr) return region(in);
+    Bundled out = record_region(builder_, region, in);
+    follow_windows();
     return out;
   }
 
+  std::optional<Bundled> on_loop(LoopRun& run) override {
+    return finished_ ? std::nullopt : flow_.record(run);
+  }
+
+  std::optional<Bundled> on_cond(const Cond& cond) override {
+    return finished_ ? std::nullopt : flow_.record(cond);
+  }
+
   void on_watch(Precondition precondition) override {
-    const std::scoped_lock lock{mutex_};
-    if (iterating() == nullptr) record_.preconditions.push_back(std::move(precondition));
+    const std::scoped_lock lock{builder_.mutex};
+    if (ClauseRecorder::iterating() == nullptr)
+      builder_.record.preconditions.push_back(std::move(precondition));
   }
 
   /// The callback through which fused TorchScript kernels, which bypass the dispatcher, are seen.
@@ -116,13 +158,13 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
       std::optional<Frame> frame;
     };
     const auto start = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-      if (current_frame() != nullptr || !std::string_view{call.name()}.starts_with("fused_")) {
+      if (Frame::current() != nullptr || !std::string_view{call.name()}.starts_with("fused_")) {
         return nullptr;
       }
       auto* recorder = dynamic_cast<Recorder*>(active_interceptor());
       if (recorder == nullptr || recorder->finished_) return nullptr;
       auto context = std::make_unique<Context>();
-      context->frame.emplace(*recorder, intern(call.name())).step.fused = true;
+      context->frame.emplace(recorder->builder_, intern(call.name())).step.fused = true;
       return context;
     };
     const auto end = [](const at::RecordFunction&, at::ObserverContext* context) {
@@ -136,24 +178,29 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
     const auto start = [](const at::RecordFunction&) -> std::unique_ptr<at::ObserverContext> {
       auto* recorder = dynamic_cast<Recorder*>(active_interceptor());
       if (recorder != nullptr && !recorder->finished_)
-        recorder->hook([&] { recorder->accumulators.before_node(); });
+        recorder->builder_.hook([&] { recorder->accumulators().before_node(); });
       return nullptr;
     };
     return at::RecordFunctionCallback{start}.scopes({at::RecordScope::BACKWARD_FUNCTION});
   }
 
+  /// Whether a `narrow` whose start lies on the device becomes a window, and not a wait.
+  bool opens_windows = true;
+  /// For a captured run, an eager one on the same inputs.
+  const Record* eager = nullptr;
+
  private:
   /// Tells the hooks of one call, and of its end even if it throws.
   class CallScope {
    public:
-    CallScope(Recorder& recorder, const Step& step) : recorder_(&recorder), step_(&step) {}
+    CallScope(RecordBuilder& builder, const Step& step) : builder_(&builder), step_(&step) {}
     CallScope(CallScope&&) = delete;
     ~CallScope() {
       quietly([&] { close(nullptr); });
     }
 
     void begin(c10::function_ref<std::shared_ptr<Call>()> description, bool view) {
-      recorder_->hook([&] { recorder_->hooks_->begin_call(*step_, description(), view); });
+      builder_->hook([&] { builder_->hooks->begin_call(*step_, description(), view); });
       open_ = true;
     }
     void end(c10::ArrayRef<c10::IValue> results) { close(&results); }
@@ -161,10 +208,10 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
    private:
     void close(const c10::ArrayRef<c10::IValue>* results) {
       if (!std::exchange(open_, false)) return;
-      recorder_->hook([&] { recorder_->hooks_->end_call(*step_, results); });
+      builder_->hook([&] { builder_->hooks->end_call(*step_, results); });
     }
 
-    Recorder* recorder_;
+    RecordBuilder* builder_;
     const Step* step_;
     bool open_ = false;
   };
@@ -176,10 +223,10 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
   /// Null unless the hooks have a rule for it, and its tensors are ordinary ones.
   std::shared_ptr<Call> call_of(const c10::OperatorHandle& op, const OperatorFacts& facts,
                                 c10::ArrayRef<c10::IValue> arguments) const {
-    if (!hooks_->has_rule(facts)) return nullptr;
+    if (!builder_.hooks->has_rule(facts)) return nullptr;
     Call call{facts.name, {}, {}, [op](std::vector<c10::IValue>& stack) { op.callBoxed(stack); }};
     for (std::size_t i = 0; i < arguments.size(); ++i) {
-      if (!describe(call.arguments, facts.parameters[i].name, arguments[i], device_))
+      if (!describe(call.arguments, facts.parameters[i].name, arguments[i], builder_.device))
         return nullptr;
     }
     if (facts.product) call.tf32 = products_may_use_tf32();
@@ -194,51 +241,37 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
     return std::make_shared<Call>(std::move(call));
   }
 
-  const OperatorFacts& facts_of(const c10::OperatorHandle& op) {
-    const std::scoped_lock lock{mutex_};
-    auto known = facts_.find(&op.schema());
-    if (known == facts_.end()) known = facts_.emplace(&op.schema(), facts_about(op)).first;
-    return known->second;
-  }
-
   /// Where the operator runs: on the device of its first argument that is not on the CPU.
-  c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) const {
-    c10::Device device = c10::kCPU;
-    for (const c10::IValue& argument : arguments) {
-      if (argument.isDevice() && device.is_cpu()) device = argument.toDevice();
-      for_each_tensor(argument, [&](const at::Tensor& tensor) {
-        if (device.is_cpu()) device = tensor.device();
-      });
-    }
+  [[nodiscard]] c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) const {
+    const c10::Device device = detail::device_of(arguments);
     if (!device.is_cuda() || device.has_index()) return device;
-    return device_.is_cuda() ? device_ : c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
+    return builder_.device.is_cuda() ? builder_.device
+                                     : c10::impl::VirtualGuardImpl{c10::kCUDA}.getDevice();
   }
 
   void judge(Frame& frame, bool top_level, const OperatorFacts& facts,
              c10::ArrayRef<c10::IValue> arguments, c10::Device where) {
     const std::string_view name = frame.step.name;
-    if (device_.is_cpu()) {
-      if (top_level && frame.reads_data && facts.would_sync(arguments)) {
-        const bool number = is_any_of(facts.base_name, {"item", "_local_scalar_dense"});
-        note_wait(frame,
-                  number && !c10::isIntegralType(arguments[0].toTensor().scalar_type(), true));
-      }
+    if (builder_.device.is_cpu()) {
+      if (top_level && frame.reads_data && facts.would_sync(arguments))
+        builder_.add_break(frame, BreakKind::wait, name);
     } else if (where.is_cpu()) {
-      if (facts.draws(arguments)) report(host_random_obstacle(name));
+      if (facts.draws(arguments)) builder_.report(host_random_obstacle(name));
       if (!top_level) return;
-      hook([&] {
+      builder_.hook([&] {
         for (const std::uint32_t index : frame.step.buffers) {
-          Buffer& buffer = record_.buffers[index];
+          Buffer& buffer = builder_.record.buffers[index];
           const auto written = [&](Range range) { return range.overlaps(buffer.range); };
           buffer.written_by_host |=
               std::any_of(frame.step.writes.begin(), frame.step.writes.end(), written);
         }
       });
     } else if (facts.syncs) {
-      on_break(frame, BreakKind::wait, facts.name);
+      builder_.add_break(frame, BreakKind::wait, facts.name);
     } else if (!facts.view && !only_allocates(facts) && where.is_cuda()) {
-      if (where != device_) report(other_device_obstacle(name, where, device_));
-      start_device_work(frame);
+      if (where != builder_.device)
+        builder_.report(other_device_obstacle(name, where, builder_.device));
+      builder_.start_device_work(frame);
     }
   }
 
@@ -250,31 +283,39 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
   void run_step(const c10::OperatorHandle& op, const OperatorFacts& facts, c10::DispatchKeySet keys,
                 Stack& stack) {
     const std::size_t base = stack.size() - facts.parameters.size();
-    const auto top = [&] { return c10::ArrayRef<c10::IValue>(stack).slice(base); };
-    const bool item = facts.base_name == "item";
-    const Stack arguments = item || wants_shortcuts() ? top().vec() : Stack{};
-    const std::uint64_t places = places_of(arguments);
-    Frame frame{*this, facts.name};
+    if (facts.base_name == "select") note_indexing(builder_.record, stack.back());
+    Frame frame{builder_, facts.name};
     run(frame, true, op, facts, keys, stack);
-    bool skipped = frame.works_on_device || frame.step.learned != 0;
-    for_each_tensor_of(top(), [&](const at::Tensor& result) {
-      skipped |= !result.is_cpu() && (!facts.view || !frame.step.writes.empty());
-    });
-    end_shortcut(frame, &op.schema(), arguments, top(), skipped || item,
-                 places == places_of(arguments));
-    if (item) review_item(arguments[0].toTensor(), stack.back());
+    if (frame.step.learned != 0)
+      frame.step.learned = outcome_of(c10::ArrayRef<c10::IValue>(stack).slice(base));
+    frame.close();
     follow_windows();
   }
 
-  /// Changes if one of the tensors is moved or reshaped in place.
-  static std::uint64_t places_of(c10::ArrayRef<c10::IValue> arguments) {
-    std::uint64_t digest = 0;
-    for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
-      if (!is_plain(tensor)) return;
-      digest =
-          mix(mix(digest, layout_digest(*tensor.unsafeGetTensorImpl())), range_of(tensor).begin);
-    });
-    return digest;
+  /// Answers a `narrow` whose start lies on the device. Tells whether the operator was one.
+  bool open_window(const OperatorFacts& facts, Stack& stack) {
+    if (!opens_windows || facts.base_name != "narrow") return false;
+    const std::size_t base = stack.size() - facts.parameters.size();
+    const auto place = Windows::Place::of(c10::ArrayRef<c10::IValue>(stack).slice(base), device());
+    if (!place) return false;
+    std::int64_t start = 0;
+    if (!builder_.capturing() && !builder_.clauses.in_vain())
+      builder_.hook([&] { start = place->start.item<std::int64_t>(); });
+    if (!is_in_range(start, place->length, place->extent())) return false;
+
+    const Buffer* source = builder_.buffer_index.find(place->start);
+    if (source != nullptr && source->origin == Origin::input && !source->written() &&
+        builder_.clauses.depth() == 0)
+      builder_.record.index_limits.push_back({~source->identity, place->extent(), place->length});
+    builder_.record.windows = true;
+    stack.resize(base);
+    stack.emplace_back(windows_.open(*place));
+    return true;
+  }
+
+  /// Call this after each step.
+  void follow_windows() {
+    if (!windows_.empty()) windows_.follow(std::vector<Range>{record().steps.back().writes});
   }
 
   void run(Frame& frame, bool top_level, const c10::OperatorHandle& op, const OperatorFacts& facts,
@@ -282,56 +323,50 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
     const std::size_t base = stack.size() - facts.parameters.size();
     const auto arguments = c10::ArrayRef<c10::IValue>(stack).slice(base);
     const c10::Device where = device_of(arguments);
-    if (device_.is_cpu()) hooks_->on_device(where);
+    if (builder_.device.is_cpu()) builder_.hooks->on_device(where);
     const auto uploaded =
         c10::make_scope_exit([&frame, outer = frame.uploading] { frame.uploading = outer; });
-    CallScope call{*this, frame.step};
-    if (hooks_->logs_calls()) call.begin([&] { return call_of(op, facts, arguments); }, facts.view);
+    CallScope call{builder_, frame.step};
+    if (builder_.hooks->logs_calls())
+      call.begin([&] { return call_of(op, facts, arguments); }, facts.view);
     if (facts.barrier) frame.step.barrier = facts.name;
     frame.step.unordered |= facts.unordered && !takes_integers(arguments, facts);
     if (facts.base_name == "_cudnn_init_dropout_state") {
-      hook([&] { record_.rnn_dropout_rebuilt = true; });
+      builder_.hook([&] { builder_.record.rnn_dropout_rebuilt = true; });
     }
-    note_arguments(frame, top_level, facts, arguments, where.is_cuda());
-    disarm(facts, std::span{stack}.subspan(base));
-    Inspector* const inspector = frame.in_region ? nullptr : hooks_->inspector;
-    if (inspector != nullptr) hook([&] { inspector->before(facts, arguments, top_level); });
-    if (facts.base_name == "is_pinned" && capturing() &&
-        hosts_.slot_of(arguments[0].toTensor()) != nullptr) {
-      stack.resize(base);
-      return stack.push_back(false);
-    }
-    LeafScope leaf{*this, frame, facts, keys, arguments, where};
-    if (leaf.planned()) {
-      register_backend(op);
-      keys = keys.add(backend_key);
-    } else if (!frame.in_region) {
+    builder_.note_arguments(frame, top_level, facts, arguments, where.is_cuda());
+    clauses_.disarm(facts, std::span{stack}.subspan(base));
+    Inspector* const inspector = frame.in_region ? nullptr : builder_.hooks->inspector;
+    if (inspector != nullptr)
+      builder_.hook([&] { inspector->before(facts, arguments, top_level); });
+    if (!frame.in_region) {
       judge(frame, top_level, facts, arguments, where);
-      if (facts.base_name == "copy_" && !device_.is_cpu() &&
-          handle_transfer(frame, top_level, &stack[base])) {
+      if (facts.base_name == "copy_" && !builder_.device.is_cpu() &&
+          handle_transfer(builder_, frame, top_level, &stack[base])) {
         return stack.resize(base + 1);
       }
     }
-    if (facts.product && where.is_cuda()) hook([&] { hooks_->on_product(frame.step); });
+    if (facts.product && where.is_cuda())
+      builder_.hook([&] { builder_.hooks->on_product(frame.step); });
 
-    if (device_.is_cuda() && is_any_of(facts.base_name, {"_fft_r2c", "_fft_c2r", "_fft_c2c"})) {
+    if (builder_.device.is_cuda() &&
+        is_any_of(facts.base_name, {"_fft_r2c", "_fft_c2r", "_fft_c2c"})) {
       keys = keys.add(fft_key);
     }
     try {
-      with_generators(frame, facts, arguments, where, [&] { op.redispatchBoxed(keys, &stack); });
+      draws_.run(frame, facts, arguments, where, [&] { op.redispatchBoxed(keys, &stack); });
     } catch (...) {
-      leaf.end({}, std::current_exception());
+      builder_.record.has_failed_operator = true;
       throw;
     }
     // It may be an index, for which any place will do there.
-    if (clauses_.in_vain() && facts.base_name == "_local_scalar_dense" && where == device_ &&
-        frame.reads_data && stack.back().isInt()) {
+    if (builder_.clauses.in_vain() && facts.base_name == "_local_scalar_dense" &&
+        where == builder_.device && frame.reads_data && stack.back().isInt()) {
       stack.back() = 0;
     }
     const auto results = c10::ArrayRef<c10::IValue>(stack).slice(base);
-    if (inspector != nullptr && top_level) hook([&] { inspector->after(facts, results); });
-    note_results(frame, results, top_level);
-    leaf.end(results, nullptr);
+    if (inspector != nullptr && top_level) builder_.hook([&] { inspector->after(facts, results); });
+    builder_.note_results(frame, results, top_level);
     call.end(results);
   }
 
@@ -346,7 +381,7 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
   bool split_convolution_backward(const c10::OperatorHandle& op, const OperatorFacts& facts,
                                   c10::DispatchKeySet keys, std::vector<c10::IValue>& stack) {
     if (facts.base_name != "convolution_backward" || facts.parameters.size() != 11 ||
-        device_.is_cpu()) {
+        builder_.device.is_cpu()) {
       return false;
     }
     const auto mask = stack.back().toBoolList();
@@ -360,7 +395,12 @@ class [[gnu::abi_tag("reprise_7")]] Recorder final : public FlowRecorder {
     return true;
   }
 
-  std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
+  RecordBuilder builder_;
+  DrawRecorder draws_{builder_};
+  Windows windows_;
+  ClauseRecorder clauses_{builder_, draws_, windows_};
+  FlowRecorder flow_{builder_, clauses_, windows_};
+  std::atomic<bool> finished_ = false;
   std::function<void()> cleanup_;
 };
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// `cache[v]` is a view whose place only the device knows, which no graph can express. A window is a
-// copy that stands for it, and is kept in step with the tensor that it was taken from.
+// `cache.narrow(0, start, 4)` with a tensor for its start is a view whose place only the device
+// knows, which no graph can express. A window is a copy that stands for such a view, and is kept in
+// step with the tensor that it was taken from.
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
@@ -13,12 +14,12 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/trace/extent.hpp"
-#include "reprise/trace/layouts.hpp"
+#include "reprise/torch/extent.hpp"
+#include "reprise/torch/layout_classes.hpp"
 
 namespace reprise::detail {
 
-/// Whether `narrow` takes these; `select` has length 1.
+/// Whether `narrow` takes these.
 inline bool is_in_range(std::int64_t start, std::int64_t length, std::int64_t extent) {
   return start >= -extent && (start < 0 ? start + extent : start) <= extent - length;
 }
@@ -26,16 +27,39 @@ inline bool is_in_range(std::int64_t start, std::int64_t length, std::int64_t ex
 /// All its work is done with ordinary operators, which are recorded and differentiated as any.
 class Windows {
  public:
-  /// As `narrow`, or without a `length` as `select`. `start` is a 0-dim integer tensor.
-  at::Tensor open(const at::Tensor& base, std::int64_t dim, const at::Tensor& start,
-                  std::optional<std::int64_t> length) {
-    const at::Tensor from = start.to(at::kLong);
-    at::Tensor indices = at::where(from < 0, from + base.size(dim), from).view({1});
-    if (length > 1) indices = indices + at::arange(*length, indices.options());
+  /// The arguments of such a `narrow`.
+  struct Place {
+    at::Tensor base;
+    std::int64_t dim;
+    at::Tensor start;
+    std::int64_t length;
+
+    /// Nothing unless a window on `device` can stand for a `narrow` with these `arguments`.
+    static std::optional<Place> of(c10::ArrayRef<c10::IValue> arguments, c10::Device device) {
+      if (!arguments[1].isInt() || !arguments[2].isTensor()) return std::nullopt;
+      const at::Tensor& base = arguments[0].toTensor();
+      const at::Tensor& start = arguments[2].toTensor();
+      if (!is_plain(base) || base.device() != device || base.dim() == 0 || base.numel() == 0 ||
+          !start.defined() || start.device() != device || start.dim() != 0 ||
+          !c10::isIntegralType(start.scalar_type(), /*includeBool=*/false) ||
+          arguments[3].toInt() < 1) {
+        return std::nullopt;
+      }
+      return Place{base, c10::maybe_wrap_dim(arguments[1].toInt(), base.dim()), start,
+                   arguments[3].toInt()};
+    }
+
+    [[nodiscard]] std::int64_t extent() const { return base.size(dim); }
+  };
+
+  at::Tensor open(const Place& place) {
+    const at::Tensor from = place.start.to(at::kLong);
+    at::Tensor indices = at::where(from < 0, from + place.extent(), from).view({1});
+    if (place.length > 1) indices = indices + at::arange(place.length, indices.options());
 
     // Its gaps are the view's, so that the body gets a view or a copy of it where it would of that.
-    const at::Tensor view = length ? base.narrow(dim, 0, *length) : base.select(dim, 0);
-    Window window{base, dim, indices, !length};
+    const at::Tensor view = place.base.narrow(place.dim, 0, place.length);
+    Window window{place.base, place.dim, indices};
     window.copy = window.gathered();
     if (!view.is_contiguous() || !window.copy.is_contiguous()) {
       const at::Tensor gathered = std::exchange(
@@ -69,7 +93,6 @@ class Windows {
     at::Tensor base;
     std::int64_t dim;
     at::Tensor indices;
-    bool selects;
     at::Tensor copy{};
     bool busy = false;
 
@@ -77,16 +100,13 @@ class Windows {
       return copy.use_count() == 1 && copy.storage().use_count() == 1;
     }
     [[nodiscard]] at::Tensor gathered() const {
-      at::DimVector sizes{base.sizes()};
-      sizes[dim] = indices.numel();
-      if (selects) sizes.erase(sizes.begin() + dim);
-      return at::_unsafe_view(base.index_select(dim, indices).contiguous(), sizes);
+      return base.index_select(dim, indices).contiguous();
     }
     void scatter() const {
       // Only a write through `data()` can have changed a parameter in grad mode.
       const at::AutoGradMode tracked{at::GradMode::is_enabled() &&
                                      !(base.requires_grad() && base.is_leaf())};
-      base.index_copy_(dim, indices, selects ? copy.unsqueeze(dim) : copy);
+      base.index_copy_(dim, indices, copy);
     }
   };
 

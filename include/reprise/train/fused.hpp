@@ -22,7 +22,7 @@
 
 #include "reprise/core/result.hpp"
 #include "reprise/cuda/backend.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 #include "reprise/train/rules.hpp"
 
 namespace reprise::detail {

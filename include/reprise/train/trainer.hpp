@@ -171,7 +171,8 @@ class Trainer final : public AnyStep {
   /// The user's options, with all the host state that `backward` reads added to the key.
   [[nodiscard]] GraphedOptions graphed_options() {
     GraphedOptions options = options_.graphed;
-    // A guard may fail on one rank alone, and its collectives could not be taken back.
+    // Ranks that learn different things at a wait could issue their collectives in different
+    // orders.
     if (captures_collectives()) options.capture.breaks = Breaks::refuse;
     options.key = [this] { return key(); };
     options.modules.insert(options.modules.end(), options_.modules.begin(), options_.modules.end());
@@ -180,9 +181,10 @@ class Trainer final : public AnyStep {
 
   AnyGraphed& graphs_for(const Flat& batch) {
     if (graphs_) return *graphs_;
+    const Overlap overlap = captures_collectives() ? try_without_collectives(batch) : Overlap::off;
     GraphedOptions options = graphed_options();
     if (captures_collectives()) {
-      options.capture.overlap = try_without_collectives(batch);
+      options.capture.overlap = overlap;
       options.capture.verify = false;
     }
     return *(graphs_ = make_graphed(std::make_unique<Pass>(*this), std::move(options)));
@@ -192,9 +194,11 @@ class Trainer final : public AnyStep {
   /// without them is verified and tuned, and then the ranks agree on whether overlap won.
   Overlap try_without_collectives(const Flat& batch) {
     trying_alone_ = true;
+    bool follows = false;
     const Result<bool> overlaps = attempt(Errc::body_threw, "the training step threw", [&] {
       const auto twin = make_graphed(std::make_unique<Pass>(*this), graphed_options());
       (void)call(*twin, batch, false);
+      follows = twin->has_followed();
       return twin->report().value_or(Report{}).overlapped;
     });
     trying_alone_ = left_out_collectives_ = false;
@@ -202,6 +206,9 @@ class Trainer final : public AnyStep {
       or_throw(overlaps);
       raise(Errc::capture_failed, "another rank could not capture the step; see its error");
     }
+    // A break has even a snapshot followed.
+    may_repeat_steps_ =
+        options_.group->on_any_rank(follows, device()) && !options_.graphed.buckets.empty();
     return options_.group->on_any_rank(!*overlaps, device()) ? Overlap::off : Overlap::on;
   }
 

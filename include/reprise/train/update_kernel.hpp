@@ -11,7 +11,7 @@
 
 #include "reprise/core/once.hpp"
 #include "reprise/kernel/backend.hpp"
-#include "reprise/trace/interceptor.hpp"
+#include "reprise/torch/interceptor.hpp"
 #include "reprise/train/update_source.hpp"
 
 namespace reprise::detail {

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "reprise/program/device_code.hpp"
+#include "reprise/codegen/device_code.hpp"
 #include "reprise/train/update.hpp"
 
 namespace reprise::detail {

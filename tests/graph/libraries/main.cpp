@@ -53,7 +53,7 @@ TEST_CASE("a library that comes after one of another release says so" *
   REQUIRE(first().newer_process() != nullptr);
   const std::vector<reprise::Error> errors = second().check(affine, at::ones({4}));
   REQUIRE_EQ(errors.size(), 1);
-  CHECK_ERROR(errors[0], invalid_state, "another library", "version 8", "version 7",
+  CHECK_ERROR(errors[0], invalid_state, "another library", "version 9", "version 8",
               "same release");
 }
 

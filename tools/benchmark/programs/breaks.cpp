@@ -128,7 +128,7 @@ void detector(bench::Suite& suite) {
     calls.push_back(bench::in_rotation(run, images));
   }
   TORCH_CHECK(counts.size() >= 10, "the number of detections hardly varies");
-  const auto us = bench::medians(calls, bench::Timing::back_to_back, 3);
+  const auto us = bench::medians(calls, bench::Timing::loop, 3);
   suite.row("Detector", {us[0], us[1], us[2], us[3], us[3] / std::min(us[1], us[2])},
             bench::at_most(1.1));
 }

@@ -23,7 +23,7 @@ struct Training {
         for_generator(model.generator->parameters(), options) {}
 
   Tensors operator()(const Tensors& batch) {
-    const at::Tensor real = batch[0].to(model.device);
+    const at::Tensor& real = batch[0];
     const at::Tensor fake = model.generate(real.size(0));
 
     for_discriminator.zero_grad();
@@ -72,7 +72,10 @@ void with_reprise(bench::Contender& self, gan::Gan& model, const Batches& batche
   Training<reprise::Adam> training{model, gan::adam_options()};
   const auto graphs =
       reprise::graphed<Tensors>([&](const Tensors& batch) { return training(batch); });
-  const bench::Body step = [&](const Tensors& batch) { return reprise::or_throw(graphs(batch)); };
+  const bench::Body step = [&](const Tensors& batch) {
+    return reprise::or_throw(
+        graphs({batch[0].to(model.device, at::kFloat, /*non_blocking=*/true)}));
+  };
   const Tensors losses = bench::first_losses(step, batches, laps);
   bench::require_replays(graphs, [&] { bench::compete_in_loop(self, losses, step, batches); });
 }

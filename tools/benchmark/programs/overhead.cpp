@@ -48,6 +48,26 @@ void cache_hit(bench::Suite& suite, const std::string& name, reprise::GraphedOpt
   suite.row(name, {us[0], us[1], us[1] - us[0]}, bench::at_most(1));
 }
 
+/// The generated kernels of a `Graphed` can use the tensors of a call directly. A `GraphExec`
+/// always has its two copy nodes, since its user may look at its buffers.
+void without_copy_nodes(bench::Suite& suite, int64_t elements) {
+  const bench::Body body = [](const Tensors& in) { return Tensors{(in[0] * 2).sin() + in[0]}; };
+  const auto batches =
+      bench::seeded_batches([&] { return Tensors{at::randn({elements}, at::kCUDA)}; });
+  const auto net = std::make_shared<reprise::Graphed<Tensors, Tensors>>(
+      reprise::graphed<Tensors>(body, {.recheck = 0}));
+  std::vector<bench::Call> calls;
+  for (const bench::Body& run :
+       {bench::calling(bench::captured(body, batches[0])), bench::calling(net)}) {
+    bench::require_close("reprise", run(batches[0]), body(batches[0]));
+    calls.push_back(bench::in_rotation(run, batches));
+  }
+  const reprise::Report report = net->report().value();
+  TORCH_CHECK(report.folded_inputs && report.folded_outputs, "the graph has kept a copy node");
+  const auto us = bench::medians(calls);
+  suite.row(c10::str(elements, " floats"), {us[0], us[1], us[1] / us[0]}, bench::at_most(0.9));
+}
+
 /// The body writes each of `count` inputs, and each has a destination.
 double many_arguments(int64_t count, bool columns) {
   const auto parts = [&] { return at::zeros({count, count}, at::kCUDA).unbind(columns ? 1 : 0); };
@@ -76,6 +96,10 @@ int main(int argc, char** argv) {
   suite.run("cache_hit", [&] {
     cache_hit(suite, "padded to a bucket", {.buckets = reprise::Buckets{.sizes = {1024, 5120}}});
   });
+
+  suite.table("Latency of a pointwise graph, us", {"with copy nodes", "without", "ratio"});
+  for (const int64_t elements : {1 << 10, 1 << 22})
+    suite.run("copy_nodes", [&] { without_copy_nodes(suite, elements); });
 
   suite.table("Host time with written inputs and destinations, us", {"100", "1,000", "ratio"});
   for (const bool columns : {false, true}) {

@@ -1,0 +1,206 @@
+#pragma once
+
+// The shape of the work in a normalized loop with folds: which dimensions they depend on, whether
+// they are matrix products, and what they cost.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "reprise/codegen/loop.hpp"
+
+namespace reprise::detail {
+
+/// Some dimensions of a loop, one bit for each.
+using Dimensions = std::uint64_t;
+
+inline std::int64_t count_of(const Shape& shape, Dimensions dimensions) {
+  std::int64_t count = 1;
+  for (std::size_t d = 0; d < shape.size(); ++d)
+    count *= (dimensions >> d & 1U) != 0 ? shape[d] : 1;
+  return count;
+}
+
+inline std::int64_t count_of(const Along& extents) { return extents[0] * extents[1] * extents[2]; }
+
+struct Dependence {
+  Dimensions dimensions = 0;
+  /// How many values it takes inside the fold that it is in.
+  std::int64_t indices = 1;
+  /// How many folds lie behind it, one inside another.
+  int depth = 0;
+};
+
+/// One for each term.
+inline std::vector<Dependence> dependences_of(const Loop& loop) {
+  std::vector<Dependence> all;
+  for (const Term& term : loop.terms) {
+    Dependence own;
+    for (std::size_t d = 0; term.has_view() && d < loop.shape.size(); ++d) {
+      if (term.view.strides[d] != 0) own.dimensions |= Dimensions{1} << d;
+    }
+    if (term.has_view()) own.indices = count_of(term.view.extents);
+    for (const std::uint32_t operand : term.operands) {
+      own.dimensions |= all[operand].dimensions;
+      own.indices = std::max(own.indices, all[operand].indices);
+      own.depth = std::max(own.depth, all[operand].depth);
+    }
+    if (term.kind == Term::Kind::fold) own = {own.dimensions, 1, own.depth + 1};
+    all.push_back(own);
+  }
+  return all;
+}
+
+/// The dimensions that some fold depends on. Along the others, its result is only broadcast.
+inline Dimensions outer_dimensions(const Loop& loop) {
+  const std::vector<Dependence> dependences = dependences_of(loop);
+  Dimensions outer = 0;
+  for (std::size_t i = 0; i < loop.terms.size(); ++i) {
+    if (loop.terms[i].kind == Term::Kind::fold) outer |= dependences[i].dimensions;
+  }
+  return outer;
+}
+
+/// The dimensions that only the left operands of dots depend on, and only the right ones.
+struct Matrix {
+  Dimensions rows = 0;
+  Dimensions columns = 0;
+
+  [[nodiscard]] Dimensions batch() const { return ~(rows | columns); }
+  [[nodiscard]] std::int64_t narrower_side(const Shape& shape) const {
+    return std::min(count_of(shape, rows), count_of(shape, columns));
+  }
+};
+
+inline Matrix matrix_of(c10::ArrayRef<const Term*> dots, const std::vector<Dependence>& of) {
+  Dimensions left = 0;
+  Dimensions right = 0;
+  for (const Term* dot : dots) {
+    for (std::size_t i = 0; i < dot->operands.size(); ++i)
+      (i == 1 ? right : left) |= of[dot->operands[i]].dimensions;
+  }
+  return {left & ~right, right & ~left};
+}
+
+inline std::vector<const Term*> folds_of(const Loop& loop) {
+  std::vector<const Term*> folds;
+  for (const Term& term : loop.terms) {
+    if (term.kind == Term::Kind::fold) folds.push_back(&term);
+  }
+  return folds;
+}
+
+/// Each needs registers for a whole tile.
+inline constexpr std::size_t max_tiled_dots = 8;
+
+/// Set if the loop can be computed tile by tile: its folds are dots of loads of one dtype.
+inline std::optional<Matrix> as_matrix(const Loop& loop) {
+  const std::vector<const Term*> folds = folds_of(loop);
+  if (folds.empty() || folds.size() > max_tiled_dots) return std::nullopt;
+  for (const Term* fold : folds) {
+    if (!fold->is_dot()) return std::nullopt;
+    for (std::size_t side = 0; side < 2; ++side) {
+      const Term& operand = loop.terms[fold->operands[side]];
+      if (operand.kind != Term::Kind::load ||
+          operand.dtype != loop.terms[folds[0]->operands[0]].dtype ||
+          (operand.view.along[0] == 0 && fold->view.extents[0] > 1)) {
+        return std::nullopt;
+      }
+    }
+  }
+  return matrix_of(folds, dependences_of(loop));
+}
+
+inline bool has_attention(const Loop& loop) {
+  return std::ranges::any_of(loop.terms, [](const Term& term) { return term.is_attention(); });
+}
+
+/// Set if the loop's one fold is an attention of loads that fits a block. Its rows are the queries,
+/// and its columns the features of the values.
+inline std::optional<Matrix> as_attention(const Loop& loop) {
+  constexpr std::int64_t most_keys = 1024;
+  constexpr std::int64_t most_features = 256;
+  const std::vector<const Term*> folds = folds_of(loop);
+  if (folds.size() != 1 || !folds[0]->is_attention()) return std::nullopt;
+  const Term& fold = *folds[0];
+  const std::vector<Dependence> dependences = dependences_of(loop);
+  std::array<Dimensions, 3> moves{};  // With queries, keys and values.
+  for (std::size_t i = 0; i < fold.operands.size(); ++i) {
+    const Term& operand = loop.terms[fold.operands[i]];
+    moves.at(i < 3 ? i : 0) |= dependences[fold.operands[i]].dimensions;
+    const bool steps =
+        operand.kind == Term::Kind::load && operand.view.along.at(i == 2 ? 1 : 0) != 0;
+    if (i < 3 ? !steps : !operand.operands.empty()) return std::nullopt;
+  }
+  const Matrix matrix{moves[0] & ~moves[1] & ~moves[2], moves[2] & ~moves[0] & ~moves[1]};
+  if (fold.view.extents[1] > most_keys || count_of(loop.shape, matrix.columns) > most_features)
+    return std::nullopt;
+  return matrix;
+}
+
+/// With no more rows or columns than this, each result of a product may be a sum of its own.
+inline constexpr std::int64_t few_rows = 4;
+
+inline bool needs_tiles(const Loop& loop) {
+  const std::vector<Dependence> dependences = dependences_of(loop);
+  return std::any_of(loop.terms.begin(), loop.terms.end(), [&](const Term& term) {
+    return term.is_dot() && matrix_of({&term}, dependences).narrower_side(loop.shape) > few_rows;
+  });
+}
+
+/// Whether 32 bits count its elements and their offsets, as they do in a kernel with folds.
+inline bool is_narrow(Loop loop) {
+  constexpr std::int64_t most_indices = INT32_MAX / 2;
+  const auto is_short = [](const Term* fold) {
+    return count_of(fold->view.extents) <= most_indices;
+  };
+  bool narrow = loop.elements() <= most_indices && std::ranges::all_of(folds_of(loop), is_short);
+  loop.for_each_view([&](const View& view) {
+    std::int64_t span = span_of(loop.shape, view.strides);
+    for (std::size_t k = 0; k < view.along.size(); ++k)
+      span += (view.extents[k] - 1) * view.along[k];
+    narrow = narrow && span <= INT32_MAX;
+  });
+  return narrow;
+}
+
+/// Whether some kind of kernel computes the loop well.
+inline bool has_tactic(const Loop& loop) {
+  if (has_attention(loop)) return as_attention(loop).has_value();
+  if (!loop.has(Term::Kind::fold) || !needs_tiles(loop)) return true;
+  const std::optional<Matrix> matrix = as_matrix(loop);
+  return matrix && matrix->narrower_side(loop.shape) > few_rows;
+}
+
+/// An estimate of the time that a loop with folds takes, in bytes moved.
+inline double fold_cost(const Loop& loop) {
+  constexpr double operation = 0.125;
+  constexpr double cached_load = 0.4;
+  constexpr double enough_groups = 64;
+  const std::vector<Dependence> dependences = dependences_of(loop);
+  const bool tiled = needs_tiles(loop);
+  const auto outer = static_cast<double>(count_of(loop.shape, outer_dimensions(loop)));
+  const auto elements = static_cast<double>(loop.elements());
+  double cost = 0;
+  for (std::size_t i = 0; i < loop.terms.size(); ++i) {
+    const Term& term = loop.terms[i];
+    const auto indices = static_cast<double>(dependences[i].indices);
+    if (term.kind == Term::Kind::load) {
+      const auto distinct = static_cast<double>(count_of(loop.shape, dependences[i].dimensions));
+      cost += std::min(distinct * indices * static_cast<double>(term.view.item()),
+                       static_cast<double>(range_of(loop.shape, term.view).size()));
+      if (term.view.folded() && !tiled) cost += cached_load * outer * indices;
+    } else if (term.kind == Term::Kind::fold) {
+      cost += operation * outer * static_cast<double>(count_of(term.view.extents));
+    } else if (term.kind == Term::Kind::apply) {
+      cost += indices > 1 ? operation * outer * indices : elements;
+    }
+  }
+  for (const Store& store : loop.stores) cost += elements * static_cast<double>(store.view.item());
+  return cost * std::max(1.0, enough_groups / outer);  // A block does each fold alone.
+}
+
+}  // namespace reprise::detail

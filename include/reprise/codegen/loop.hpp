@@ -1,0 +1,314 @@
+#pragma once
+
+// What a generated kernel is made of: loops that load, compute and store each element by itself.
+
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "reprise/codegen/view.hpp"
+#include "reprise/torch/extent.hpp"
+
+namespace reprise::detail {
+
+/// The position of an operation in its program.
+using Time = std::uint32_t;
+inline constexpr Time forever = std::numeric_limits<Time>::max();
+
+/// How the values for all the indices of a fold become one. A dot is the sum of the products of two
+/// operands, which a `tf32_dot` may round to TF32 first.
+/// An attention runs over features and keys, and takes a query, a key, a value, a scale and a bias.
+enum class Fold : std::uint8_t { sum, max, min, attention, dot, tf32_dot };
+
+struct Term {
+  enum class Kind : std::uint8_t {
+    load,
+    number,
+    apply,
+    alias,
+    /// Over the `extents` of its view. Its operands are its values and then any coordinates, and it
+    /// skips the indices where one of those is out of range, unless it `multiplies_padding`. It
+    /// depends on no outer fold's indices.
+    fold,
+    /// The address of its view, as a number that has to be below `bits`.
+    coordinate,
+    /// A result that has no rule, so that the others are of use only if nothing reads it.
+    unknown,
+  };
+
+  Kind kind = Kind::load;
+  /// Undefined for the results of an `Elementwise`, which come as one.
+  at::ScalarType dtype = at::kFloat;
+  View view{};
+  /// The value of a number, or the limit of a coordinate. For a dot it is `Habits::skips_padding`,
+  /// and for an attention `Habits::causal_block`.
+  std::uint64_t bits = 0;
+  /// Interned source that defines `apply`.
+  std::string_view formula{};
+  c10::SmallVector<std::uint32_t, 3> operands{};
+  /// A load of an index. It has to come from memory, where a check can put a valid one.
+  bool is_index = false;
+  Fold fold = Fold::sum;
+
+  [[nodiscard]] bool has_view() const { return kind == Kind::load || kind == Kind::coordinate; }
+  [[nodiscard]] bool is_attention() const { return fold == Fold::attention; }
+  [[nodiscard]] bool is_dot() const { return kind == Kind::fold && fold >= Fold::dot; }
+  /// Where a coordinate is out of range, its first operand counts as zero.
+  [[nodiscard]] bool multiplies_padding() const { return is_dot() && bits == 0; }
+  [[nodiscard]] bool equals(const Term& other) const {
+    return kind == other.kind && dtype == other.dtype && bits == other.bits &&
+           is_index == other.is_index && fold == other.fold &&
+           formula.data() == other.formula.data() && operands == other.operands &&
+           view.same_elements(other.view);
+  }
+};
+
+struct Store {
+  View view;
+  std::uint32_t term = 0;
+  /// The last operation that may need it.
+  Time last_use = forever;
+  /// The parts of one statement's store share it.
+  std::uint64_t statement = 0;
+  /// The term that says by how many bytes a view with choices is moved.
+  std::optional<std::uint32_t> shift{};
+};
+
+/// All loads of an element come before its stores.
+struct Loop {
+  Shape shape;
+  std::vector<Term> terms{};
+  std::vector<Store> stores{};
+
+  [[nodiscard]] std::int64_t elements() const { return c10::multiply_integers(shape); }
+
+  [[nodiscard]] bool has(Term::Kind kind) const {
+    return std::any_of(terms.begin(), terms.end(), [&](const Term& t) { return t.kind == kind; });
+  }
+
+  std::uint32_t add(Term term) {
+    terms.push_back(std::move(term));
+    return static_cast<std::uint32_t>(terms.size() - 1);
+  }
+
+  void for_each_view(c10::function_ref<void(View&)> visit) {
+    for (Term& term : terms) {
+      if (term.has_view()) visit(term.view);
+    }
+    for (Store& store : stores) visit(store.view);
+  }
+
+  void narrow(std::size_t dim, std::int64_t start, std::int64_t length) {
+    shape[dim] = length;
+    for_each_view([&](View& view) {
+      view.address += static_cast<std::uintptr_t>(start * view.strides[dim]);
+    });
+  }
+
+  void split(std::size_t dim, std::int64_t inner) {
+    const std::int64_t outer = std::exchange(shape[dim], inner) / inner;
+    shape.insert(shape.begin() + dim + 1, outer);
+    for_each_view([&](View& view) {
+      view.strides.insert(view.strides.begin() + dim + 1, view.strides[dim] * inner);
+    });
+  }
+
+  /// Appends the terms of `other`, with each view changed by `pull`, and gives the first's index.
+  std::uint32_t append(const Loop& other, c10::function_ref<View(const View&)> pull) {
+    const auto base = static_cast<std::uint32_t>(terms.size());
+    for (Term term : other.terms) {
+      if (term.has_view()) term.view = pull(term.view);
+      for (std::uint32_t& operand : term.operands) operand += base;
+      terms.push_back(std::move(term));
+    }
+    return base;
+  }
+};
+
+inline bool has_folds(const std::vector<Loop>& loops) {
+  return std::any_of(loops.begin(), loops.end(),
+                     [](const Loop& loop) { return loop.has(Term::Kind::fold); });
+}
+
+/// Equal for loops that differ only in their numbers, and in addresses that are aligned alike.
+inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
+  std::uint64_t digest = 1;
+  const auto add = [&](auto... numbers) {
+    ((digest = mix(digest, static_cast<std::uint64_t>(numbers))), ...);
+  };
+  const auto add_view = [&](const View& view, bool absolute) {
+    add(view.dtype, view.choices, view.step, absolute ? view.address : view.address % 16,
+        view.bounds.empty() ? 1 : view.address - view.bounds.begin);
+    for (const std::int64_t stride : view.strides) add(stride);
+    for (std::size_t k = 0; k < view.along.size(); ++k) add(view.along[k], view.extents[k]);
+  };
+  for (const Loop& loop : loops) {
+    add(loop.shape.size(), loop.terms.size());
+    for (const std::int64_t size : loop.shape) add(size);
+    for (const Term& term : loop.terms) {
+      const bool coordinate = term.kind == Term::Kind::coordinate;
+      add(term.kind, term.dtype, term.fold, address_of(term.formula.data()),
+          term.kind == Term::Kind::number ? 0 : term.bits);
+      add_view(term.view, coordinate);
+      for (const std::uint32_t operand : term.operands) add(operand);
+    }
+    for (const Store& store : loop.stores)
+      add(store.term, store.shift.value_or(0)), add_view(store.view, false);
+  }
+  return digest;
+}
+
+/// Keeps each term that a store needs once, in an order that depends on the computation alone.
+inline void tidy_terms(Loop& loop) {
+  constexpr auto unplaced = std::numeric_limits<std::uint32_t>::max();
+  std::vector<std::uint32_t> places(loop.terms.size(), unplaced);
+  std::vector<Term> kept;
+  const auto place = [&](const auto& self, std::uint32_t index) -> std::uint32_t {
+    if (places[index] != unplaced) return places[index];
+    Term& term = loop.terms[index];
+    for (std::uint32_t& operand : term.operands) operand = self(self, operand);
+    if (term.kind == Term::Kind::alias) return places[index] = term.operands[0];
+    const auto twin = std::find_if(kept.begin(), kept.end(),
+                                   [&](const Term& other) { return term.equals(other); });
+    places[index] = static_cast<std::uint32_t>(twin - kept.begin());
+    if (twin == kept.end()) kept.push_back(std::move(term));
+    return places[index];
+  };
+  for (Store& store : loop.stores) {
+    store.term = place(place, store.term);
+    if (store.shift) store.shift = place(place, *store.shift);
+  }
+  loop.terms = std::move(kept);
+}
+
+/// Gives a loop with stores its fewest terms and dimensions, the latter in its first store's order.
+inline void normalize(Loop& loop) {
+  Shape order;
+  for (std::size_t d = 0; d < loop.shape.size(); ++d) {
+    if (loop.shape[d] > 1) order.push_back(static_cast<std::int64_t>(d));
+  }
+  const Shape& lead = loop.stores.front().view.strides;
+  std::sort(order.begin(), order.end(), [&](auto a, auto b) { return lead[a] < lead[b]; });
+  const auto reorder = [&](Shape& numbers, std::int64_t otherwise) {
+    Shape chosen;
+    for (const std::int64_t d : order) chosen.push_back(numbers[d]);
+    numbers = chosen.empty() ? Shape{otherwise} : chosen;
+  };
+  reorder(loop.shape, 1);
+  loop.for_each_view([&](View& view) { reorder(view.strides, 0); });
+  tidy_terms(loop);
+
+  for (std::size_t d = loop.shape.size() - 1; d > 0; --d) {
+    bool continues = true;
+    loop.for_each_view([&](View& view) {
+      continues = continues && view.strides[d] == view.strides[d - 1] * loop.shape[d - 1];
+    });
+    if (!continues) continue;
+    loop.shape[d - 1] *= loop.shape[d];
+    loop.shape.erase(loop.shape.begin() + d);
+    loop.for_each_view([&](View& view) { view.strides.erase(view.strides.begin() + d); });
+  }
+}
+
+/// Whether a normalized loop has no broadcast, gap or permutation.
+inline bool is_dense(const Loop& loop) {
+  const auto steps = [](const View& view) { return view.strides[0] == view.item(); };
+  const auto load = [&](const Term& t) { return t.kind != Term::Kind::load || steps(t.view); };
+  const auto store = [&](const Store& each) { return steps(each.view); };
+  return loop.elements() == 1 ||
+         (loop.shape.size() == 1 && std::all_of(loop.terms.begin(), loop.terms.end(), load) &&
+          std::all_of(loop.stores.begin(), loop.stores.end(), store));
+}
+
+/// Whether two loops of one shape gain from being one: a thread would load what it stores for the
+/// other, or need most of its loads just once.
+inline bool belong_together(const Loop& a, const Loop& b) {
+  const auto loads = [](const Loop& loop, const View* view = nullptr) {
+    return std::count_if(loop.terms.begin(), loop.terms.end(), [&](const Term& term) {
+      return term.kind == Term::Kind::load && (view == nullptr || term.view.same_elements(*view));
+    });
+  };
+  const auto overwrites = [&](const Loop& writer, const Loop& reader) {
+    return std::any_of(writer.stores.begin(), writer.stores.end(),
+                       [&](const Store& store) { return loads(reader, &store.view) > 0; });
+  };
+  std::ptrdiff_t shared = 0;
+  for (const Term& term : a.terms)
+    shared += term.kind == Term::Kind::load ? loads(b, &term.view) : 0;
+  return 2 * shared > std::min(loads(a), loads(b)) || overwrites(a, b) || overwrites(b, a);
+}
+
+/// One loop that does the work of two, if they belong together.
+inline std::optional<Loop> merged(const Loop& first, const Loop& second) {
+  if (first.elements() != second.elements()) return std::nullopt;
+  Loop a = first;
+  Loop b = second;
+  for (std::size_t d = 0; d < std::min(a.shape.size(), b.shape.size()); ++d) {
+    const std::int64_t inner = std::min(a.shape[d], b.shape[d]);
+    Loop& coarser = a.shape[d] > inner ? a : b;
+    if (coarser.shape[d] % inner != 0) return std::nullopt;
+    if (coarser.shape[d] > inner) coarser.split(d, inner);
+  }
+  if (!belong_together(a, b)) return std::nullopt;
+  const std::uint32_t base = a.append(b, [](const View& view) { return view; });
+  for (Store& store : b.stores) {
+    store.term += base;
+    if (store.shift) *store.shift += base;
+    a.stores.push_back(std::move(store));
+  }
+  normalize(a);
+  return a;
+}
+
+/// No kernel has more loops, so no loop is cut into more parts.
+inline constexpr std::size_t max_loops = 32;
+
+/// Cuts `loop` into parts whose view `pick` lies either inside `other` or apart from it, and hands
+/// each to `take`. Tells whether that was possible.
+inline bool partition(Loop loop, c10::function_ref<const View&(const Loop&)> pick,
+                      const Shape& other_shape, const View& other,
+                      c10::function_ref<void(Loop&&, const Relation&)> take) {
+  using enum Relation::Kind;
+  std::vector<Loop> waiting;
+  waiting.push_back(std::move(loop));
+  for (std::size_t cuts = 0; !waiting.empty();) {
+    Loop part = std::move(waiting.back());
+    waiting.pop_back();
+    const Relation relation = relate(part.shape, pick(part), other_shape, other);
+    if (relation.kind == unknown || (relation.kind == cut && ++cuts == max_loops)) return false;
+    if (relation.kind == cut) {
+      Loop& upper = waiting.emplace_back(part);
+      upper.narrow(relation.dim, relation.at, part.shape[relation.dim] - relation.at);
+      part.narrow(relation.dim, 0, relation.at);
+    } else if (relation.kind == split) {
+      part.split(relation.dim, relation.at);
+    } else {
+      take(std::move(part), relation);
+      continue;
+    }
+    waiting.push_back(std::move(part));
+  }
+  return true;
+}
+
+/// Whether two views surely have no byte in common.
+inline bool are_apart(const Shape& shape, const View& view, const Shape& other_shape,
+                      const View& other) {
+  if (!range_of(shape, view).overlaps(range_of(other_shape, other))) return true;
+  bool apart = true;
+  const bool known = partition(
+      {shape, {}, {{view}}}, [](const Loop& part) -> const View& { return part.stores[0].view; },
+      other_shape, other,
+      [&](Loop&&, const Relation& relation) { apart &= relation.kind == Relation::Kind::apart; });
+  return known && apart;
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,133 @@
+#pragma once
+
+// Runs a generated kernel against the operators that it stands for.
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "reprise/kernel/fused_kernels.hpp"
+#include "reprise/optimize/rehearsal.hpp"
+#include "reprise/program/accuracy.hpp"
+
+namespace reprise::detail {
+
+/// Whether `a` and `b` have the same bits, except that a NaN may be any NaN.
+inline bool same_numbers(const at::Tensor& a, const at::Tensor& b) {
+  const auto bits = [](const at::Tensor& x) {
+    const std::size_t size = x.element_size();
+    return x.view(size == 8   ? at::kLong
+                  : size == 4 ? at::kInt
+                  : size == 2 ? at::kShort
+                              : at::kByte);
+  };
+  if (at::equal(bits(a), bits(b))) return true;
+  return a.is_floating_point() &&
+         ((bits(a) == bits(b)) | (a.isnan() & b.isnan())).all().item<bool>();
+}
+
+/// A compiled kernel with its parameters.
+class BoundKernel {
+ public:
+  /// Throws why there is no kernel for `launch`, if there is none.
+  BoundKernel(FusedLaunch launch, c10::DeviceIndex device) : launch_(std::move(launch)) {
+    const Result<DeviceFunction>* found =
+        FusedKernels::find(std::exchange(launch_.source, {}), device);
+    if (found == nullptr) raise(Errc::invalid_state, "a kernel's source depends on its addresses");
+    function_ = &or_throw(*found);
+  }
+  BoundKernel(BoundKernel&&) = delete;
+
+  /// It points into this object.
+  KernelLaunch node() {
+    return function_->node(launch_.blocks, launch_.threads, &parameter_, launch_.shared_bytes);
+  }
+
+  void operator()() { function_->launch_early(node()); }
+
+ private:
+  FusedLaunch launch_;
+  void* parameter_ = launch_.words.data();
+  const DeviceFunction* function_;
+};
+
+/// Few elements show little, so they take more rounds.
+inline int rounds_for(const std::vector<Loop>& loops, int kinds) {
+  const auto few = [](const Loop& loop) { return loop.elements() < 64; };
+  return std::ranges::any_of(loops, few) ? 12 : kinds;
+}
+
+/// Whether the kernel of `group` gives the bits of its operations. The answer is kept for the
+/// process. The host waits.
+[[gnu::cold]] inline bool gives_same_bits(Sampler& sampler, const Program& program,
+                                          const Group& group) {
+  static auto* const verdicts =
+      new std::unordered_map<std::uint64_t, bool>;  // Under the `CaptureLock`.
+  const std::vector<Loop> loops = group.loops();
+  const std::uint64_t key = mix(digest_of(loops), sampler.device().index());
+  if (const auto known = verdicts->find(key); known != verdicts->end()) return known->second;
+
+  bool same = true;
+  for (int round = 0; same && round < rounds_for(loops, 3); ++round) {
+    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 3), round};
+    BoundKernel{plan_launch(rehearsal.loops()), sampler.device().index()}();
+    same = std::ranges::equal(rehearsal.results(), rehearsal.expected(), same_numbers);
+  }
+  return (*verdicts)[key] = same;
+}
+
+/// Enqueues what computes the stores of these loops.
+using Candidate = c10::function_ref<void(Rehearsal&)>;
+
+/// Whether a kernel could be right for all finite numbers and still put NaN elsewhere than
+/// libtorch: a library's epilogue may lose one, and a mask or padding may or may not hide one.
+inline bool may_misplace_nan(const Program& program, const Group& group) {
+  const auto is_masked = [](const Term* fold) {
+    return fold->is_dot() ? fold->operands.size() > 2
+                          : fold->is_attention() && fold->operands.size() > 5;
+  };
+  const auto has_mask = [&](const Loop& loop) {
+    return std::ranges::any_of(folds_of(loop), is_masked);
+  };
+  return (group.operations().size() > 1 && group.library(program)) ||
+         std::ranges::any_of(group.loops(), has_mask);
+}
+
+/// What is wrong with `candidate` as a stand-in for `group`, if anything is. The host waits.
+[[gnu::cold]] inline std::optional<std::string> inaccuracy(Sampler& sampler, const Program& program,
+                                                           const Group& group,
+                                                           Candidate candidate) {
+  if (may_misplace_nan(program, group)) {
+    Rehearsal rehearsal{sampler, program, group, Sample::special, 0};
+    candidate(rehearsal);
+    const auto alike = [](const at::Tensor& a, const at::Tensor& b) {
+      return at::equal(a.isnan(), b.isnan());
+    };
+    if (!std::ranges::equal(rehearsal.results(), rehearsal.expected(), alike))
+      return "has NaN in other places than eager";
+  }
+
+  std::vector<Errors> errors;
+  for (int round = 0; round < rounds_for(group.loops(), 2); ++round) {
+    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 2), round};
+    candidate(rehearsal);
+    const std::vector<at::Tensor> own = rehearsal.results();
+    const std::vector<at::Tensor> eager = rehearsal.expected();
+    const std::vector<at::Tensor> exact = rehearsal.expected(true);
+    errors.resize(own.size());
+    for (std::size_t i = 0; i < own.size(); ++i) errors[i].add(exact[i], eager[i], own[i]);
+  }
+  const auto bad =
+      std::ranges::find_if(errors, [](const Errors& each) { return !each.acceptable(); });
+  if (bad == errors.end()) return std::nullopt;
+  return c10::str("had ", std::round(bad->ratio() * 10) / 10, " times eager's error");
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,283 @@
+#pragma once
+
+// A group's kernel and its operators, each on memory of their own that is filled with samples.
+
+#include <ATen/ATen.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/program/passes.hpp"
+#include "reprise/program/samples.hpp"
+#include "reprise/program/statements.hpp"
+#include "reprise/trial/context.hpp"
+
+namespace reprise::detail {
+
+/// Fills scratch memory.
+class Sampler {
+ public:
+  explicit Sampler(CaptureContext& context) : context_(&context) {}
+
+  [[nodiscard]] c10::Device device() const { return context_->device(); }
+
+  /// Throws if a failure has ended CUDA's context, since every later call would fail too and get
+  /// the blame. `culprit` is what has just been tried.
+  void require_working_device(const std::string& culprit) const {
+    context_->synchronize("try " + culprit);
+  }
+
+  /// At least `bytes`. Equal arguments give equal values.
+  at::Tensor filled(std::size_t bytes, at::ScalarType dtype, Sample kind, std::uint64_t seed) {
+    at::Tensor& samples = samples_[{dtype, kind}];
+    if (!samples.defined()) samples = sample_values(dtype, kind, 2 * period).to(device());
+    const std::int64_t size = ceil_div(static_cast<std::int64_t>(bytes), samples.element_size());
+    const at::Tensor values =
+        context_->scratch(size * samples.element_size(), device()).view(dtype);
+    std::int64_t done = std::min(size, period);
+    values.narrow(0, 0, done)
+        .copy_(samples.narrow(0, static_cast<std::int64_t>(seed % period), done));
+    for (; done < size; done *= 2) {
+      const std::int64_t more = std::min(done, size - done);
+      values.narrow(0, done, more).copy_(values.narrow(0, 0, more));
+    }
+    return values;
+  }
+
+ private:
+  /// The samples repeat after this many elements, a prime.
+  static constexpr std::int64_t period = 16381;
+
+  CaptureContext* context_;
+  std::map<std::pair<at::ScalarType, Sample>, at::Tensor> samples_;
+};
+
+class Rehearsal {
+ public:
+  /// Each `round` has other values.
+  [[gnu::cold]] Rehearsal(Sampler& sampler, const Program& program, const Group& group, Sample kind,
+                          int round)
+      : sampler_(&sampler), program_(&program), group_(&group), kind_(kind), round_(round) {
+    std::size_t count = 0;
+    for (const Region& region : group.regions) extents_.push_back(extents_of(region, count));
+    for (std::size_t i = 0; i < extents_.size(); ++i) {
+      Memory& memory = fused_.emplace_back(fresh(i, false));
+      for (const Loop& loop : group.regions[i].loops) {
+        loops_.emplace_back(loop).for_each_view([&](View& view) {
+          if (view.storage == nullptr) return;
+          const std::uintptr_t by = memory.address(view.storage, view.address) - view.address;
+          view.address += by;
+          if (!view.bounds.empty()) view.bounds = {view.bounds.begin + by, view.bounds.end + by};
+        });
+      }
+    }
+  }
+  Rehearsal(Rehearsal&&) = delete;
+
+  /// The group's, on the kernel's memory.
+  [[nodiscard]] const std::vector<Loop>& loops() const { return loops_; }
+
+  /// What is there now, for each of their stores.
+  std::vector<at::Tensor> results() {
+    std::vector<at::Tensor> all;
+    for (std::size_t i = 0; i < fused_.size(); ++i) collect(i, fused_[i], all);
+    return all;
+  }
+
+  /// The same from libtorch's operators, which if `wide` compute in float64.
+  [[gnu::cold]] std::vector<at::Tensor> expected(bool wide = false) {
+    std::vector<at::Tensor> all;
+    for (std::size_t i = 0; i < extents_.size(); ++i) {
+      Memory plain = fresh(i, wide);
+      for (const Time now : group_->regions[i].operations) {
+        run_again(*(*program_)[now].call, plain);
+        std::erase_if(plain.values, [&](const auto& entry) {
+          return extents_[i].at(entry.first).last_use <= now &&
+                 !fused_[i].values.contains(entry.first);
+        });
+      }
+      collect(i, plain, all);
+    }
+    return all;
+  }
+
+  /// For a call of the first region, with the layouts that it had when it was captured.
+  std::vector<c10::IValue> arguments_of(const Call& call) { return arguments_of(call, fused_[0]); }
+
+  /// Where a tensor of such a call is for the kernel.
+  std::uintptr_t address_of(const Strided& tensor) {
+    return fused_[0].address(tensor.storage, tensor.address);
+  }
+
+ private:
+  /// The part of a storage that a region touches.
+  struct Extent {
+    Range range;
+    at::ScalarType dtype;
+    std::size_t number;
+    Time last_use;
+    /// How many terms the products have that take it as their weight.
+    std::int64_t terms = 0;
+    /// Whether an attention operator reads this memory as its values.
+    bool values = false;
+  };
+  using Extents = std::map<const void*, Extent>;
+
+  /// A copy of each storage, made and filled when it is first asked for. All of these start equal.
+  struct Memory {
+    Rehearsal* owner;
+    const Extents* extents;
+    bool wide;
+    std::map<const void*, at::Tensor> values{};
+
+    const at::Tensor& of(const void* storage) {
+      at::Tensor& copy = values[storage];
+      if (copy.defined()) return copy;
+      const Extent& extent = extents->at(storage);
+      const bool with_nan = owner->kind_ == Sample::special && owner->group_->folds();
+      copy = owner->sampler_->filled(extent.range.size(), extent.dtype,
+                                     with_nan ? Sample::ordinary : owner->kind_,
+                                     mix(mix(1, extent.number), owner->round_));
+      // More would make every sum a NaN.
+      if (with_nan && (extent.terms > 0 || extent.values))
+        copy[-1].fill_(std::numeric_limits<double>::quiet_NaN());
+      // Sums stay near 1, as in a trained network. Otherwise activations would saturate.
+      const auto terms = static_cast<double>(extent.terms);
+      if (terms > 0) copy.mul_(0.5 / (owner->kind_ == Sample::positive ? terms : std::sqrt(terms)));
+      if (wide && copy.is_floating_point()) copy = copy.to(at::kDouble);
+      return copy;
+    }
+
+    std::uintptr_t address(const void* storage, std::uintptr_t original) {
+      return detail::address_of(of(storage).data_ptr()) +
+             (original - extents->at(storage).range.begin);
+    }
+
+    at::Tensor tensor(const Strided& like) {
+      const bool widened = wide && c10::isFloatingType(like.dtype);
+      if (like.range().empty()) {
+        return at::empty(
+            like.sizes,
+            at::device(owner->sampler_->device()).dtype(widened ? at::kDouble : like.dtype));
+      }
+      const Extent& extent = extents->at(like.storage);
+      TORCH_CHECK(!wide || like.dtype == extent.dtype, "one storage is used with two dtypes");
+      const at::Tensor& all = of(like.storage);
+      const auto first = static_cast<std::int64_t>((like.address - extent.range.begin) /
+                                                   c10::elementSize(like.dtype));
+      at::Tensor made = at::empty({0}, all.options().dtype(widened ? at::kDouble : like.dtype))
+                            .set_(all.storage(), first, like.sizes, like.strides);
+      if (like.wrapped) made.unsafeGetTensorImpl()->set_wrapped_number(true);
+      return made;
+    }
+  };
+
+  [[nodiscard]] Extents extents_of(const Region& region, std::size_t& count) const {
+    Extents extents;
+    for (const Time now : region.operations) {
+      (*program_)[now].call->for_each_tensor([&](const Strided& tensor) {
+        Range range = tensor.range();
+        if (range.empty()) return;
+        range.begin -= range.begin % 256;  // Kernels are chosen by alignment.
+        Extent& extent =
+            extents.try_emplace(tensor.storage, Extent{range, tensor.dtype, count++, now})
+                .first->second;
+        extent.range = {std::min(extent.range.begin, range.begin),
+                        std::max(extent.range.end, range.end)};
+        extent.last_use = now;
+      });
+    }
+    for (const Loop& loop : region.loops) {
+      for (const Term* fold : folds_of(loop)) {
+        const void* weight = fold->is_dot() ? loop.terms[fold->operands[1]].view.storage : nullptr;
+        if (weight != nullptr) extents.at(weight).terms = count_of(fold->view.extents);
+        if (fold->is_attention())
+          extents.at(loop.terms[fold->operands[2]].view.storage).values = true;
+      }
+    }
+    return extents;
+  }
+
+  /// A wild index would end the process. Each chooses among at least two.
+  Memory fresh(std::size_t region, bool wide) {
+    Memory memory{this, &extents_[region], wide};
+    for (const Time now : group_->regions[region].operations) {
+      if (const CallArgument* index = (*program_)[now].call->find("index"))
+        memory.tensor(index->tensors[0]).fill_(round_ % 2);
+    }
+    return memory;
+  }
+
+  void collect(std::size_t region, Memory& memory, std::vector<at::Tensor>& all) const {
+    for (const Loop& loop : group_->regions[region].loops) {
+      for (const Store& store : loop.stores) {
+        const View& view = store.view;
+        Strided like{view.storage, view.address, view.dtype, loop.shape, view.strides};
+        like.sizes.push_back(view.choices);
+        like.strides.push_back(view.step);
+        for (std::int64_t& stride : like.strides) stride /= view.item();
+        all.push_back(memory.tensor(like));
+      }
+    }
+  }
+
+  static std::vector<c10::IValue> arguments_of(const Call& call, Memory& memory) {
+    std::vector<c10::IValue> stack;
+    for (std::size_t i = 0; i < call.arguments.size(); ++i) {
+      const CallArgument& argument = call.arguments[i];
+      std::vector<at::Tensor> tensors;
+      for (const Strided& like : argument.tensors) {
+        const Strided& captured = call.as_captured().arguments[i].tensors[tensors.size()];
+        at::Tensor& tensor = tensors.emplace_back(memory.tensor(like));
+        // libtorch's choice of kernel depends on the layout.
+        if (captured.strides != like.strides && std::ranges::count(captured.strides, 0) == 0)
+          tensor = at::empty_strided(like.sizes, captured.strides, tensor.options()).copy_(tensor);
+      }
+      stack.push_back(argument.list     ? c10::IValue{tensors}
+                      : tensors.empty() ? argument.host
+                                        : tensors[0]);
+      if (memory.wide && argument.name == "half_to_float") stack.back() = false;
+      if (memory.wide && argument.name.ends_with("dtype") && argument.host.isInt())
+        stack.back() = at::kDouble;
+    }
+    return stack;
+  }
+
+  static void run_again(const Call& call, Memory& memory) {
+    std::vector<c10::IValue> stack = arguments_of(call, memory);
+    // libtorch has no attention kernel for float64, and only the first result has a rule.
+    const FoldRule* rule = fold_rule(call.name);
+    const bool attention = rule != nullptr && rule->statements == attention_statements;
+    if (attention && memory.wide) {
+      stack = {Attention{call}.computed(stack)};
+    } else {
+      call.run(stack);
+    }
+    for (std::size_t i = 0; i < (attention ? 1 : call.results.size()); ++i) {
+      if (!call.results[i].is_tensor() || call.results[i].tensors[0].range().empty()) continue;
+      const at::Tensor place = memory.tensor(call.results[i].tensors[0]);
+      if (place.data_ptr() != stack[i].toTensor().data_ptr()) place.copy_(stack[i].toTensor());
+    }
+  }
+
+  at::NoGradGuard no_grad_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  Sampler* sampler_;
+  const Program* program_;
+  const Group* group_;
+  Sample kind_;
+  int round_;
+  std::vector<Extents> extents_;
+  std::vector<Memory> fused_;
+  std::vector<Loop> loops_;
+};
+
+}  // namespace reprise::detail
