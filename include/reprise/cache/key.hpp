@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "reprise/buckets/buckets.hpp"
+#include "reprise/cache/options.hpp"
 #include "reprise/torch/settings.hpp"
 
 namespace reprise::detail {

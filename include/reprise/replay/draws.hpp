@@ -11,6 +11,7 @@
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/replay/rnn_dropout.hpp"
 #include "reprise/replay/staging.hpp"
+#include "reprise/trace/record.hpp"
 
 namespace reprise::detail {
 

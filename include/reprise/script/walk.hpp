@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/event.hpp"
 #include "reprise/script/call_inputs.hpp"
 #include "reprise/script/cursor.hpp"
 #include "reprise/script/eager_runner.hpp"

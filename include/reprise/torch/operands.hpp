@@ -3,6 +3,7 @@
 // Tensors that stand for others in work that is repeated later: same layout, other owner.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/core/ivalue.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
