@@ -70,6 +70,9 @@ foreach source : unit_sources
   text = fs.read(source)  # This also makes Meson configure again when the file changes.
   in_file = ['--tap', '--case-sensitive', '--source-file=*/' + file]
 
+  # These cases need graphs that start out plain, so no other process may have stored their kernels.
+  store_env = file.endswith('/steps_test.cpp') ? ['REPRISE_CACHE=off'] : []
+
   # Each isolated case gets a process. The first string after its macro is its name, and for
   # GPU_TEST_WITH_ENV the second is its variable.
   processes = []
@@ -113,7 +116,7 @@ foreach source : unit_sources
       process['name'],
       unit_tests,
       args: [in_file, process['cases']],
-      env: process['env'],
+      env: store_env + process['env'],
       suite: process['suite'],
       timeout: process['timeout'],
       priority: process['priority'],
@@ -138,7 +141,7 @@ foreach source : unit_sources
       file + ' [expandable]',
       unit_tests,
       args: [in_file, '--test-suite=gpu'],
-      env: {'PYTORCH_CUDA_ALLOC_CONF': 'expandable_segments:True'},
+      env: store_env + ['PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True'],
       suite: ['unit', 'gpu', 'expandable'],
       timeout: 300,
       priority: gpu_cases,

@@ -110,6 +110,7 @@ MODELS = {
     "deit": timm("deit_tiny_patch16_224"),
     "resnet18_trained": timm("resnet18.a1_in1k", trained=True),
     "resnet50_batch_32": vision("resnet50", batch=32),
+    "bert_6_layers": text("BertModel", SENTENCE, Input((1, 128), high=2), num_hidden_layers=6),
     "distilbert": text("DistilBertModel", SENTENCE),
     "gpt2_6_layers": text("GPT2Model", SENTENCE, num_hidden_layers=6),
     "llama_8_layers": text(

@@ -78,4 +78,23 @@ TEST_CASE("no run takes more than a tenth longer than eager and the allowance") 
   }
 }
 
+TEST_CASE("optimizing begins once replays have saved a reserve, and takes half of what they save") {
+  Budget budget;
+  budget.on_eager_call(1ms);
+  int steps = 0;
+  for (int call = 1; call <= 10000; ++call) {
+    budget.on_replay(600us);  // With the share of an eager call, this earns 0.5 ms.
+    if (call < 190) CHECK_FALSE(budget.can_optimize());
+    if (budget.can_optimize()) budget.on_optimizing(10ms), ++steps;
+  }
+  CHECK_EQ(steps, doctest::Approx(245).epsilon(0.01));
+}
+
+TEST_CASE("calls that the device bounds earn a share of its time") {
+  Budget budget;
+  budget.on_eager_call(1ms);
+  for (int call = 0; call < 11; ++call) budget.on_replay(100ms);
+  CHECK(budget.can_optimize());
+}
+
 }  // namespace budget_test

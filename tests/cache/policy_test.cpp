@@ -9,8 +9,8 @@
 
 #include "reprise/buckets/buckets.hpp"
 #include "reprise/buckets/cut_rule.hpp"
-#include "reprise/cache/lru_map.hpp"
 #include "reprise/core/bundle.hpp"
+#include "reprise/core/lru_map.hpp"
 #include "reprise/replay/aliasing.hpp"
 #include "support/test.hpp"
 
@@ -109,21 +109,19 @@ TEST_CASE("a check with two padded dimensions says nothing of a call with one") 
 
 TEST_CASE("the cache evicts in the order of last use") {
   std::mt19937 random{0};
-  reprise::detail::LruMap<std::int64_t> cache;
+  reprise::detail::LruMap<std::int64_t, std::int64_t> cache;
   Sizes by_age;
   for (int step = 0; step < 5000; ++step) {
     const auto key = static_cast<std::int64_t>(random() % 12);
     const bool known = std::erase(by_age, key) > 0;
-    REQUIRE_EQ(cache.find({key}) != nullptr, known);
-    if (!known) cache[{key}] = key;
+    REQUIRE_EQ(cache.find(key) != nullptr, known);
+    if (!known) cache[key] = key;
     by_age.push_back(key);
     if (by_age.size() > 8) {
+      REQUIRE_EQ(cache.take_oldest(), by_age.front());
       by_age.erase(by_age.begin());
-      cache.erase_oldest();
     }
-    Sizes held;
-    for (const auto& entry : cache) held.push_back(entry.second);
-    REQUIRE(held == by_age);
+    REQUIRE_EQ(cache.size(), by_age.size());
   }
 }
 

@@ -38,6 +38,7 @@ unit_sources += files(
   'staging_test.cpp',
   'state_test.cpp',
   'static_test.cpp',
+  'steps_test.cpp',
   'value_test.cpp',
   'windows_test.cpp',
   'zero_grad_test.cpp',

@@ -188,7 +188,11 @@ void check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype)
   for (const test::FoldUse& use : uses) {
     const Fast& fast = programs.emplace_back(
         [&, tensors = use.tensors(dtype)] { return use.body(tensors); }, Repack{}, Means::generated,
-        [&](Program& program) { learn_habits(program, device, card); });
+        [&, platform = Platform{device}](Program& program) {
+          Optimization{[&](Workshop& workshop) { learn_habits(program, platform, workshop); },
+                       nullptr}
+              .finish(*context);
+        });
     for (const Group& group : fast.schedule) {
       const std::vector<Loop> loops = group.loops();
       for (const Tactic& tactic :
@@ -196,7 +200,8 @@ void check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype)
         sources.push_back(plan_launch(loops, tactic).source);
     }
   }
-  FusedKernels::compile(sources, 0, sources.size(), {});
+  Background::get().in_parallel(
+      sources.size(), [&](std::size_t i) { (void)compile_fused(sources[i], card.architecture); });
   CHECK_GT(sources.size(), uses.size());
 
   for (std::size_t i = 0; i < uses.size(); ++i) {
@@ -227,7 +232,6 @@ GPU_TEST("every tactic for attention is as accurate as libtorch") {
     const Fast fast = attention_in(dtype);
     const std::vector<Loop> loops = fast.schedule[0].loops();
     for (const Tactic& tactic : tactics_for(loops, card_of(0))) {
-      FusedKernels::compile({plan_launch(loops, tactic).source}, 0, 1, {});
       const auto launch = [&](Rehearsal& on) { BoundKernel{plan_launch(on.loops(), tactic), 0}(); };
       CHECK_EQ(inaccuracy(sampler, fast.program, fast.schedule[0], launch).value_or(""), "");
     }

@@ -119,8 +119,15 @@ struct GraphsOnCpu {
   GraphsOnCpu() {
     device_type() = at::kCPU;
     reprise::detail::cpu_graphs_for_testing() = [](reprise::detail::WarmUp& warm_up,
-                                                   reprise::detail::Example example) {
-      return std::make_shared<CpuExecutable>(warm_up, example);
+                                                   reprise::detail::Example example,
+                                                   const reprise::detail::Effort& effort) {
+      using namespace reprise::detail;
+      auto graph = std::make_shared<CpuExecutable>(warm_up, example);
+      // A first graph waits for one errand, as it would for the check of a kernel.
+      const auto check = [](Workshop& shop) { shop.on_device([](Sampler&) { return true; }); };
+      if (!at_once_for_testing() && !effort.earlier)
+        graph->optimization = std::make_shared<Optimization>(check, nullptr);
+      return graph;
     };
   }
   GraphsOnCpu(GraphsOnCpu&&) = delete;

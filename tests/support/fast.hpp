@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "reprise/optimize/tuner.hpp"
+#include "reprise/optimize/optimizer.hpp"
 #include "reprise/replay/report.hpp"
 #include "reprise/trial/options.hpp"
 

@@ -167,6 +167,7 @@ int run_with_tap(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  setenv("REPRISE_CACHE", "off", 0);  // Tests leave the kernel store in the home folder alone.
   if (std::find(argv, argv + argc, std::string_view{"--tap"}) != argv + argc) {
     return run_with_tap(argc, argv);
   }

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "reprise/cache/at_once.hpp"
 #include "reprise/core/config.hpp"
 #include "reprise/core/result.hpp"
 
@@ -35,6 +36,16 @@
   CHECK_EQ(test::unlike_error((result), reprise::Errc::code, {__VA_ARGS__}), "")
 
 namespace test {
+
+/// Most tests are about the final graphs, and count calls exactly. `InSteps` undoes this.
+inline const bool calls_wait_for_final_graphs = reprise::detail::at_once_for_testing() = true;
+
+/// While it lives, calls get their graphs in steps, as a user's do.
+struct InSteps {
+  InSteps() { reprise::detail::at_once_for_testing() = false; }
+  InSteps(InSteps&&) = delete;
+  ~InSteps() { reprise::detail::at_once_for_testing() = true; }
+};
 
 inline std::string unlike_error(const reprise::Error& error, reprise::Errc code,
                                 std::initializer_list<std::string_view> parts) {

@@ -21,6 +21,7 @@ SUITES = (
     "control_flow",
     "generation",
     "requests",
+    "startup",
     "cost",
     "kernels",
     "kernels_cupy",

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/cache/at_once.hpp"
 #include "reprise/reprise.hpp"
 
 namespace bridge {
@@ -99,6 +100,7 @@ std::map<std::string, std::size_t> stats_of(const Graphed& graphed) {
 }  // namespace bridge
 
 PYBIND11_MODULE(reprise_bridge, python_module) {
+  reprise::detail::at_once_for_testing() = true;  // It serves to test and time the final graphs.
   pybind11::class_<bridge::Graphed>(python_module, "Graphed")
       .def(pybind11::init(&bridge::make_graphed))
       .def("__call__", &bridge::call)

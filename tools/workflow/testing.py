@@ -6,6 +6,7 @@ import argparse
 import fnmatch
 import glob
 import os
+import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
@@ -89,9 +90,13 @@ def run_tests(build: Build, options: argparse.Namespace, unit_only: bool = False
 
     setup = "sanitize" if options.sanitize else "default"
     jobs = min(options.jobs, GPU_PROCESSES) if build.has_gpu() else options.jobs
+    # The tests of one run share a kernel store. That of an earlier run could hide a change of a check.
+    store = (build.directory / "kernel-store").resolve()
+    shutil.rmtree(store, ignore_errors=True)
     env = {
         **os.environ,
         **build.env,
+        "REPRISE_CACHE": str(store),
         "REPRISE_TEST_REQUIRE_GPU": "1" if options.gpu else "",
         "REPRISE_TEST_FILTER": "\n".join(options.filter),
         "REPRISE_TEST_EXCLUDE": "\n".join(options.exclude),

@@ -2,10 +2,12 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "reprise/buckets/buckets.hpp"
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/key.hpp"
+#include "reprise/cache/patience.hpp"
 
 namespace reprise::detail {
 
@@ -22,6 +24,9 @@ struct AdmittedCall {
   std::optional<Why> why{};
   /// No graph has had a part in it.
   bool is_eager = true;
+  Patience patience{};
+  /// For the plain graphs that it has launched.
+  std::vector<Unfinished> unfinished{};
 
   /// The key without its buckets.
   [[nodiscard]] c10::IntArrayRef family() const {

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <c10/util/ArrayRef.h>
+#include <c10/util/FunctionRef.h>
+
+#include <cstddef>
 #include <optional>
+#include <vector>
 
 #include "reprise/cache/options.hpp"
 #include "reprise/core/body.hpp"
@@ -8,13 +13,24 @@
 
 namespace reprise::detail {
 
+/// They refer to the `bundles`.
+template <class In>
+std::vector<Flat> flats_of(const std::vector<In>& bundles) {
+  std::vector<Flat> flats;
+  for (const In& bundle : bundles) flats.push_back(flat_of(bundle));
+  return flats;
+}
+
 /// A `Graphed` without its types.
 class AnyGraphed {
  public:
   virtual ~AnyGraphed() = default;
 
-  /// Without `is_call` it only makes the graph, whatever the admission policy says.
-  virtual Bundled call(Flat&& in, bool is_call) = 0;
+  virtual Bundled call(Flat&& in) = 0;
+  /// Makes the final graphs for the `examples`, whatever the budget says. `progress` may be null,
+  /// and is told how many examples are done.
+  virtual void prepare(c10::ArrayRef<Flat> examples,
+                       c10::function_ref<void(std::size_t)> progress) = 0;
   [[nodiscard]] virtual GraphedStats stats() const = 0;
   [[nodiscard]] virtual std::optional<Report> report() const = 0;
   /// Whether some call or example has been followed, as opposed to having a snapshot.

@@ -36,6 +36,7 @@ class Budget {
   /// How often a kind of call must have come to get each capture of the allowance.
   static constexpr std::array<std::size_t, 8> allowance{1, 1, 1, 1, 16, 64, 256, 1024};
   static constexpr double share = 0.1;
+  static constexpr Seconds reserve{0.1};
 
   /// What is granted from the allowance is gone.
   [[nodiscard]] std::optional<Funds> ask(Claim claim) {
@@ -56,12 +57,28 @@ class Budget {
     return balance().count() > 0;
   }
 
+  /// Whether the savings could pay for the longest step of an optimization. What is kept back for
+  /// that also lets captures come first.
+  [[nodiscard]] bool can_optimize() const {
+    const std::scoped_lock lock{mutex_};
+    return balance() >= reserve;
+  }
+
+  /// It is charged twice, so that a program keeps half of its savings meanwhile.
+  void on_optimizing(Seconds time) { spend(2 * time); }
+
+  /// Until some eager call has been timed, each is taken to cost this much.
+  void guess_eager_call(Seconds time) {
+    const std::scoped_lock lock{mutex_};
+    guess_ = time;
+  }
+
   void spend(Seconds time) {
     const std::scoped_lock lock{mutex_};
     spent_ += time;
   }
 
-  /// The first ones also load libraries and compile kernels, so the fastest tells what another
+  /// The first ones also load libraries and kernels, so the fastest tells what another
   /// takes.
   void on_capture(Seconds time) {
     const std::scoped_lock lock{mutex_};
@@ -91,15 +108,19 @@ class Budget {
 
  private:
   [[nodiscard]] Seconds balance() const {
-    const Seconds replaced = static_cast<double>(replays_.load()) * eager_.value_or(Seconds{});
-    const Seconds saved = replaced - std::chrono::nanoseconds{replay_time_.load()};
-    return (share * (eager_total_ + replaced)) + std::max(saved, Seconds{}) - spent_;
+    // Where the device bounds the calls, eager ones take as long as replays, whatever the host
+    // does.
+    const Seconds replayed = std::chrono::nanoseconds{replay_time_.load()};
+    const Seconds replaced =
+        std::max(static_cast<double>(replays_.load()) * eager_.value_or(guess_), replayed);
+    return (share * (eager_total_ + replaced)) + (replaced - replayed) - spent_;
   }
 
   mutable std::mutex mutex_;
   std::size_t granted_ = 0;
   std::optional<Seconds> capture_;
   std::optional<Seconds> eager_;  ///< The host's time for a typical eager call.
+  Seconds guess_{};
   Seconds eager_total_{};
   Seconds spent_{};
   std::atomic<std::size_t> replays_ = 0;

@@ -34,7 +34,7 @@ struct CallSummary {
   [[nodiscard, gnu::cold]] std::optional<Report> report() const {
     std::optional<Report> all;
     for (const auto& graph : distinct_graphs())
-      all ? append(*all, graph->executable->report) : void(all = graph->executable->report);
+      all ? append(*all, graph->report()) : void(all = graph->report());
     if (all) all->breaks = described_breaks();
     return all;
   }

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "reprise/cache/cache_state.hpp"
+#include "reprise/cache/patience.hpp"
 #include "reprise/cache/trouble.hpp"
 
 namespace reprise::detail {
@@ -23,6 +24,13 @@ struct Findings {
   std::optional<Obstacle> failure;
   /// The next run of the body will be followed in another way.
   bool needs_another_run = false;
+  /// A step has been left to a later call, so this one says nothing about what its kind can gain.
+  bool is_postponed = false;
+
+  void postpone(const Patience& patience) {
+    is_postponed = true;
+    why = patience.is_none() ? Why::unprepared : Why::early;
+  }
 
   void fail(Obstacle cause) {
     failure = std::move(cause);
@@ -35,60 +43,77 @@ class CaptureTurn {
  public:
   /// If the call `is_funded`, its captures need no budget. `solitude` is null unless the call as a
   /// whole is outside the gate.
-  CaptureTurn(CacheState& state, Kind& kind, Instance& instance, Findings& findings, bool is_funded,
-              Solitude* solitude)
+  CaptureTurn(CacheState& state, Kind& kind, Instance& instance, Findings& findings,
+              Patience& patience, bool is_funded, Solitude* solitude)
       : state_(&state),
         kind_(&kind),
         instance_(&instance),
         findings_(&findings),
+        patience_(&patience),
         solitude_(solitude),
         is_funded_(is_funded) {}
 
   [[nodiscard]] bool is_outside_gate() const { return solitude_ != nullptr; }
 
-  /// Runs `work`, which is to capture `entry`, unless that is known to fail, is under way or would
-  /// not pay. A graph that `replaces` another needs no funds.
-  void with_claim(SegmentEntry& entry, bool replaces, c10::function_ref<void()> work) {
-    if (!claim(entry, replaces)) return;
+  /// Runs `work`, which is to capture `entry` on `device`, unless that is known to fail, is under
+  /// way, would not pay or has to wait for a later call. A graph that has a `predecessor` to
+  /// replace needs no funds.
+  void with_claim(SegmentEntry& entry, const SegmentGraph* predecessor, c10::Device device,
+                  c10::function_ref<void()> work) {
+    is_upgrade_ = predecessor != nullptr && !predecessor->is_outdated();
+    // The graphs that are due in one call have been chosen with its patience in mind.
+    const bool has_time = patience_->allows_step() || (is_upgrade_ && !patience_->is_none());
+    const bool lacks_kernel = !set_up_device(device) && kind_->has_clauses && patience_->is_brief();
+    if (!has_time || lacks_kernel) return findings_->postpone(*patience_);
+    if (!claim(entry, predecessor != nullptr)) return;
     const auto end = finally([&] {
       const std::scoped_lock lock{state_->mutex};
       entry.is_being_captured = false;
     });
     timer_ = {};
+    earlier_ = is_upgrade_ ? predecessor->executable->optimization : nullptr;
     work();
   }
 
-  /// Runs `capture` outside the gate. If that lacks generated kernels, they are compiled while no
-  /// lock is held, and it runs again.
-  void run(c10::Device device, const CaptureOptions& options,
+  /// Whether the capture that is under way only replaces a plain graph.
+  [[nodiscard]] bool is_upgrade() const { return is_upgrade_; }
+
+  /// That capture has failed, so the plain graph stays.
+  void abandon_upgrade(const Obstacle& cause) {
+    const std::scoped_lock lock{state_->mutex};
+    earlier_->abandon(cause.located().message());
+  }
+
+  /// The claim has led to no graph, and a later call is to go on with its funds.
+  void postpone() {
+    const std::scoped_lock lock{state_->mutex};
+    if (!is_upgrade_ && funds_) ++state_->granted;
+    funds_.reset();
+    findings_->postpone(*patience_);
+  }
+
+  /// Runs `capture` outside the gate. Under fast numerics, a graph that `has_company` in its call
+  /// starts out plain, so that all of them can be replaced together.
+  void run(c10::Device device, const CaptureOptions& options, bool has_company,
            c10::function_ref<void(const CaptureSite&)> capture) {
-    if (device.is_cuda()) {
-      instance_->pool.order->join(device);
-      set_up_device(device);
-    }
-    for (bool may_compile = false;; may_compile = true) {
-      std::optional<KernelsMissing> missing;
-      {
-        std::optional<Solitude> own;
-        Solitude& outside = solitude_ != nullptr ? *solitude_ : own.emplace(*state_);
-        if (state_->may_write()) outside.be_alone();
-        try {
-          return capture({options, [&] { outside.be_alone(); }, &state_->mutex, may_compile});
-        } catch (KernelsMissing& thrown) {
-          missing = std::move(thrown);
-        }
-      }
-      missing->compile();
-    }
+    if (device.is_cuda()) instance_->pool.order->join(device);
+    Effort effort = patience_->effort();
+    effort.earlier = earlier_;
+    if (has_company && effort.is_in_call && !is_upgrade_ && options.numerics == Numerics::fast)
+      effort.level = Effort::Level::plain;
+    std::optional<Solitude> own;
+    Solitude& outside = solitude_ != nullptr ? *solitude_ : own.emplace(*state_);
+    if (state_->may_write()) outside.be_alone();
+    capture({options, [&] { outside.be_alone(); }, &state_->mutex, std::move(effort)});
   }
 
   /// Puts a new graph into the table. Gives null if it is too large to stay there.
   std::shared_ptr<SegmentGraph> enter(SegmentEntry& entry, std::shared_ptr<SegmentGraph> graph,
                                       const SegmentGraph* outdated) {
-    if (funds_ == Funds::savings) state_->budget.spend(timer_.elapsed());
-    state_->budget.on_capture(timer_.elapsed());
+    account_for(*graph);
     const std::scoped_lock lock{state_->mutex};
-    ++state_->stats.captures;
+    state_->stats.captures += is_upgrade_ ? 0 : 1;
+    if (is_upgrade_) graph->replays = outdated->replays;
     instance_->reservation.reset();
     state_->writes_state = state_->writes_state || graph->executable->stateful;
     if (graph->seeded != 0 && state_->results->seeded == 0) state_->results->seeded = ~ResultSet{0};
@@ -117,9 +142,19 @@ class CaptureTurn {
   }
 
  private:
+  void account_for(const SegmentGraph& graph) {
+    constexpr std::chrono::microseconds eager_launch{5};
+    Budget& budget = state_->budget;
+    if (is_upgrade_)
+      return budget.on_optimizing(patience_->is_brief() ? timer_.elapsed() : Seconds{});
+    if (funds_ == Funds::savings) budget.spend(timer_.elapsed());
+    budget.on_capture(timer_.elapsed());
+    budget.guess_eager_call(graph.executable->report.nodes * eager_launch);
+  }
+
   bool claim(SegmentEntry& entry, bool replaces) {
     const std::scoped_lock lock{state_->mutex};
-    if (entry.failure) return findings_->fail(*entry.failure), false;
+    if (entry.failure && !is_upgrade_) return findings_->fail(*entry.failure), false;
     if (entry.is_being_captured || entry.is_erased || entry.is_idle) return false;
     if (!replaces && !is_funded(entry)) {
       findings_->why = Why::cost;
@@ -155,10 +190,13 @@ class CaptureTurn {
   Kind* kind_;
   Instance* instance_;
   Findings* findings_;
+  Patience* patience_;
   Solitude* solitude_;
   bool is_funded_;
   std::optional<Funds> funds_;
   Timer timer_;
+  bool is_upgrade_ = false;
+  std::shared_ptr<Optimization> earlier_;
 };
 
 }  // namespace reprise::detail

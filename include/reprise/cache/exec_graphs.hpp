@@ -34,7 +34,7 @@ namespace reprise::detail {
     if (slot.kind == LeafKind::tensor) slot.make_dense(*example.leaves[i].tensor);
   }
   require_gpu(signature.device);
-  set_up_device(signature.device);
+  (void)set_up_device(signature.device);
   return signature;
 }
 
@@ -54,7 +54,7 @@ class ExecGraphs final : public AnyExec {
                                          .max_graphs = first_ ? most_snapshots : most_segments,
                                          .recheck = first_ ? 0U : 1U});
     if (first_) return;
-    (void)cache_->call(Flat{example.values}, /*is_call=*/false);
+    cache_->prepare(example.values, nullptr);
     report_ = cache_->report().value_or(Report{});
   }
 
@@ -141,22 +141,24 @@ class ExecGraphs final : public AnyExec {
     layouts_ = layouts_of(own_inputs());
   }
 
-  /// Makes the first graph. For a body with breaks, it makes only the buffers.
+  /// Makes the first graph. For a body with breaks, it makes only the buffers. What the kernel
+  /// store lacks is made between two captures, so that other threads can capture meanwhile.
   void capture(Example example, const CaptureOptions& options) {
-    for (bool may_restart = true; !buffers_; may_restart = false) {
+    for (Effort effort{Effort::Level::stored}; !buffers_; effort.level = Effort::Level::complete) {
+      std::optional<WarmUp> warm_up{std::in_place, open_context(example.signature.device), *body_,
+                                    options};
       try {
-        WarmUp warm_up{open_context(example.signature.device), *body_, options};
-        warm_up.can_restart = may_restart;
-        try {
-          adopt(capture_graph(warm_up, example, nullptr));
-        } catch (const NeedsHost&) {
-          const Run& run = warm_up.last();
-          buffers_ = std::make_shared<GraphBuffers>(
-              GraphBuffers{example.signature, run.output_signature.value(), example.copy(),
-                           run.outputs.tensors});
-        }
-      } catch (const KernelsMissing& missing) {
-        missing.compile();
+        std::shared_ptr<Executable> graph = capture_graph(*warm_up, example, nullptr, effort);
+        if (!graph->optimization) return adopt(std::move(graph));
+        Backlog backlog{Unfinished{graph->optimization, graph->input.device}};
+        effort.earlier = graph->optimization;
+        graph.reset();
+        warm_up.reset();
+        backlog.finish(1);
+      } catch (const NeedsHost&) {
+        const Run& run = warm_up->last();
+        buffers_ = std::make_shared<GraphBuffers>(GraphBuffers{
+            example.signature, run.output_signature.value(), example.copy(), run.outputs.tensors});
       }
     }
   }
@@ -181,7 +183,7 @@ class ExecGraphs final : public AnyExec {
     order.join(device);
     const auto publish = finally([&] { order.join(device); });
     Bundled out;
-    run_body([&] { out = cache_->call(Flat{in}, /*is_call=*/true); });
+    run_body([&] { out = cache_->call(Flat{in}); });
     return out;
   }
 

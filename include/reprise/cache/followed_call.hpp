@@ -39,8 +39,8 @@ class FollowedCall final : public Guide, public Findings {
   };
 
   /// The call is inside the gate.
-  FollowedCall(CacheState& state, std::shared_ptr<Kind> kind, Terms terms)
-      : state_(&state), kind_(std::move(kind)), terms_(terms) {}
+  FollowedCall(CacheState& state, std::shared_ptr<Kind> kind, Patience& patience, Terms terms)
+      : state_(&state), kind_(std::move(kind)), patience_(&patience), terms_(terms) {}
   FollowedCall(FollowedCall&&) = delete;
 
   /// Later calls come after this one on the device, also where it has done work eagerly.
@@ -68,9 +68,9 @@ class FollowedCall final : public Guide, public Findings {
       state_->uses_gpu.store(true, std::memory_order_relaxed);
       order().join(device_.emplace(device));
     }
-    capturer_.emplace(*state_, *kind_, *instance_, *this, terms_.is_listed || terms_.is_rehearsal,
-                      terms_.solitude);
-    why = Why::early;
+    capturer_.emplace(*state_, *kind_, *instance_, *this, *patience_,
+                      terms_.is_listed || terms_.is_rehearsal, terms_.solitude);
+    why = patience_->is_none() ? Why::unprepared : Why::early;
     return level_;
   }
 
@@ -126,8 +126,11 @@ class FollowedCall final : public Guide, public Findings {
       std::shared_ptr<SegmentGraph> graph = find_graph(entry, &needs.outputs);
       if (!graph && runs_backward_twice(entry.script, needs.outputs))
         return on_backward(), std::nullopt;
-      if ((!graph || graph->is_outdated()) && may_capture)
-        graph = (*capturer_)(cursor.segment(), needs.outputs, arguments, graph.get());
+      if ((!graph || graph->is_outdated() || graph->is_due()) && may_capture) {
+        auto made = (*capturer_)(cursor.segment(), needs.outputs, arguments, graph.get(),
+                                 has_company(entry));
+        if (made || !graph || graph->is_outdated()) graph = std::move(made);
+      }
       if (graph && terms_.is_rehearsal) summary.graphs.push_back(graph);
       if (!graph || terms_.is_rehearsal) break;
       try {
@@ -211,6 +214,7 @@ class FollowedCall final : public Guide, public Findings {
   bool may_record() override {
     if (terms_.is_only_watched) return false;
     if (terms_.is_rehearsal || terms_.is_padded) return true;
+    if (patience_->is_none()) return false;
     const std::scoped_lock lock{state_->mutex};
     return place().is_worth_recording();
   }
@@ -285,6 +289,7 @@ class FollowedCall final : public Guide, public Findings {
   /// A digest of the segments that it has gone through.
   std::uint64_t path = 1;
   CallSummary summary;
+  std::vector<Unfinished> unfinished;
   std::optional<Checkpoint> checkpoint;
 
  private:
@@ -307,6 +312,11 @@ class FollowedCall final : public Guide, public Findings {
     return previous_ ? entry_of(*previous_).after : kind_->start;
   }
 
+  [[nodiscard]] bool has_company(const SegmentEntry& entry) const {
+    const std::scoped_lock lock{state_->mutex};
+    return previous_ || !entry.after.next.empty();
+  }
+
   void advance(std::shared_ptr<const Segment> segment) {
     may_have_raw_work = may_have_raw_work || entry_of(*segment).may_have_raw_work;
     path = mix(path, entry_of(*segment).fingerprint);
@@ -319,8 +329,9 @@ class FollowedCall final : public Guide, public Findings {
     const std::scoped_lock lock{state_->mutex};
     std::shared_ptr<SegmentGraph> found;
     for (const std::shared_ptr<SegmentGraph>& graph : entry.graphs) {
-      const bool fits = outputs != nullptr ? std::ranges::includes(graph->outputs, *outputs)
-                                           : graph->launches_early && !graph->is_outdated();
+      const bool fits = outputs != nullptr
+                            ? std::ranges::includes(graph->outputs, *outputs)
+                            : graph->launches_early && !graph->is_outdated() && !graph->is_due();
       if (graph->instance == instance_ && fits && (!found || graph->last_use > found->last_use))
         found = graph;
     }
@@ -369,6 +380,7 @@ class FollowedCall final : public Guide, public Findings {
 
   GraphResults served_by(const std::shared_ptr<SegmentGraph>& graph, Tensors results) {
     summary.graphs.push_back(graph);
+    graph->add_to(unfinished);
     served_time += graph->executable->pace.value_or(std::chrono::nanoseconds{});
     has_written = has_written || graph->writes_state();
     const std::scoped_lock lock{state_->mutex};
@@ -408,6 +420,7 @@ class FollowedCall final : public Guide, public Findings {
 
   CacheState* state_;
   std::shared_ptr<Kind> kind_;
+  Patience* patience_;
   Terms terms_;
   Level level_ = Level::above_autograd;
   /// This is set only for a GPU.

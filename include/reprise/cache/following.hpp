@@ -26,17 +26,19 @@ class Following {
   /// Gives nothing if the call has to be eager, and then sets its `why`.
   std::optional<Bundled> serve(AdmittedCall& call, const std::shared_ptr<Kind>& kind) {
     if (call.fit.changed()) return serve_padded(call, kind);
-    FollowedCall run{*state_, kind, terms_for(call, *kind)};
+    FollowedCall run{*state_, kind, call.patience, terms_for(call, *kind)};
     Bundled out = follow(call, run);
     count(call, *kind, run);
     return out;
   }
 
   /// Checks the padding and makes the graphs. Gives the path of the body if both have succeeded.
+  /// A call that `is_checked` has been through here before.
   std::optional<std::uint64_t> prepare(AdmittedCall& call, const std::shared_ptr<Kind>& kind,
-                                       bool is_call) {
+                                       bool is_call, bool is_checked = false) {
+    if (!call.patience.allows_step()) return std::nullopt;
     std::optional<PaddingVerdict> verdict;
-    if (call.fit.changed() && !(verdict = padding_->check(call, *kind, is_call)))
+    if (call.fit.changed() && !is_checked && !(verdict = padding_->check(call, *kind, is_call)))
       return std::nullopt;
     std::optional<std::uint64_t> path;
     for (std::size_t instance = 0; instance < (is_call ? 1 : state_->options.instances);
@@ -75,6 +77,7 @@ class Following {
 
   void count(AdmittedCall& call, Kind& kind, FollowedCall& run) {
     call.is_eager = run.served_work == 0;
+    call.unfinished = std::move(run.unfinished);
     if (run.has_differed) ++state_->counts.failed_guards;
     if (run.is_replay()) {
       state_->budget.on_replay(run.served_time);
@@ -100,16 +103,19 @@ class Following {
     Bundled out;
     std::optional<CutRule> rule;
     if (padding_->rule_for(call, *kind, std::nullopt)) {
-      out = follow(call, run.emplace(*state_, kind, terms));
+      if (!kind->has_replayed) padding_->reserve_largest(call);
+      out = follow(call, run.emplace(*state_, kind, call.patience, terms));
       rule = padding_->rule_for(call, *kind, run->path);
     }
     if (!rule) {
       // The check has to start from the state that the call has found.
       const bool stands = run && run->has_written;
       if (run && !stands) run->undo();
+      if (!stands && call.patience.is_none()) return call.why = Why::unprepared, std::nullopt;
+      (void)call.patience.allows_step();
       std::optional<PaddingVerdict> verdict = padding_->check(call, *kind, /*is_call=*/true);
       if (verdict) padding_->reserve_largest(call);
-      if (verdict && !stands) out = follow(call, run.emplace(*state_, kind, terms));
+      if (verdict && !stands) out = follow(call, run.emplace(*state_, kind, call.patience, terms));
       if (!verdict || (call.fit.padded() && !verdict->rule.is_for(out.tensors))) {
         if (run && run->has_written) throw Exception{unchecked_padding()};
         if (verdict) run->undo();
@@ -126,7 +132,8 @@ class Following {
   /// The first run of a body may make state, which a check could not take back. So that run is the
   /// call itself, unpadded. The check comes after it, and undoes the call if it fails.
   [[gnu::cold]] Bundled serve_first_padded(AdmittedCall& call, const std::shared_ptr<Kind>& kind) {
-    FollowedCall run{*state_, kind, {.is_only_watched = true}};
+    FollowedCall run{*state_, kind, call.patience, {.is_only_watched = true}};
+    (void)call.patience.allows_step();  // A first run loads libraries, and so counts as a step.
     run.save_named_state(run.checkpoint.emplace());
     Bundled out;
     try {
@@ -156,7 +163,7 @@ class Following {
   /// Runs the body until a run finds a graph for each of its segments, and undoes each run. Gives
   /// the path of the last run, unless some segment cannot be captured. Only `prepare` names an
   /// `instance`, and only there is that an error.
-  std::optional<std::uint64_t> rehearse(const AdmittedCall& call, const std::shared_ptr<Kind>& kind,
+  std::optional<std::uint64_t> rehearse(AdmittedCall& call, const std::shared_ptr<Kind>& kind,
                                         std::optional<std::size_t> instance) {
     constexpr int most_runs = 16;
     Solitude outside{*state_};
@@ -169,14 +176,14 @@ class Following {
     std::optional<Rollback> watched;
     if (state_->options.capture.rollback) watched.emplace(&Checkpoint::allocate);
     for (int runs = 1;; ++runs) {
-      FollowedCall run{*state_, kind, terms};
+      FollowedCall run{*state_, kind, call.patience, terms};
       run_and_undo(call, run, outside, runs == 1 && watched ? &*watched : nullptr);
       if (runs == 1 && watched && !has_changed(*watched)) watched.reset();
       const bool is_last = (!run.has_recorded && !run.needs_another_run) || runs == most_runs;
       if (watched && run.may_have_raw_work && (is_last || run.failure)) {
         outside.be_alone();
         undo_raw_writes(*watched, [&](bool /*vary_inputs*/) {
-          FollowedCall again{*state_, kind, terms};
+          FollowedCall again{*state_, kind, call.patience, terms};
           run_and_undo(call, again, outside, nullptr);
         });
       }

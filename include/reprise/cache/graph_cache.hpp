@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,8 +15,10 @@
 #include <vector>
 
 #include "reprise/cache/any_graphed.hpp"
+#include "reprise/cache/at_once.hpp"
 #include "reprise/cache/following.hpp"
 #include "reprise/cache/probation.hpp"
+#include "reprise/cache/refining.hpp"
 #include "reprise/cache/snapshot_call.hpp"
 
 namespace reprise::detail {
@@ -31,14 +34,45 @@ class GraphCache final : public AnyGraphed {
     state_.results->fallback = state_.options.fallback;
   }
 
-  Bundled call(Flat&& in, bool is_call) override {
+  Bundled call(Flat&& in) override {
+    using enum Patience::Mode;
     if (fault_) throw Exception{*fault_};
-    if (!is_call) return prepare(in), Bundled{};
     Call call{in};
-    Bundled out = admit(call) ? serve(call) : run_plainly(call);
+    call.patience = Patience{!options().on_demand ? none : at_once_for_testing() ? endless : brief};
+    Bundled out = admit(call) && is_wanted(call) ? serve(call) : run_plainly(call);
     if (call.is_eager && !call.key.empty()) state_.results->watch(out);
     call.views.widen_results(call.in, out);
+    if (!call.unfinished.empty() && options().on_demand) refine_after(call, state_);
     return out;
+  }
+
+  /// An example whose kernels are not in the store gets a plain graph at first. So the kernels of
+  /// all examples compile at once, and meanwhile this thread goes on with the next.
+  [[gnu::cold]] void prepare(c10::ArrayRef<Flat> examples,
+                             c10::function_ref<void(std::size_t)> progress) override {
+    if (fault_) throw Exception{*fault_};
+    Backlog backlog;
+    // For each example, how many optimizations there were by its end.
+    std::vector<std::size_t> needed;
+    std::exception_ptr failure;
+    for (const Flat& example : examples) {
+      try {
+        prepare_one(example, /*is_second_pass=*/false);
+      } catch (...) {
+        failure = std::current_exception();
+        break;
+      }
+      needed.push_back(backlog.collect(state_));
+      backlog.serve_waiting();
+      if (needed.back() == 0 && progress) progress(needed.size());
+    }
+    for (std::size_t i = 0; i < needed.size(); ++i) {
+      if (needed[i] == 0) continue;
+      backlog.finish(needed[i]);
+      prepare_one(examples[i], /*is_second_pass=*/true);
+      if (progress) progress(i + 1);
+    }
+    if (failure) std::rethrow_exception(failure);
   }
 
   [[nodiscard]] GraphedStats stats() const override {
@@ -131,7 +165,10 @@ class GraphCache final : public AnyGraphed {
     }
     if (inside_capture(call.device)) call.why.reset();
     if (!is_free || call.why) return false;
-    if (call.device.is_cuda()) settle_attention_order(call.device);
+    if (call.device.is_cuda() && !is_set_up_) {
+      (void)set_up_device(call.device);
+      is_set_up_ = true;
+    }
     call.host_words = append_host_state(call.key, options());
     append_call(call.key, in, call.plan.get(), call.fit);
     if (at::GradMode::is_enabled() && takes_snapshot(options(), call)) {
@@ -141,11 +178,22 @@ class GraphCache final : public AnyGraphed {
     return true;
   }
 
+  /// False if only `prepare` makes graphs, and has not seen this kind of call.
+  bool is_wanted(Call& call) {
+    if (options().on_demand) return true;
+    const std::scoped_lock lock{state_.mutex};
+    if (state_.table.is_prepared(call.key)) return true;
+    call.why = Why::unprepared;
+    call.key.clear();  // Such calls must not push the prepared kinds out of the table.
+    return false;
+  }
+
   /// An eager call of a `Graphed` on a GPU still comes after its earlier calls.
   Bundled run_plainly(Call& call) {
     const bool is_ordered = call.why && *call.why > Why::no_gpu && call.device.is_cuda();
     std::optional<Visit> visit;
-    if (call.why == Why::size) visit.emplace(state_, call);
+    if (call.why == Why::size || (call.why == Why::unprepared && call.key.empty()))
+      visit.emplace(state_, call);
     const auto join = [&] {
       if (is_ordered) state_.order_for(call.device).join(call.device);
     };
@@ -201,19 +249,22 @@ class GraphCache final : public AnyGraphed {
   }
 
   /// Makes the graphs of `example` for each instance, and checks the padding that smaller calls in
-  /// its buckets would have, on parts of it.
-  [[gnu::cold]] void prepare(const Flat& example) {
+  /// its buckets would have, on parts of it. The second pass only replaces plain graphs.
+  [[gnu::cold]] void prepare_one(const Flat& example, bool is_second_pass) {
+    using enum Patience::Mode;
     Flat fitted = example;
     Call call{fitted};
+    call.patience = Patience{is_second_pass ? endless : preparing};
     if (!admit(call)) return;
     const Visit visit{state_, call};
     std::optional<std::uint64_t> path;
     if (!visit.kind->follows && prepare_snapshots(call, *visit.kind)) path = 0;
     if (visit.kind->follows) {
       has_followed_ = true;
-      path = following_.prepare(call, visit.kind, /*is_call=*/false);
+      path = following_.prepare(call, visit.kind, /*is_call=*/false, is_second_pass);
     }
-    if (path && call.plan) check_smaller_calls(example, call, *visit.kind, *path);
+    if (path && call.plan && !is_second_pass)
+      check_smaller_calls(example, call, *visit.kind, *path);
   }
 
   bool prepare_snapshots(Call& call, Kind& kind) {
@@ -264,6 +315,7 @@ class GraphCache final : public AnyGraphed {
   Tally tally_{state_, *body_};
   Following following_{state_, padding_, tally_, *body_};
   std::atomic<bool> has_followed_ = false;
+  std::atomic<bool> is_set_up_ = false;
 };
 
 }  // namespace reprise::detail

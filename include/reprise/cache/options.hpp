@@ -102,6 +102,8 @@ struct GraphedOptions {
   /// larger n, a graph is a snapshot that every n-th call compares with the body. With 0 you vouch
   /// that the body never changes. The variable REPRISE_RECHECK overrides it.
   std::size_t recheck = 1;
+  /// False leaves all captures, tuning and checks to `prepare`. Other kinds of call are eager.
+  bool on_demand = true;
 };
 
 /// Why calls ran eagerly. Each counts once.
@@ -114,16 +116,19 @@ struct EagerCauses {
   /// Its arguments alias, or have strides, that a graph cannot serve.
   std::size_t arguments = 0;
   std::size_t guard = 0;
-  /// The body was yet to be checked or to make its state, `eager_calls` said so, or another call
-  /// was in the way.
+  /// The body was yet to be checked or to make its state, `eager_calls` said so, another call
+  /// was in the way, or the call had already spent its time on another step.
   std::size_t early = 0;
   /// A capture would not have paid.
   std::size_t cost = 0;
   std::size_t fallback = 0;
+  /// `on_demand` is false, and `prepare` has made no graph for it.
+  std::size_t unprepared = 0;
 };
 
 /// Each call that succeeds counts as one replay or one eager call.
 struct GraphedStats {
+  /// An optimized graph that replaces a plain one does not count again.
   std::size_t captures = 0;
   std::size_t replays = 0;
   std::size_t eager_calls = 0;

@@ -120,8 +120,7 @@ class PaddingGuard {
 
   /// A pool that has grown by small steps is too fragmented for a large graph. So a new pool is
   /// sized by a capture of the largest bucket. That runs the body, and undoes those runs.
-  [[gnu::cold]] void reserve_largest(const AdmittedCall& call,
-                                     std::optional<std::size_t> index = {}) {
+  [[gnu::cold]] void reserve_largest(AdmittedCall& call, std::optional<std::size_t> index = {}) {
     const GraphedOptions& options = state_->options;
     const Fit::Sizes largest = call.plan->largest();
     if (!call.device.is_cuda() || options.max_bytes != 0 || !options.capture.rollback ||
@@ -130,7 +129,9 @@ class PaddingGuard {
     }
     Instance& instance = state_->instance_for(call.device, index);
     std::unique_lock lock{state_->mutex};
-    if (!instance.pool.pool.expired() || std::exchange(instance.has_tried_to_reserve, true)) return;
+    if (!instance.pool.pool.expired() || instance.has_tried_to_reserve) return;
+    if (!call.patience.allows_step()) return;
+    instance.has_tried_to_reserve = true;
     SharedPool pool = instance.pool;
     lock.unlock();
 
@@ -139,7 +140,6 @@ class PaddingGuard {
       Solitude outside{*state_};
       if (state_->may_write()) outside.be_alone();
       pool.order->join(call.device);
-      set_up_device(call.device);
       CaptureOptions plain = options.capture;
       plain.fuse = plain.verify = false;
       plain.breaks = Breaks::refuse;
@@ -148,7 +148,8 @@ class PaddingGuard {
       watch(warm_up, probe, outside, /*is_traced=*/false);
       const Signature exact = signature_of("input", call.in, body_->input_paths, call.device);
       auto graph =
-          capture_graph(warm_up, {call.plan->padded(exact, call.in, largest), call.in}, &pool);
+          capture_graph(warm_up, {call.plan->padded(exact, call.in, largest), call.in}, &pool,
+                        {.level = Effort::Level::plain, .is_in_call = true, .only_reserves = true});
       const std::scoped_lock again{state_->mutex};
       if (!instance.pool.pool.expired()) return;
       instance.pool = pool;

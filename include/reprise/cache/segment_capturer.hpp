@@ -25,27 +25,32 @@ class SegmentCapturer {
  public:
   /// The arguments are as for a `CaptureTurn`.
   SegmentCapturer(CacheState& state, Kind& kind, Instance& instance, Findings& findings,
-                  bool is_funded, Solitude* solitude)
+                  Patience& patience, bool is_funded, Solitude* solitude)
       : state_(&state),
         kind_(&kind),
         instance_(&instance),
         findings_(&findings),
-        turn_(state, kind, instance, findings, is_funded, solitude) {}
+        turn_(state, kind, instance, findings, patience, is_funded, solitude) {}
 
-  /// Gives null if there is to be no graph for now. `outdated` may be null.
+  /// Gives null if there is to be no graph for now. `outdated` may be null. The segment
+  /// `has_company` unless it is all of its call.
   [[gnu::cold]] std::shared_ptr<SegmentGraph> operator()(
       const std::shared_ptr<const Segment>& segment, const TensorIds& needed,
-      const GraphArguments& arguments, const SegmentGraph* outdated) {
+      const GraphArguments& arguments, const SegmentGraph* outdated, bool has_company) {
     // Another thread's capture may take long, and the call can do without a graph meanwhile.
     if (!turn_.is_outside_gate() && !CaptureLock{std::try_to_lock}.owns()) return nullptr;
     if (process_settings() != segment->script.settings) return nullptr;
     SegmentEntry& entry = entry_of(*segment);
     std::shared_ptr<SegmentGraph> entered;
-    turn_.with_claim(entry, outdated != nullptr, [&] {
+    turn_.with_claim(entry, outdated, entry.script.device, [&] {
       std::shared_ptr<SegmentGraph> graph = new_graph(segment, needed, outdated);
       try {
-        capture_in_some_way(*graph, entry.script, arguments);
+        capture_in_some_way(*graph, entry.script, arguments, has_company);
+      } catch (const Postponed&) {
+        kind_->has_clauses = true;
+        return turn_.postpone();
       } catch (...) {
+        if (turn_.is_upgrade()) return turn_.abandon_upgrade(current_obstacle());
         return on_failure(entry, current_obstacle(), *graph);
       }
       entered = turn_.enter(entry, std::move(graph), outdated);
@@ -86,19 +91,19 @@ class SegmentCapturer {
   /// What autograd holds at the end of a segment may have elements that nothing has written, as a
   /// workspace of cuDNN has. No replay can be compared then.
   void capture_in_some_way(SegmentGraph& graph, const Script& script,
-                           const GraphArguments& arguments) {
+                           const GraphArguments& arguments, bool has_company) {
     CaptureOptions options = state_->options.capture;
     const auto capture = [&](const CaptureSite& site) {
       capture_segment(graph, script, arguments, site);
     };
     try {
-      return turn_.run(script.device, options, capture);
+      return turn_.run(script.device, options, has_company, capture);
     } catch (const Exception& thrown) {
       if (thrown.code() != Errc::replay_mismatch || script.level == Level::above_autograd) throw;
     }
     options.verify = false;
     options.overlap = Overlap::off;
-    turn_.run(script.device, options, capture);
+    turn_.run(script.device, options, has_company, capture);
   }
 
   void on_failure(SegmentEntry& entry, const Obstacle& obstacle, const SegmentGraph& graph) {

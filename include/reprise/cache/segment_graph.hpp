@@ -20,10 +20,12 @@
 
 namespace reprise::detail {
 
+using GraphMaker = std::function<std::shared_ptr<Executable>(WarmUp&, Example, const Effort&)>;
+
 /// While this is set, calls on CPU tensors are followed too, and it makes their graphs. So tests
 /// can run every path of a call without a GPU. It has to run the body once through the `WarmUp`.
-inline std::function<std::shared_ptr<Executable>(WarmUp&, Example)>& cpu_graphs_for_testing() {
-  static std::function<std::shared_ptr<Executable>(WarmUp&, Example)> make;
+inline GraphMaker& cpu_graphs_for_testing() {
+  static GraphMaker make;
   return make;
 }
 
@@ -135,10 +137,30 @@ struct SegmentGraph {
     return executable->stateful || std::ranges::count(executable->written, true) > 0;
   }
 
-  /// Whether backward has asked for more than it has, so that a new graph should replace it.
+  /// Whether backward has asked for more than it has, so that it must not serve any more.
   [[nodiscard]] bool is_outdated() const {
     return lineage && !executable->input.device.is_cpu() &&
            (differentiation->seeded != seeded || lineage->outdated());
+  }
+
+  /// Whether it is a plain graph whose optimized one could be captured now.
+  [[nodiscard]] bool is_due() const {
+    return executable->optimization && executable->optimization->is_due;
+  }
+
+  /// Adds its optimization, if it waits for one.
+  void add_to(std::vector<Unfinished>& all) const {
+    const std::shared_ptr<Optimization>& own = executable->optimization;
+    if (own && !own->is_abandoned) all.push_back({own, executable->input.device});
+  }
+
+  /// The caller holds the lock of the table.
+  [[nodiscard, gnu::cold]] Report report() const {
+    Report copy = executable->report;
+    const std::shared_ptr<Optimization>& own = executable->optimization;
+    copy.optimizing = own && !own->is_abandoned;
+    if (own && own->is_abandoned) copy.notes.push_back("not optimized: " + own->why_abandoned);
+    return copy;
   }
 
   /// Whether backward has asked for something that no graph gives.
@@ -187,13 +209,9 @@ struct CaptureSite {
   std::function<void()> be_alone;
   /// Guards the pool of the instance.
   std::mutex* table;
-  /// Otherwise it throws `KernelsMissing`, so that the caller can compile while it holds no lock.
-  bool may_compile;
+  Effort effort;
 
-  void apply_to(WarmUp& warm_up) const {
-    warm_up.can_restart = !may_compile;
-    warm_up.state().company = be_alone;
-  }
+  void apply_to(WarmUp& warm_up) const { warm_up.state().company = be_alone; }
 
   /// Gives `graph` its executable, in the pool of its instance.
   void capture(SegmentGraph& graph, WarmUp& warm_up, Example example) const {
@@ -202,8 +220,8 @@ struct CaptureSite {
     SharedPool pool = graph.instance->pool;
     lock.unlock();
     graph.executable = example.signature.device.is_cpu()
-                           ? cpu_graphs_for_testing()(warm_up, example)
-                           : capture_graph(warm_up, example, &pool);
+                           ? cpu_graphs_for_testing()(warm_up, example, effort)
+                           : capture_graph(warm_up, example, &pool, effort);
     lock.lock();
     graph.instance->pool.pool = pool.pool;
     graph.instance->pool.bytes = pool.bytes;

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -15,10 +16,10 @@
 #include "reprise/buckets/padding.hpp"
 #include "reprise/cache/counts.hpp"
 #include "reprise/cache/generalize.hpp"
-#include "reprise/cache/lru_map.hpp"
 #include "reprise/cache/options.hpp"
 #include "reprise/cache/pieces.hpp"
 #include "reprise/cache/segment_graph.hpp"
+#include "reprise/core/lru_map.hpp"
 #include "reprise/script/guide.hpp"
 #include "reprise/trial/host_state_check.hpp"
 
@@ -107,7 +108,7 @@ struct Kind {
   std::size_t calls = 0;
   /// The calls since its last replay.
   std::size_t misses = 0;
-  bool has_replayed = false;
+  std::atomic<bool> has_replayed = false;
   /// Its calls have used no GPU so far.
   bool stays_on_cpu = true;
   /// Why its latest followed call was no replay.
@@ -116,7 +117,7 @@ struct Kind {
   std::optional<Obstacle> refusal{};
   bool is_prepared = false;
   /// Its body has a loop or a `cond`.
-  bool has_clauses = false;
+  std::atomic<bool> has_clauses = false;
   /// With `fallback`, this has to be passed before any part of the body runs in vain.
   HostStateCheck host_state{};
   PaddingHistory padding{};
@@ -145,8 +146,13 @@ class SegmentTable {
     constexpr std::size_t most_kinds = 4096;
     std::shared_ptr<Kind>& kind = kinds_[key];
     if (!kind) (kind = std::make_shared<Kind>())->follows = follows;
-    if (kinds_.size() > most_kinds) kinds_.erase_oldest();
+    if (kinds_.size() > most_kinds) kinds_.take_oldest();
     return kind;
+  }
+
+  [[nodiscard]] bool is_prepared(const CacheKey& key) {
+    const std::shared_ptr<Kind>* kind = kinds_.find(key);
+    return kind != nullptr && (*kind)->is_prepared;
   }
 
   /// The entry that holds the snapshots of `kind`. It has no operators.
@@ -232,6 +238,14 @@ class SegmentTable {
     return count;
   }
 
+  [[nodiscard]] std::vector<Unfinished> unfinished() const {
+    std::vector<Unfinished> all;
+    for (const auto& entry : entries_) {
+      for (const auto& graph : entry->graphs) graph->add_to(all);
+    }
+    return all;
+  }
+
   [[nodiscard]] std::size_t bytes() const {
     std::vector<const Instance*> counted;
     std::size_t total = 0;
@@ -298,6 +312,12 @@ class SegmentTable {
   std::uint64_t tick() { return ++clock_; }
 
  private:
+  struct HashKey {
+    std::size_t operator()(const CacheKey& key) const noexcept {
+      return std::accumulate(key.begin(), key.end(), std::uint64_t{0}, mix);
+    }
+  };
+
   static constexpr int unskipped = 3;
   static constexpr std::size_t most_at_one_place = 16;
   static constexpr std::size_t most_without_graph = 1024;
@@ -368,7 +388,7 @@ class SegmentTable {
     });
   }
 
-  LruMap<std::shared_ptr<Kind>> kinds_;
+  LruMap<CacheKey, std::shared_ptr<Kind>, HashKey> kinds_;
   std::vector<std::shared_ptr<SegmentEntry>> entries_;
   std::unordered_map<std::uint64_t, int> changes_;
   Stale stale_;

@@ -28,7 +28,8 @@ class SnapshotCall final : public Findings {
         kind_(&kind),
         named_instance_(instance),
         instance_(&state.instance_for(call.device, instance)),
-        turn_(state, kind, *instance_, *this, is_listed || instance.has_value(), nullptr) {
+        turn_(state, kind, *instance_, *this, call.patience, is_listed || instance.has_value(),
+              nullptr) {
     why = Why::early;
   }
   SnapshotCall(SnapshotCall&&) = delete;
@@ -73,13 +74,14 @@ class SnapshotCall final : public Findings {
     const auto own = std::ranges::find(entry_->graphs, instance_, &SegmentGraph::instance);
     std::shared_ptr<SegmentGraph> graph = own != entry_->graphs.end() ? *own : nullptr;
     lock.unlock();
-    if (!graph || graph->is_outdated()) {
-      const std::shared_ptr<SegmentGraph> outdated = std::exchange(graph, nullptr);
-      turn_.with_claim(*entry_, outdated != nullptr, [&] { graph = capture(outdated.get()); });
+    if (!graph || graph->is_outdated() || graph->is_due()) {
+      const std::shared_ptr<SegmentGraph> old = graph;
+      if (graph && graph->is_outdated()) graph.reset();
+      // After runs in vain the call is eager, since they have replaced what the old graph has left.
+      turn_.with_claim(*entry_, old.get(), call_->device, [&] { graph = capture(old.get()); });
       if (failure && !state_->options.fallback) throw Refusal{*failure};
-    } else if (!check_padding()) {
-      return nullptr;
     }
+    if (!graph || !check_padding()) return nullptr;
     return std::static_pointer_cast<SnapshotGraph>(graph);
   }
 
@@ -87,6 +89,7 @@ class SnapshotCall final : public Findings {
   bool check_padding() {
     if (!call_->fit.changed() || rule_) return true;
     if ((rule_ = padding_->rule_for(*call_, *kind_, std::nullopt))) return true;
+    if (!call_->patience.allows_step()) return postpone(call_->patience), false;
     if (auto verdict = padding_->check(*call_, *kind_, /*is_call=*/!named_instance_))
       rule_ = padding_->learn(*kind_, *std::move(verdict), /*path=*/0);
     if (!rule_) why = call_->why.value_or(why);
@@ -99,8 +102,11 @@ class SnapshotCall final : public Findings {
     graph->differentiation = state_->results;
     // The check of padding could not undo state that a first run makes, so that run comes before.
     if (call_->plan && !kind_->is_settled && !run_body(*graph, /*captures=*/false)) return nullptr;
-    if (!check_padding()) return nullptr;
-    if (call_->plan) padding_->reserve_largest(*call_, named_instance_);
+    const bool is_checked = check_padding();
+    if (is_checked && call_->plan) padding_->reserve_largest(*call_, named_instance_);
+    if (is_postponed || (!turn_.is_upgrade() && call_->plan && !call_->patience.allows_step()))
+      return turn_.postpone(), nullptr;
+    if (!is_checked) return nullptr;
     if (!run_body(*graph, /*captures=*/true)) return nullptr;
     // No later run could repeat the dropout of a recurrent network, which means training.
     if (graph->lineage && graph->lineage->unrepeatable && graph->seeded == 0) {
@@ -115,30 +121,35 @@ class SnapshotCall final : public Findings {
   bool run_body(SnapshotGraph& graph, bool captures) {
     const GraphedOptions& options = state_->options;
     try {
-      turn_.run(call_->device, options.capture, [&](const CaptureSite& site) {
-        SnapshotCapture runs{graph, *body_, *call_, site, state_->known_weights()};
-        runs.warm_up->skips_first_sum =
-            !named_instance_ && !kind_->is_settled && options.capture.rollback;
-        try {
-          captures ? runs.capture(options.pad_random) : runs.settle();
-        } catch (const Exception&) {
-          const bool stands = runs.warm_up->first_run_stands();
-          // A copy of an input lacks the memory around it, which a followed body can see.
-          if (!stands && runs.warm_up->may_look_beyond(call_->in))
-            throw NeedsHost{current_obstacle()};
-          if (!stands || named_instance_) throw;
-          first_run_ = runs.commit_first_run();
-        }
-        const std::scoped_lock lock{state_->mutex};
-        state_->weights.add(runs.weights(), runs.uses());
-        kind_->is_settled = true;
-        if (first_run_) ++state_->granted;
-      });
+      turn_.run(call_->device, options.capture, /*has_company=*/false,
+                [&](const CaptureSite& site) {
+                  SnapshotCapture runs{graph, *body_, *call_, site, state_->known_weights()};
+                  runs.warm_up->skips_first_sum =
+                      !named_instance_ && !kind_->is_settled && options.capture.rollback;
+                  try {
+                    captures ? runs.capture(options.pad_random) : runs.settle();
+                  } catch (const Exception&) {
+                    const bool stands = runs.warm_up->first_run_stands();
+                    // A copy of an input lacks the memory around it, which a followed body can see.
+                    if (!stands && runs.warm_up->may_look_beyond(call_->in))
+                      throw NeedsHost{current_obstacle()};
+                    if (!stands || named_instance_) throw;
+                    first_run_ = runs.commit_first_run();
+                  }
+                  const std::scoped_lock lock{state_->mutex};
+                  state_->weights.add(runs.weights(), runs.uses());
+                  kind_->is_settled = true;
+                  if (first_run_) ++state_->granted;
+                });
       return !first_run_;
+    } catch (const Postponed&) {
+      kind_->has_clauses = true;
+      turn_.postpone();
     } catch (const NeedsHost&) {
       const std::scoped_lock lock{state_->mutex};
       kind_->follow_breaks();
     } catch (...) {
+      if (turn_.is_upgrade()) return turn_.abandon_upgrade(current_obstacle()), false;
       const std::scoped_lock lock{state_->mutex};
       fail(current_obstacle());
       // A call that gives an error has not used up its grant.
@@ -160,6 +171,7 @@ class SnapshotCall final : public Findings {
     }
     served_time = graph->executable->pace.value_or(std::chrono::nanoseconds{});
     note_use(graph, /*replays=*/1);
+    graph->add_to(call_->unfinished);
     return *std::move(out);
   }
 

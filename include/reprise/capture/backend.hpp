@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "reprise/capture/shared_pool.hpp"
-#include "reprise/kernel/fused_kernels.hpp"
 #include "reprise/replay/executable.hpp"
 #include "reprise/torch/settings.hpp"
 #include "reprise/trial/warm_up.hpp"
@@ -23,11 +22,12 @@ inline std::unique_ptr<CaptureContext> open_context(c10::Device device) {
   return std::make_unique<CaptureContext>(device);
 }
 
-/// Does what has to come before the first capture on `device`, and before the `Settings` are read.
-/// Compiling would otherwise happen under the locks of that capture.
-inline void set_up_device(c10::Device device) {
+/// Does what has to come before the `Settings` are read for a graph on `device`, and has the
+/// `SupportKernels` compiled in the background. Tells whether they are ready.
+inline bool set_up_device(c10::Device device) {
+  if (!device.is_cuda()) return true;
   settle_attention_order(device);
-  quietly([&] { (void)CopyKernels::on(device.index()); });
+  return SupportKernels::on(device.index()).are_ready();
 }
 
 }  // namespace reprise::detail
@@ -38,9 +38,10 @@ inline std::unique_ptr<CaptureContext> open_context(c10::Device device) {
   return std::make_unique<CaptureContext>(device);
 }
 
-inline void set_up_device(c10::Device /*device*/) {}
+inline bool set_up_device(c10::Device /*device*/) { return true; }
 
-inline std::shared_ptr<Executable> capture_graph(WarmUp&, Example, SharedPool*) {
+inline std::shared_ptr<Executable> capture_graph(WarmUp&, Example, SharedPool*,
+                                                 const Effort& = {}) {
   require_cuda("a graph");
 }
 

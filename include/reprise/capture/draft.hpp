@@ -11,9 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/optimize/tuner.hpp"
+#include "reprise/optimize/kernel_check.hpp"
+#include "reprise/optimize/library_call.hpp"
 #include "reprise/program/splice.hpp"
 #include "reprise/replay/cuda_executable.hpp"
+#include "reprise/store/store.hpp"
 
 namespace reprise::detail {
 
@@ -30,10 +32,10 @@ struct Chain {
 };
 
 /// The `captured` chain of `program`, following a `schedule` whose kernels have been compiled and
-/// tuned. Libraries get their workspaces from `pool`.
+/// tuned. Its `owner` keeps those kernels, and the workspaces of libraries.
 [[gnu::cold]] inline Chain rewritten(const Chain& captured, const Program& program,
-                                     const Schedule& schedule, c10::Device device, Tuner& tuner,
-                                     ScratchPool& pool) {
+                                     const Schedule& schedule, CudaExecutable& owner) {
+  const c10::Device device = owner.input.device;
   Spliced spliced = splice(captured.graph->topology(), program, schedule);
   const auto labels = std::make_shared<std::vector<std::string>>();
   for (const NodeId origin : spliced.origins) labels->push_back((*captured.labels)[origin]);
@@ -46,10 +48,11 @@ struct Chain {
     const NodeId node = spliced.tasks[i].nodes.front();
     const std::optional<LibraryForm> form = schedule[i].library(program);
     if (form) {
-      kernels[node] = LibraryCall{*form, device}.captured(tuner.algorithm_of(program, schedule[i]),
-                                                          pool, spliced.tasks[i].writes);
+      kernels[node] = LibraryCall{*form, device}.captured(schedule[i].algorithm, owner.workspaces,
+                                                          spliced.tasks[i].writes);
     } else {
       kernels[node] = bound.emplace_back(schedule[i].launch(), device.index()).node();
+      owner.generated.insert(bound.back().function());
     }
     const std::string_view library = !form                         ? ""
                                      : is_convolution(*form->call) ? "cuDNN"
@@ -78,7 +81,10 @@ struct Chain {
 struct Draft {
   struct Candidate {
     std::size_t chain;
-    std::shared_ptr<const Form> form;
+    std::shared_ptr<const Graph> graph;
+    bool priorities = false;
+    /// It is instantiated only if it is timed or chosen.
+    std::shared_ptr<const Form> form{};
   };
 
   std::unique_ptr<CudaExecutable> executable;
@@ -93,14 +99,28 @@ struct Draft {
 
   [[nodiscard]] Report& report() const { return executable->report; }
 
-  void add_form(std::size_t chain, std::shared_ptr<const Graph> graph, bool priorities) {
-    forms.push_back(
-        {chain, std::make_shared<Form>(std::move(graph), chains[chain].labels, priorities)});
+  const std::shared_ptr<const Form>& form_of(Candidate& candidate) const {
+    if (candidate.form) return candidate.form;
+    std::shared_ptr<const Graph> graph = candidate.graph;
+    if (candidate.priorities) {
+      const auto urgent = std::make_shared<Graph>(graph->rewired(graph->topology()));
+      urgent->prioritize(critical_nodes(urgent->topology()));
+      graph = urgent;
+    }
+    return candidate.form =
+               std::make_shared<Form>(graph, chains[candidate.chain].labels, candidate.priorities);
+  }
+
+  /// Counts an entry of the kernel store that the graph rests on.
+  void count(const Provenance& entry) const {
+    ++(entry.is_read ? report().store.read : report().store.made);
+    if (!entry.is_read) add_new(report().store.reasons, {entry.why_not});
   }
 
   void choose(std::size_t index) {
     forms = {forms[index]};
-    const auto& [chain, form] = forms[0];
+    const std::size_t chain = forms[0].chain;
+    const std::shared_ptr<const Form>& form = form_of(forms[0]);
     executable->use(form);
     report().nodes = form->graph->size() - form->graph->cuts.size();
     report().longest_path = longest_path(form->graph->topology()).size();

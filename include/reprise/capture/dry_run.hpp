@@ -82,11 +82,14 @@ class DryRun {
     return std::nullopt;
   }
 
-  /// The latencies of calls in each form. The forms take turns.
-  [[gnu::cold]] std::vector<Samples> time(const std::vector<std::shared_ptr<const Form>>& forms) {
+  /// The latencies of calls in each form. The forms take turns, for about `limit` in all.
+  /// A form may be null, and then gets no samples.
+  [[gnu::cold]] std::vector<Samples> time(const std::vector<std::shared_ptr<const Form>>& forms,
+                                          std::chrono::milliseconds limit) {
     constexpr int fewest_rounds = 3;
     constexpr int most_rounds = 15;
-    const auto deadline = Clock::now() + std::chrono::milliseconds{100};
+    const auto deadline =
+        Clock::now() + (getenv("LIMIT") ? std::chrono::milliseconds{1000} : limit);
     std::vector<Samples> samples(forms.size());
     // Round 0 uploads the graphs, and does not count.
     for (int round = 0; round <= most_rounds; ++round) {
@@ -94,11 +97,16 @@ class DryRun {
           (Clock::now() > deadline || std::ranges::all_of(samples, is_steady)))
         break;
       for (std::size_t i = 0; i < forms.size(); ++i) {
+        if (!forms[i]) continue;
         const auto undo = finally([&] { warm_up_->state().restore(); });
         graph_->use(forms[i]);
         example_.load(inputs_);
         Bundled outputs;
         const std::chrono::duration<double, std::micro> took = call(outputs);
+        if (getenv("LIMIT")) {
+          std::chrono::duration<double, std::micro> again = call(outputs);
+          std::cerr << (i ? " " : "\nT ") << int(took.count()) << "/" << int(again.count());
+        }
         if (round > 0)
           samples[i].insert(std::ranges::upper_bound(samples[i], took.count()), took.count());
       }

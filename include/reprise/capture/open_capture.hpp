@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "reprise/capture/cuda_context.hpp"
+#include "reprise/capture/forms.hpp"
 
 namespace reprise::detail {
 
@@ -39,7 +40,9 @@ class OpenCapture {
     const auto gradients = gradients_in(captured.record);
     Draft draft = assemble(std::move(captured), signature_, plan_, std::move(written),
                            [&](const Buffer& buffer) { return gradients.contains(buffer.id()); });
-    return publish(arrange(std::move(draft), plan_).executable);
+    draft = arrange(std::move(draft), plan_);
+    draft.choose(0);
+    return publish(std::move(draft.executable));
   }
 
  private:

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/capture/forms.hpp"
+#include "reprise/capture/optimizing.hpp"
 #include "reprise/capture/shared_pool.hpp"
 #include "reprise/capture/stages.hpp"
 
@@ -13,6 +15,7 @@ namespace reprise::detail {
 /// One pass. The captured run is the body's last, or its leftovers would not be the graph's.
 [[gnu::cold]] inline std::unique_ptr<CudaExecutable> capture_once(WarmUp& warm_up, Example example,
                                                                   const Plan& plan,
+                                                                  const Effort& effort,
                                                                   const SharedPool& place,
                                                                   bool shared) {
   const std::shared_ptr<Pool> open = shared ? place.pool.lock() : nullptr;
@@ -24,13 +27,14 @@ namespace reprise::detail {
                          [](const Buffer&) { return true; });
   draft.executable->order = place.order;
   if (draft.executable->stateful) warm_up.state().be_alone();
+  if (effort.only_reserves) return std::move(draft.executable);
   // What fused kernels read may have been seen while TorchScript was still profiling.
   if (fused) draft.executable->liveness.watch(warm_up.first().record);
   draft = hoisted(std::move(draft));
-  draft = optimize(std::move(draft), warm_up, plan);
-  if (draft.executable->frozen) draft.executable->frozen->watch_writes();
-  draft = arrange(std::move(draft), plan);
-  draft = fastest(std::move(draft), warm_up, example, plan, /*own_pool=*/!open);
+  draft = optimize(std::move(draft), warm_up, plan, effort);
+  const Plan rest = draft.executable->optimization ? stopgap_plan(plan) : plan;
+  draft = arrange(std::move(draft), rest);
+  draft = fastest(std::move(draft), warm_up, example, rest, effort, /*own_pool=*/!open);
   if (shared) draft = folded(std::move(draft));
   return verified(std::move(draft), warm_up, example, plan).executable;
 }
@@ -46,7 +50,8 @@ inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
 /// From a body to a finished graph. With `cache`, the graph goes into that pool if it can, and has
 /// no buffers to show.
 [[gnu::cold]] inline std::shared_ptr<Executable> capture_graph(WarmUp& warm_up, Example example,
-                                                               SharedPool* cache) {
+                                                               SharedPool* cache,
+                                                               Effort effort = {}) {
   RECORD_USER_SCOPE("reprise::capture");
   warm_up.require_settled(example);
   const Record& eager = warm_up.last().record;
@@ -55,17 +60,26 @@ inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
   Plan plan =
       first_plan(warm_up.options(), std::count_if(eager.steps.begin(), eager.steps.end(), reads),
                  warm_up.can_undo());
+  // A second capture would write the state of such a body again.
+  if (!plan.can_undo) effort = {.earlier = effort.earlier};
+  const SupportKernels& support = SupportKernels::on(example.signature.device.index());
+  if (!effort.is_in_call) support.compile();
+  plan.has_copy_kernels = support.are_ready();
+  if (!plan.has_copy_kernels && !effort.only_reserves &&
+      std::ranges::any_of(eager.steps, &Step::marks))
+    throw Postponed{};
 
   std::unique_ptr<CudaExecutable> graph;
   while (!graph) {
     prepare_pass(plan.first, warm_up, example);
     try {
-      graph =
-          capture_once(warm_up, example, plan, cache != nullptr ? *cache : SharedPool{}, shared);
+      graph = capture_once(warm_up, example, plan, effort, cache != nullptr ? *cache : SharedPool{},
+                           shared);
     } catch (const Setback& setback) {
       std::optional<Plan> next = revised(std::move(plan), setback);
       if (!next) throw;
-      if (setback.cause == Cause::fast_failed) failed_check_for_testing()(setback.what());
+      if (setback.cause == Cause::fast_failed || setback.cause == Cause::kernel_refused)
+        failed_check_for_testing()(setback.what());
       plan = *std::move(next);
     }
   }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <utility>
@@ -20,13 +21,14 @@ namespace reprise::detail {
 /// Why a pass through the pipeline gave no graph, where another pass might.
 enum class Cause : std::uint8_t {
   out_of_memory,
-  fused_late,    ///< TorchScript fused kernels after runs that agreed.
-  raw_draw,      ///< The body draws from the default generator outside any operator.
-  overlap_lost,  ///< The chain was no slower, and would take less memory.
-  disturbed,     ///< Others wrote to what the body reads, so a replay could not be compared.
-  mismatch,      ///< A replay differed from eager.
-  fusion_lost,   ///< The captured nodes were faster than the generated ones.
-  fast_failed,   ///< The fast graph could not be made, or was further from eager than rounding.
+  fused_late,      ///< TorchScript fused kernels after runs that agreed.
+  raw_draw,        ///< The body draws from the default generator outside any operator.
+  overlap_lost,    ///< The chain was no slower, and would take less memory.
+  disturbed,       ///< Others wrote to what the body reads, so a replay could not be compared.
+  mismatch,        ///< A replay differed from eager.
+  fusion_lost,     ///< The captured nodes were faster than the generated ones.
+  fast_failed,     ///< The fast graph could not be made, or was further from eager than rounding.
+  kernel_refused,  ///< A kernel that has passed its check could not be put into the graph.
 };
 
 /// Thrown by a stage. Its error is the capture's, unless `revised` knows another way.
@@ -54,9 +56,11 @@ struct Plan {
   bool can_undo = false;
   /// The user has named what raw launches write, so timing may repeat those.
   bool state_named = false;
+  /// Otherwise they are still being compiled, and plain copies serve.
+  bool has_copy_kernels = true;
   /// The report starts from this: what earlier passes timed, and why `overlap` is off.
   Report known{};
-  std::array<int, 8> setbacks{};
+  std::array<int, 9> setbacks{};
 
   [[nodiscard]] int count(Cause cause) const {
     return setbacks.at(static_cast<std::size_t>(cause));
@@ -112,6 +116,14 @@ inline Plan first_plan(const CaptureOptions& options, std::size_t steps, bool ca
   }
   if (!options.fuse && (options.freeze || options.numerics == Numerics::fast))
     plan.known.notes.emplace_back("fast numerics and `freeze` do nothing without `fuse`");
+  return plan;
+}
+
+/// For the stages after the optimizer, if the graph only stands in for a better one. It is not
+/// worth timing, and so has branches only if the user insists on them.
+inline Plan stopgap_plan(Plan plan) {
+  plan.time = false;
+  if (plan.overlap == Overlap::automatic) plan.overlap = Overlap::off;
   return plan;
 }
 
@@ -176,6 +188,7 @@ inline std::optional<Plan> revised(Plan plan, const Setback& setback) {
       plan.drop_fusion("libtorch's own kernels were faster");
       break;
     case Cause::fast_failed:
+    case Cause::kernel_refused:
       plan.drop_fusion(setback.error().message());
       break;
   }
@@ -200,11 +213,15 @@ inline Choice choose_form(c10::ArrayRef<double> times, bool insists) {
 /// Microseconds for some calls of one form, in rising order.
 using Samples = std::vector<double>;
 
-inline double median(const Samples& samples) { return samples[samples.size() / 2]; }
+/// The lower quartile. Whatever disturbs a call only makes it slower, so that is steadier than the
+/// median. A form without samples is never chosen.
+inline double typical(const Samples& samples) {
+  return samples.empty() ? std::numeric_limits<double>::infinity() : samples[samples.size() / 4];
+}
 
-/// Whether more samples would hardly move the median. One outlier does not count.
+/// Whether more samples would hardly change `typical`. One outlier does not count.
 inline bool is_steady(const Samples& samples) {
-  return samples.size() >= 5 && samples.end()[-2] <= 1.01 * samples.front();
+  return samples.empty() || (samples.size() >= 5 && samples.end()[-2] <= 1.01 * samples.front());
 }
 
 /// Fewer nodes are the simpler form, so they lose only by more than the noise of a busy GPU.

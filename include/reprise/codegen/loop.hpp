@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "reprise/codegen/view.hpp"
+#include "reprise/torch/digest.hpp"
 #include "reprise/torch/extent.hpp"
 
 namespace reprise::detail {
@@ -155,7 +156,7 @@ inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
     for (const std::int64_t size : loop.shape) add(size);
     for (const Term& term : loop.terms) {
       const bool coordinate = term.kind == Term::Kind::coordinate;
-      add(term.kind, term.dtype, term.fold, address_of(term.formula.data()),
+      add(term.kind, term.dtype, term.fold, digest_of(term.formula),
           term.kind == Term::Kind::number ? 0 : term.bits);
       add_view(term.view, coordinate);
       for (const std::uint32_t operand : term.operands) add(operand);

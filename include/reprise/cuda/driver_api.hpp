@@ -48,6 +48,7 @@ class DriverFunction {
 struct Driver {
   DriverFunction<decltype(cuCtxGetCurrent)> current_context{"cuCtxGetCurrent"};
   DriverFunction<decltype(cuLibraryLoadData)> load_library{"cuLibraryLoadData"};
+  DriverFunction<decltype(cuLibraryUnload)> unload_library{"cuLibraryUnload"};
   DriverFunction<decltype(cuLibraryGetKernel)> get_kernel{"cuLibraryGetKernel"};
   DriverFunction<decltype(cuKernelGetFunction)> get_function{"cuKernelGetFunction"};
   DriverFunction<decltype(cuFuncGetAttribute)> get_attribute{"cuFuncGetAttribute"};

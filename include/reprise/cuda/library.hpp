@@ -2,16 +2,18 @@
 
 // Shared libraries found and opened at run time, so that programs need not link them.
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <link.h>
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "reprise/core/files.hpp"
 
 namespace reprise::detail {
 
@@ -34,15 +36,9 @@ inline bool is_library_file(std::string_view path, std::string_view stem) {
 
 /// The paths of the library `stem` in `directory`, sorted.
 inline std::vector<std::string> library_files(const std::string& directory, std::string_view stem) {
-  struct Close {
-    void operator()(DIR* listing) const noexcept { (void)closedir(listing); }
-  };
   std::vector<std::string> paths;
-  const std::unique_ptr<DIR, Close> listing{opendir(directory.c_str())};
-  if (!listing) return paths;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the listing belongs to this call.
-  while (const dirent* entry = readdir(listing.get())) {
-    if (is_library_file(entry->d_name, stem)) paths.push_back(directory + '/' + entry->d_name);
+  for (const std::string& name : names_in(directory)) {
+    if (is_library_file(name, stem)) paths.push_back(directory + '/' + name);
   }
   std::sort(paths.begin(), paths.end());
   return paths;
@@ -66,6 +62,10 @@ inline std::string loaded_library(std::string_view stem) {
       &search);
   return search.path;
 }
+
+/// A number that tells builds of the library file at `path` apart, which its version does not do
+/// for patches. It is the same for a copy on another machine.
+inline std::int64_t build_of(const std::string& path) { return size_of_file(path).value_or(0); }
 
 /// An open shared library, or the reason why it did not open.
 class SharedLibrary {

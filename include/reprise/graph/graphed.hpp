@@ -25,21 +25,21 @@ class Graphed {
   [[nodiscard]] Result<Out> operator()(const In& in) const {
     if (!cache_) return detail::moved_from("Graphed");
     return detail::attempt(Errc::cuda_error, "the call failed", [&] {
-      return detail::unflatten<Out>(cache_->call(detail::flat_of(in), true));
+      return detail::unflatten<Out>(cache_->call(detail::flat_of(in)));
     });
   }
 
-  /// Captures for each example now, in the present modes, without the effect of a call.
+  /// Makes the optimized graphs for all examples now, in the present modes, without the effect of a
+  /// call.
   /// `progress` is told how many are done, and how many there are.
   [[nodiscard]] Result<void> prepare(
       const std::vector<In>& examples,
       const std::function<void(std::size_t, std::size_t)>& progress = {}) const {
     if (!cache_) return detail::moved_from("Graphed");
     return detail::attempt(Errc::capture_failed, "preparing failed", [&] {
-      for (std::size_t i = 0; i < examples.size(); ++i) {
-        (void)cache_->call(detail::flat_of(examples[i]), false);
-        if (progress) detail::call_option("`progress`", [&] { progress(i + 1, examples.size()); });
-      }
+      cache_->prepare(detail::flats_of(examples), [&](std::size_t done) {
+        if (progress) detail::call_option("`progress`", [&] { progress(done, examples.size()); });
+      });
     });
   }
 

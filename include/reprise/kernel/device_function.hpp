@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "reprise/codegen/device_code.hpp"
 #include "reprise/cuda/kernel_launch.hpp"
@@ -15,12 +16,12 @@
 namespace reprise::detail {
 
 /// Throws `compile_failed` unless `source` compiles and has the kernel `name`. With a GPU the
-/// result is loaded and kept; without one it is built for a common architecture and dropped.
+/// result is loaded and kept; without one it is only built, for a common architecture.
 inline void check_compiles(std::string_view source, const std::string& name) {
   if (c10::cuda::device_count() > 0) {
     (void)load_module(source, {&name, 1}, c10::cuda::current_device());
   } else {
-    (void)compile_source(source, {&name, 1}, 80);
+    (void)find_or_compile(source, {&name, 1}, 80);
   }
 }
 
@@ -28,10 +29,14 @@ inline void check_compiles(std::string_view source, const std::string& name) {
 class DeviceFunction {
  public:
   DeviceFunction(std::string_view source, const std::string& name, c10::DeviceIndex device)
-      : loaded_(&load_module(source, {&name, 1}, device)), device_(device) {
+      : DeviceFunction(load_module(source, {&name, 1}, device), name, device) {}
+
+  /// For the first kernel of `loaded`.
+  DeviceFunction(Module loaded, const std::string& name, c10::DeviceIndex device)
+      : loaded_(std::move(loaded)), device_(device) {
     const c10::cuda::CUDAGuard on_device{device};
     const RelaxedCaptureMode relaxed;
-    function_ = loaded_->function(0);
+    function_ = loaded_.function(0);
     const auto attribute = [&](CUfunction_attribute which) {
       int value = 0;
       driver().get_attribute("load the kernel " + name, &value, which, function_);
@@ -46,7 +51,7 @@ class DeviceFunction {
   }
 
   [[nodiscard]] c10::DeviceIndex device() const noexcept { return device_; }
-  [[nodiscard]] bool has_variables() const noexcept { return loaded_->has_variables(); }
+  [[nodiscard]] bool has_variables() const noexcept { return loaded_.has_variables(); }
 
   /// Throws where CUDA would refuse `config`, which would also break a capture.
   void check(const LaunchConfig& config, std::string_view name) const {
@@ -97,7 +102,7 @@ class DeviceFunction {
   }
 
  private:
-  const Module* loaded_;
+  Module loaded_;
   CUfunction function_ = nullptr;
   std::size_t max_shared_bytes_ = 0;
   int max_threads_ = 0;

@@ -1,87 +1,46 @@
 #pragma once
 
-// The kernels that the optimizer has generated, compiled once in a process.
+// The kernels that the optimizer generates, from the source of a `FusedLaunch` to the device.
 
-#include <algorithm>
-#include <atomic>
-#include <chrono>
 #include <cstddef>
-#include <future>
-#include <map>
-#include <mutex>
+#include <memory>
 #include <string>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "reprise/codegen/source.hpp"
-#include "reprise/core/result.hpp"
-#include "reprise/kernel/backend.hpp"
+#include "reprise/core/lru_map.hpp"
+#include "reprise/kernel/device_function.hpp"
 #include "reprise/program/rules.hpp"
 
 namespace reprise::detail {
 
-class FusedKernels {
- public:
-  using Clock = std::chrono::steady_clock;
+/// This throws where there is no NVRTC.
+inline StoreKey<CompiledSource> fused_kernel_key(const std::string& source, int architecture) {
+  static const auto* const support = new std::string{checksum_of(with_support("", rule_helpers))};
+  const std::string name{fused_kernel_name};
+  return kernel_key(*support + source, {&name, 1}, architecture);
+}
 
-  /// The kernel for the source of a `FusedLaunch`, or why there is none. Null until it is compiled.
-  static const Result<DeviceFunction>* find(const std::string& source, c10::DeviceIndex device) {
-    FusedKernels& self = instance();
-    const std::scoped_lock lock{self.mutex_};
-    const auto& known = self.kernels_[device];
-    const auto found = known.find(source);
-    return found == known.end() ? nullptr : &found->second;
-  }
+/// Finds the kernel in the store, or compiles it. Any thread may call this.
+inline CompiledSource compile_fused(const std::string& source, int architecture) {
+  const std::string name{fused_kernel_name};
+  return find_or_compile(fused_kernel_key(source, architecture), with_support(source, rule_helpers),
+                         {&name, 1}, architecture);
+}
 
-  /// Side by side, in their order. Those after the first `needed` are given up if their turn does
-  /// not come within `time`.
-  static void compile(const std::vector<std::string>& sources, c10::DeviceIndex device,
-                      std::size_t needed, Clock::duration time) {
-    const auto deadline = Clock::now() + time;
-    std::atomic<std::size_t> next = 0;
-    const auto work = [&] {
-      for (std::size_t i = next++; i < sources.size(); i = next++) {
-        Result<DeviceFunction> kernel = attempt(Errc::compile_failed, "a fused kernel", [&] {
-          if (i >= needed && Clock::now() > deadline) raise(Errc::limit_exceeded, "no time");
-          return DeviceFunction{with_support(sources[i], rule_helpers),
-                                std::string{fused_kernel_name}, device};
-        });
-        const std::scoped_lock lock{instance().mutex_};
-        instance().kernels_[device].emplace(sources[i], std::move(kernel));
-      }
-    };
-    std::vector<std::future<void>> others;
-    const std::size_t threads =
-        std::min({sources.size(), std::size_t{std::thread::hardware_concurrency()}, most_threads});
-    while (others.size() + 1 < threads) {
-      others.push_back(std::async(std::launch::async, work));
-    }
-    work();
-  }
-
- private:
-  /// Each needs memory of its own for NVRTC.
-  static constexpr std::size_t most_threads = 16;
-
-  static FusedKernels& instance() {
-    static auto* const kernels = new FusedKernels;
-    return *kernels;
-  }
-
-  std::mutex mutex_;
-  std::map<c10::DeviceIndex, std::map<std::string, Result<DeviceFunction>>> kernels_;
-};
-
-/// Ends a capture that needs kernels, so that they are compiled outside its locks.
-struct KernelsMissing {
-  std::vector<std::string> sources;
-  c10::DeviceIndex device;
-  /// How many of them are needed. The others are further tactics, which `time` is allowed for.
-  std::size_t needed = 0;
-  FusedKernels::Clock::duration time{};
-
-  void compile() const { FusedKernels::compile(sources, device, needed, time); }
-};
+/// Call this under the `CaptureLock`. A kernel stays loaded while a result for it lives, or while
+/// it is among those that were asked for last.
+inline std::shared_ptr<const DeviceFunction> load_fused(const std::string& source,
+                                                        c10::DeviceIndex device) {
+  constexpr std::size_t most_loaded = 512;
+  static auto* const loaded = new LruMap<std::string, std::shared_ptr<const DeviceFunction>>;
+  const std::string key = std::to_string(device) + ' ' + source;
+  if (const auto* known = loaded->find(key)) return *known;
+  auto function = std::make_shared<const DeviceFunction>(
+      Module{compile_fused(source, architecture_of(device)), device},
+      std::string{fused_kernel_name}, device);
+  if (loaded->size() == most_loaded) loaded->take_oldest();
+  return (*loaded)[key] = std::move(function);
+}
 
 }  // namespace reprise::detail

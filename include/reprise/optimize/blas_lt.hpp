@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -36,12 +37,6 @@ Function* blas_lt_function(const char* name) {
   if (const int status =                                                             \
           blas_lt_function<decltype(cublasLt##name)>("cublasLt" #name)(__VA_ARGS__)) \
   raise(Errc::cuda_error, "cublasLt" #name " gave status ", status)
-
-/// One of cuBLASLt's. nvcc 13.0 crashes on a vector of its own structs, which have no name.
-struct LtAlgorithm {
-  cublasLtMatmulAlgo_t id{};
-  std::size_t workspace = 0;
-};
 
 /// cuBLASLt's matrices have columns where libtorch's have rows, so it computes the transpose.
 class LtProduct {
@@ -73,7 +68,7 @@ class LtProduct {
   }
 
   /// Those that add in a fixed order, and keep partial sums as wide as they compute them.
-  [[gnu::cold]] std::vector<LtAlgorithm> algorithms(std::size_t workspace) {
+  [[gnu::cold]] std::vector<Algorithm> algorithms(std::size_t workspace) {
     cublasLtMatmulPreferenceOpaque_t wishes{};
     const auto wish = [&](int attribute, const auto& value) {
       REPRISE_BLAS_LT(MatmulPreferenceSetAttribute, &wishes,
@@ -95,22 +90,24 @@ class LtProduct {
     REPRISE_BLAS_LT(MatmulAlgoGetHeuristic, handle_, &product_, layouts_.data(), &layouts_[1],
                     &layouts_[2], &layouts_[3], &wishes, static_cast<int>(found.size()),
                     found.data(), &count);
-    std::vector<LtAlgorithm> all(static_cast<std::size_t>(count));
+    std::vector<Algorithm> all(static_cast<std::size_t>(count));
     for (std::size_t i = 0; i < all.size(); ++i)
-      all[i] = {found.at(i).algo, found.at(i).workspaceSize};
+      all[i] = {std::bit_cast<decltype(Algorithm::id)>(found.at(i).algo),
+                found.at(i).workspaceSize};
     return all;
   }
 
   /// On the current stream, with a workspace from libtorch's allocator.
-  void enqueue(const LtAlgorithm& algorithm) {
+  void enqueue(const Algorithm& algorithm) {
     const std::array<float, 2> narrow{static_cast<float>(alpha_), static_cast<float>(beta_)};
+    const auto id = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm.id);
     const c10::DataPtr workspace =
         c10::cuda::CUDACachingAllocator::get()->allocate(algorithm.workspace);
     REPRISE_BLAS_LT(Matmul, handle_, &product_,
                     wide_ ? static_cast<const void*>(&alpha_) : narrow.data(), addresses_[0],
                     layouts_.data(), addresses_[1], &layouts_[1],
                     wide_ ? static_cast<const void*>(&beta_) : &narrow[1], addresses_[2],
-                    &layouts_[2], addresses_[3], &layouts_[3], &algorithm.id, workspace.get(),
+                    &layouts_[2], addresses_[3], &layouts_[3], &id, workspace.get(),
                     algorithm.workspace, c10::cuda::getCurrentCUDAStream());
   }
 

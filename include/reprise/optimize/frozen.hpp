@@ -89,9 +89,8 @@ class Frozen {
     if (!copy) {
       const c10::InferenceMode ordinary{false};
       const auto options = at::device(device_).dtype(weight.dtype);
-      known = copy =
-          std::make_shared<Copy>(Copy{weight.tensor_at(weight.address, device_),
-                                      at::empty_strided(weight.sizes, strides, options)});
+      known = copy = std::make_shared<Copy>(
+          Copy{weight.tensor_on(device_), at::empty_strided(weight.sizes, strides, options)});
     }
     if (std::ranges::count(copies_, copy) == 0) copies_.push_back(copy);
     return Strided::of(copy->to);

@@ -9,16 +9,15 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "reprise/codegen/card.hpp"
+#include "reprise/optimize/platform.hpp"
+#include "reprise/optimize/workshop.hpp"
 #include "reprise/program/library_form.hpp"
 #include "reprise/program/program.hpp"
 #include "reprise/program/statements.hpp"
 #include "reprise/torch/digest.hpp"
-#include "reprise/torch/settings.hpp"
 
 namespace reprise::detail {
 
@@ -93,31 +92,36 @@ class Trial {
   c10::Device device_;
 };
 
+/// What the trials of one call have shown.
+struct Behavior {
+  bool rounds_to_tf32 = false;
+  Habits habits{};
+};
+
 /// Gives each operation with folds its `Habits`, and forbids TF32 to those whose own kernels do
-/// without it. The answers are kept for the process, under the `CaptureLock`.
-[[gnu::cold]] inline void learn_habits(Program& program, c10::Device device, const Card& card) {
-  static auto* const known = new std::unordered_map<std::uint64_t, std::pair<bool, Habits>>;
-  const std::uint64_t circumstances = mix(Settings{}.digest(), device.index());
+/// without it.
+[[gnu::cold]] inline void learn_habits(Program& program, const Platform& platform,
+                                       Workshop& workshop) {
   for (Operation& operation : program) {
     if (!operation.call || fold_rule(operation.call->name) == nullptr) continue;
     const auto call = std::make_shared<Call>(*operation.call);
     if (!call->arguments[0].is_tensor()) continue;
     const at::ScalarType dtype = call->arguments[0].tensors[0].dtype;
-    std::uint64_t key =
-        mix(mix(circumstances, call->digest()), (2 * static_cast<int>(dtype)) + call->tf32);
-    for (const CallArgument& argument : call->arguments) key = mix(key, digest_of(argument.host));
+    std::uint64_t digest = call->digest();
+    for (const CallArgument& argument : call->arguments)
+      digest = mix(digest, digest_of(argument.host));
 
-    if (!known->contains(key)) {
-      const Trial trial{*call, device};
-      const bool may_round = call->tf32 && dtype == at::kFloat;
-      quietly([&] {
-        known->emplace(key, std::pair{may_round && trial.rounds_to_tf32(), trial.habits()});
-      });
-    }
-    const auto found = known->find(key);
-    std::tie(call->tf32, call->habits) =
-        found != known->end() ? found->second : std::pair<bool, Habits>{};
-    call->habits.wide_sums = card.has_fast_float64();
+    const auto try_out = [&](Sampler& /*sampler*/) {
+      const Trial trial{*call, platform.device};
+      return Behavior{call->tf32 && dtype == at::kFloat && trial.rounds_to_tf32(), trial.habits()};
+    };
+    const Behavior found = workshop
+                               .recall(platform.key<Behavior>("habits", digest, dtype, call->tf32),
+                                       [&] { return workshop.on_device(try_out); })
+                               .value_or(Behavior{});
+    call->tf32 = found.rounds_to_tf32;
+    call->habits = found.habits;
+    call->habits.wide_sums = platform.card.has_fast_float64();
     operation.call = call;
   }
 }

@@ -8,9 +8,9 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "reprise/kernel/fused_kernels.hpp"
@@ -36,13 +36,8 @@ inline bool same_numbers(const at::Tensor& a, const at::Tensor& b) {
 /// A compiled kernel with its parameters.
 class BoundKernel {
  public:
-  /// Throws why there is no kernel for `launch`, if there is none.
-  BoundKernel(FusedLaunch launch, c10::DeviceIndex device) : launch_(std::move(launch)) {
-    const Result<DeviceFunction>* found =
-        FusedKernels::find(std::exchange(launch_.source, {}), device);
-    if (found == nullptr) raise(Errc::invalid_state, "a kernel's source depends on its addresses");
-    function_ = &or_throw(*found);
-  }
+  BoundKernel(FusedLaunch launch, c10::DeviceIndex device)
+      : launch_(std::move(launch)), function_(load_fused(launch_.source, device)) {}
   BoundKernel(BoundKernel&&) = delete;
 
   /// It points into this object.
@@ -52,10 +47,13 @@ class BoundKernel {
 
   void operator()() { function_->launch_early(node()); }
 
+  /// It has to outlive each graph that has the node.
+  [[nodiscard]] const std::shared_ptr<const DeviceFunction>& function() const { return function_; }
+
  private:
   FusedLaunch launch_;
   void* parameter_ = launch_.words.data();
-  const DeviceFunction* function_;
+  std::shared_ptr<const DeviceFunction> function_;
 };
 
 /// Few elements show little, so they take more rounds.
@@ -64,23 +62,17 @@ inline int rounds_for(const std::vector<Loop>& loops, int kinds) {
   return std::ranges::any_of(loops, few) ? 12 : kinds;
 }
 
-/// Whether the kernel of `group` gives the bits of its operations. The answer is kept for the
-/// process. The host waits.
+/// Whether the kernel of `group` gives the bits of its operations. The host waits.
 [[gnu::cold]] inline bool gives_same_bits(Sampler& sampler, const Program& program,
                                           const Group& group) {
-  static auto* const verdicts =
-      new std::unordered_map<std::uint64_t, bool>;  // Under the `CaptureLock`.
   const std::vector<Loop> loops = group.loops();
-  const std::uint64_t key = mix(digest_of(loops), sampler.device().index());
-  if (const auto known = verdicts->find(key); known != verdicts->end()) return known->second;
-
   bool same = true;
   for (int round = 0; same && round < rounds_for(loops, 3); ++round) {
     Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 3), round};
     BoundKernel{plan_launch(rehearsal.loops()), sampler.device().index()}();
     same = std::ranges::equal(rehearsal.results(), rehearsal.expected(), same_numbers);
   }
-  return (*verdicts)[key] = same;
+  return same;
 }
 
 /// Enqueues what computes the stores of these loops.

@@ -7,15 +7,12 @@
 #include <cstddef>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "reprise/optimize/failed_check.hpp"
-#include "reprise/optimize/frozen.hpp"
+#include "reprise/optimize/examiner.hpp"
 #include "reprise/optimize/habits.hpp"
-#include "reprise/optimize/tuner.hpp"
 #include "reprise/program/restating.hpp"
 
 namespace reprise::detail {
@@ -26,17 +23,33 @@ inline Legality& legality_for_testing() {
   return legal;
 }
 
+/// Lets a test have the likeliest tactics, or libraries' calls, whether or not they are the
+/// fastest.
+inline std::optional<Means>& means_for_testing() {
+  static std::optional<Means> means;
+  return means;
+}
+
+/// It touches the device only through its workshop, and so may run on any thread. Given the same
+/// answers, it makes the same schedules.
 class Optimizer {
  public:
-  /// Unless it `may_compile`, it throws `KernelsMissing` for kernels that the process lacks.
-  /// `frozen` may be null.
-  Optimizer(Program program, CaptureContext& context, bool may_compile, bool fast, Frozen* frozen)
+  struct Wishes {
+    bool fast = false;
+    /// A gathered schedule is wanted too.
+    bool gathers = false;
+    Repack repack{};
+    Legality legal = legality_for_testing();
+    std::optional<Means> forced = means_for_testing();
+  };
+
+  Optimizer(Program program, Wishes wishes, const Platform& platform, Workshop& workshop)
       : captured_(std::move(program)),
-        means_(captured_.size(), means_for_testing().value_or(Means::generated)),
-        sampler_(context),
-        may_compile_(may_compile),
-        fast_(fast),
-        frozen_(frozen) {
+        wishes_(std::move(wishes)),
+        means_(captured_.size(), wishes_.forced.value_or(Means::generated)),
+        platform_(&platform),
+        workshop_(&workshop),
+        examiner_(program_, platform, workshop, /*searches=*/!wishes_.forced) {
     for (std::size_t i = 0; i < captured_.size(); ++i) {
       Operation& operation = captured_[i];
       if (!operation.call || !has_own_rule(operation) || !uses_little_of_much(*operation.call))
@@ -48,19 +61,19 @@ class Optimizer {
   }
 
   /// The fused schedule, and then a gathered one if that is wanted and differs.
-  [[gnu::cold]] std::vector<Schedule> run(bool gathers) {
+  [[gnu::cold]] std::vector<Schedule> run() {
     constexpr int most_blames = 2;
     constexpr int most_rounds = 8;
-    if (fast_) learn_habits(captured_, sampler_.device(), card_of(sampler_.device().index()));
+    if (wishes_.fast) learn_habits(captured_, *platform_, *workshop_);
     Schedule fused;
     std::vector<Group> wrong;
     for (int round = 1, blames = 0;; ++round) {
-      if (round == most_rounds && std::exchange(fast_, false)) note("too many fast kernels failed");
+      if (round == most_rounds && std::exchange(wishes_.fast, false))
+        note("too many fast kernels failed");
       fused = planned();
-      const std::optional<Schedule> likely = gathers ? gather(program_, fused) : std::nullopt;
-      compile(fused, likely.value_or(Schedule{}));
+      compile_ahead(fused, wishes_.gathers);
       // Giving an operator back changes its neighbours' kernels, which could go on for long.
-      const bool by_speed = round - blames <= 3 && !means_for_testing();
+      const bool by_speed = round - blames <= 3 && !wishes_.forced;
       const std::vector<Verdict> verdicts = judge(fused, by_speed);
       wrong.clear();
       fused = without(std::move(fused), [&](std::size_t i, const Group& group) {
@@ -77,9 +90,9 @@ class Optimizer {
       note_failed_check(kernel_for(group), " did not give libtorch's bits");
 
     std::vector<Schedule> schedules{fused};
-    if (auto gathered = gathers ? gather(program_, fused) : std::nullopt) {
-      if (uses_of(*gathered).size() > most_kernels) return schedules;
-      compile(*gathered, {});
+    if (auto gathered = wishes_.gathers ? gather(program_, fused) : std::nullopt) {
+      if (has_too_many_kernels(*gathered)) return schedules;
+      compile_ahead(*gathered, false);
       const auto fine = [](Verdict verdict) { return verdict == Verdict::fine; };
       if (std::ranges::all_of(judge(*gathered, false), fine))
         schedules.push_back(*std::move(gathered));
@@ -88,10 +101,11 @@ class Optimizer {
   }
 
   [[nodiscard]] const Program& program() const { return program_; }
-  [[nodiscard]] Tuner& tuner() { return tuner_; }
   [[nodiscard]] Program take_program() && { return std::move(program_); }
   /// Why operators were left alone.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  /// Those of the reasons that are faults of a generated kernel.
+  [[nodiscard]] const std::vector<std::string>& failed_checks() const { return failed_checks_; }
 
  private:
   /// Each takes a core for a tenth of a second, or twice that with folds.
@@ -113,19 +127,10 @@ class Optimizer {
 
   /// Makes `program_`, and a schedule in which each of its restated operations has a kernel.
   Schedule planned() {
-    Repack repack;
-    if (frozen_ != nullptr) {
-      repack = [&](const Strided& weight, const at::DimVector& strides) {
-        std::optional<Strided> copy;
-        if (frozen_->constants.contains(weight.range()))  // Without the memory, the weight serves.
-          quietly([&] { copy = frozen_->copy_of(weight, strides); });
-        return copy;
-      };
-    }
     for (;;) {
-      program_ = fast_ ? restated(captured_, means_, repack) : captured_;
+      program_ = wishes_.fast ? restated(captured_, means_, wishes_.repack) : captured_;
       find_last_uses(program_);
-      Schedule schedule = within_budget(fuse(program_, legality_for_testing()));
+      Schedule schedule = within_budget(fuse(program_, wishes_.legal));
       if (!give_up_stranded(schedule)) return schedule;
     }
   }
@@ -147,26 +152,23 @@ class Optimizer {
     return false;
   }
 
-  /// The first source of a generated group, or none if it needs none any more.
-  std::string source_of(const Group& group) {
-    if (!group.folds()) return group.launch().source;
-    const std::vector<std::string>& sources = tuner_.sources_of(program_, group);
-    return sources.empty() ? "" : sources[0];
-  }
-
   /// For each distinct kernel, the number of operations that it serves.
   std::map<std::string, std::size_t> uses_of(const Schedule& schedule) {
     std::map<std::string, std::size_t> uses;
     for (const Group& group : schedule) {
-      if (group.generated) uses[source_of(group)] += group.operations().size();
+      if (group.generated) uses[examiner_.source_of(group)] += group.operations().size();
     }
     uses.erase("");
     return uses;
   }
 
+  bool has_too_many_kernels(const Schedule& schedule) {
+    return schedule.size() > most_kernels && uses_of(schedule).size() > most_kernels;
+  }
+
   Schedule within_budget(Schedule schedule) {
+    if (!has_too_many_kernels(schedule)) return schedule;
     const auto uses = uses_of(schedule);
-    if (uses.size() <= most_kernels) return schedule;
     std::vector<std::pair<std::string, std::size_t>> ranked(uses.begin(), uses.end());
     std::stable_sort(ranked.begin(), ranked.end(),
                      [](auto& a, auto& b) { return a.second > b.second; });
@@ -174,7 +176,7 @@ class Optimizer {
     note("of ", uses.size(), " different kernels only the ", most_kernels,
          " that save most were made");
     return without(std::move(schedule), [&](std::size_t /*index*/, const Group& group) {
-      return rest.contains(source_of(group));
+      return rest.contains(examiner_.source_of(group));
     });
   }
 
@@ -195,67 +197,48 @@ class Optimizer {
     return order;
   }
 
-  void compile(const Schedule& first, const Schedule& second) {
-    KernelsMissing missing{{}, sampler_.device().index()};
-    std::set<std::string> asked;
-    const auto ask = [&](const std::string& source) {
-      if (FusedKernels::find(source, missing.device) == nullptr && asked.insert(source).second)
-        missing.sources.push_back(source);
-    };
-    Schedule all = first;
-    if (uses_of(second).size() <= most_kernels) all.insert(all.end(), second.begin(), second.end());
-    for (const auto& [source, uses] : uses_of(all)) ask(source);
-    missing.needed = missing.sources.size();
-    const auto kernels = by_cost(all);
-    for (std::size_t rank = 1, more = means_for_testing() ? 0 : 1; std::exchange(more, 0) > 0;
-         ++rank) {
-      for (const std::vector<std::size_t>& groups : kernels) {
-        const std::vector<std::string>& sources = tuner_.sources_of(program_, all[groups[0]]);
-        if (rank < sources.size()) ask(sources[rank]), ++more;
-      }
-    }
-    missing.time = may_compile_ ? compile_until_ - FusedKernels::Clock::now() : tuning_time;
-    if (!missing.sources.empty() && !may_compile_) throw std::move(missing);
-    missing.compile();
+  /// Has the kernels of `all` compiled side by side, with those of its gathered form if it
+  /// `gathers`.
+  void compile_ahead(Schedule all, bool gathers) {
+    if (!workshop_->is_open()) return;
+    const std::optional<Schedule> gathered = gathers ? gather(program_, all) : std::nullopt;
+    if (gathered && !has_too_many_kernels(*gathered))
+      all.insert(all.end(), gathered->begin(), gathered->end());
+    std::vector<std::string> needed;
+    for (const auto& [source, uses] : uses_of(all)) needed.push_back(source);
+    std::vector<const Group*> costliest;
+    for (const std::vector<std::size_t>& groups : by_cost(all))
+      costliest.push_back(&all[groups[0]]);
+    examiner_.compile_ahead(std::move(needed), costliest);
   }
 
-  /// One for each group. Gives those with folds their tactics. If they are judged `by_speed`, they
-  /// have to beat libtorch's kernels.
+  /// One for each group. Gives those with folds their tactics or algorithms. If they are judged
+  /// `by_speed`, they have to beat libtorch's kernels.
   std::vector<Verdict> judge(Schedule& schedule, bool by_speed) {
     std::vector<Verdict> verdicts(schedule.size(), Verdict::fine);
-    const auto guarded = [&](const Group& group, c10::function_ref<Verdict()> work) {
-      const Result<Verdict> verdict =
-          attempt(Errc::cuda_error, "comparing a kernel with libtorch failed", work);
-      if (!verdict) {
-        sampler_.require_working_device(kernel_for(group));
-        const Error& error = verdict.error();
-        const bool could_run =
-            error.code() != Errc::out_of_memory && error.code() != Errc::library_not_found;
-        could_run ? note_failed_check(error.message()) : note(error.message());
-      }
-      return verdict ? *verdict : Verdict::rejected;
-    };
     for (const std::vector<std::size_t>& groups : by_cost(schedule)) {
-      const Group& group = schedule[groups[0]];
-      Tuned tuned;
-      const Verdict verdict = guarded(group, [&] {
-        tuned = tuner_.tune(program_, group);
-        if (!tuned.obstacle.empty()) note(kernel_for(group), " ", tuned.obstacle);
-        if (!tuned.fault.empty()) note_failed_check(kernel_for(group), " ", tuned.fault);
-        if (tuned.slower && by_speed) note(kernel_for(group), " was not the fastest");
-        return (tuned.tactic || tuned.algorithm) && !(tuned.slower && by_speed) ? Verdict::fine
-                                                                                : Verdict::rejected;
-      });
+      const std::optional<Tuned> tuned = judge_folds(schedule[groups[0]], by_speed);
       for (const std::size_t i : groups) {
-        verdicts[i] = verdict;
-        schedule[i].tactic = tuned.tactic.value_or(Tactic{});
+        verdicts[i] = tuned ? Verdict::fine : Verdict::rejected;
+        if (tuned) schedule[i].tactic = tuned->tactic.value_or(Tactic{});
+        if (tuned) schedule[i].algorithm = tuned->algorithm.value_or(Algorithm{});
       }
     }
     for (std::size_t i = 0; i < schedule.size(); ++i) {
-      if (!schedule[i].generated || schedule[i].folds()) continue;
-      verdicts[i] = guarded(schedule[i], [&] { return judge_pointwise(schedule[i]); });
+      if (schedule[i].generated && !schedule[i].folds()) verdicts[i] = judge_pointwise(schedule[i]);
     }
     return verdicts;
+  }
+
+  /// Gives nothing if the group is rejected.
+  std::optional<Tuned> judge_folds(const Group& group, bool by_speed) {
+    const Result<Tuned> tuned = examiner_.tune(group);
+    if (!tuned) return note_failure(group, tuned.error()), std::nullopt;
+    if (!tuned->obstacle.empty()) note(kernel_for(group), " ", tuned->obstacle);
+    if (!tuned->fault.empty()) note_failed_check(kernel_for(group), " ", tuned->fault);
+    if (tuned->slower && by_speed)
+      return note(kernel_for(group), " was not the fastest"), std::nullopt;
+    return tuned->tactic || tuned->algorithm ? std::optional{*tuned} : std::nullopt;
   }
 
   /// A product with one term has no fold, but need not have eager's bits either.
@@ -263,14 +246,12 @@ class Optimizer {
     const auto is_product = [&](Time member) {
       return fold_rule(program_[member].name) != nullptr;
     };
-    if (std::ranges::none_of(group.operations(), is_product))
-      return gives_same_bits(sampler_, program_, group) ? Verdict::fine : Verdict::differs;
-    const auto launch = [&](Rehearsal& on) {
-      BoundKernel{plan_launch(on.loops()), sampler_.device().index()}();
-    };
-    const std::optional<std::string> fault = inaccuracy(sampler_, program_, group, launch);
-    if (fault) note_failed_check(kernel_for(group), " ", *fault);
-    return fault ? Verdict::rejected : Verdict::fine;
+    const bool is_exact = std::ranges::none_of(group.operations(), is_product);
+    const Result<std::string> fault = examiner_.fault_of(group, is_exact);
+    if (!fault) return note_failure(group, fault.error()), Verdict::rejected;
+    if (fault->empty()) return Verdict::fine;
+    if (is_exact) return Verdict::differs;
+    return note_failed_check(kernel_for(group), " ", *fault), Verdict::rejected;
   }
 
   /// Tries each operation of the `wrong` groups alone, and gives those that fail their next rule.
@@ -285,7 +266,7 @@ class Optimizer {
       }
     }
     singles = within_budget(std::move(singles));
-    compile(singles, {});
+    compile_ahead(singles, false);
     const std::vector<Verdict> verdicts = judge(singles, false);
     for (std::size_t i = 0; i < singles.size(); ++i) {
       if (verdicts[i] == Verdict::fine) continue;
@@ -314,19 +295,24 @@ class Optimizer {
   template <class... Parts>
   void note_failed_check(const Parts&... parts) {
     note(parts...);
-    failed_check_for_testing()(c10::str(parts...));
+    failed_checks_.push_back(c10::str(parts...));
+  }
+
+  void note_failure(const Group& group, const Error& error) {
+    const bool could_run =
+        error.code() != Errc::out_of_memory && error.code() != Errc::library_not_found;
+    could_run ? note_failed_check(kernel_for(group), ": ", error.message()) : note(error.message());
   }
 
   Program captured_;
+  Wishes wishes_;
   /// One for each operation.
   std::vector<Means> means_;
   Program program_;
-  Sampler sampler_;
-  Tuner tuner_{sampler_};
-  bool may_compile_;
-  bool fast_;
-  Frozen* frozen_;
-  FusedKernels::Clock::time_point compile_until_ = FusedKernels::Clock::now() + tuning_time;
+  const Platform* platform_;
+  Workshop* workshop_;
+  Examiner examiner_;
+  std::vector<std::string> failed_checks_;
   std::vector<std::string> notes_;
 };
 

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/core/once.hpp"
 #include "reprise/program/passes.hpp"
 #include "reprise/program/samples.hpp"
 #include "reprise/program/statements.hpp"
@@ -29,16 +30,14 @@ class Sampler {
 
   [[nodiscard]] c10::Device device() const { return context_->device(); }
 
-  /// Throws if a failure has ended CUDA's context, since every later call would fail too and get
-  /// the blame. `culprit` is what has just been tried.
-  void require_working_device(const std::string& culprit) const {
-    context_->synchronize("try " + culprit);
-  }
-
   /// At least `bytes`. Equal arguments give equal values.
   at::Tensor filled(std::size_t bytes, at::ScalarType dtype, Sample kind, std::uint64_t seed) {
     at::Tensor& samples = samples_[{dtype, kind}];
-    if (!samples.defined()) samples = sample_values(dtype, kind, 2 * period).to(device());
+    if (!samples.defined()) {
+      const auto draw = [&] { return sample_values(dtype, kind, 2 * period); };
+      const std::string name = c10::str("samples ", dtype, ' ', static_cast<int>(kind));
+      samples = once_per_process<at::Tensor>(name, draw).to(device());
+    }
     const std::int64_t size = ceil_div(static_cast<std::int64_t>(bytes), samples.element_size());
     const at::Tensor values =
         context_->scratch(size * samples.element_size(), device()).view(dtype);
@@ -81,6 +80,8 @@ class Rehearsal {
     }
   }
   Rehearsal(Rehearsal&&) = delete;
+
+  [[nodiscard]] c10::Device device() const { return sampler_->device(); }
 
   /// The group's, on the kernel's memory.
   [[nodiscard]] const std::vector<Loop>& loops() const { return loops_; }

@@ -3,6 +3,7 @@
 // The operations that one call of cuBLASLt or cuDNN can do.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -16,6 +17,12 @@ namespace reprise::detail {
 inline bool is_convolution(const Call& call) {
   return call.name.find("conv") != std::string_view::npos;
 }
+
+/// One of a library's ways to do a call. Only that library knows what the id means.
+struct Algorithm {
+  std::array<std::uint64_t, 8> id{};
+  std::size_t workspace = 0;
+};
 
 struct LibraryForm {
   enum class Activation : std::uint8_t { none, relu, tanh_gelu };

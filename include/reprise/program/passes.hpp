@@ -24,6 +24,8 @@ struct Group {
   bool generated = false;
   /// How its kernel runs folds.
   Tactic tactic{};
+  /// How a library does its work, if one does.
+  Algorithm algorithm{};
 
   [[nodiscard]] bool folds() const {
     return std::ranges::any_of(regions, [](const Region& part) { return has_folds(part.loops); });
@@ -37,7 +39,9 @@ struct Group {
   /// Equal for groups that one kernel, or one algorithm of a library's, can serve.
   [[nodiscard]] std::uint64_t digest(const Program& program) const {
     const std::optional<LibraryForm> form = library(program);
-    return mix(digest_of(loops()), form ? form->call->digest() : 0);
+    std::uint64_t sum = mix(digest_of(loops()), form ? form->call->digest() : 0);
+    for (const Time member : operations()) sum = mix(sum, digest_of(program[member].name));
+    return sum;
   }
 
   [[nodiscard]] FusedLaunch launch() const { return plan_launch(loops(), tactic); }

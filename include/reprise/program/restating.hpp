@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -15,11 +16,30 @@
 #include "reprise/program/library_form.hpp"
 #include "reprise/program/lift.hpp"
 #include "reprise/program/region.hpp"
+#include "reprise/torch/sharing.hpp"
 
 namespace reprise::detail {
 
 /// Gives a copy of a tensor with other strides, if the tensor is constant.
 using Repack = std::function<std::optional<Strided>(const Strided&, const at::DimVector&)>;
+
+/// Gives copies of the `constants` that have no memory, for planning alone. Their addresses overlap
+/// nothing, and are aligned as those of real copies would be.
+inline Repack imagined_copies(RangeSet constants) {
+  using Copies = std::map<std::vector<std::int64_t>, std::uintptr_t>;
+  return [constants = std::move(constants), copies = std::make_shared<Copies>()](
+             Strided weight, const at::DimVector& strides) -> std::optional<Strided> {
+    if (!constants.contains(weight.range())) return std::nullopt;
+    std::vector<std::int64_t> key{static_cast<std::int64_t>(weight.address)};
+    for (const at::DimVector& part : {weight.sizes, weight.strides, strides})
+      key.insert(key.end(), part.begin(), part.end());
+    const std::uintptr_t unused = (std::uintptr_t{1} << 62U) + (copies->size() << 40U);
+    weight.address = copies->try_emplace(std::move(key), unused).first->second;
+    weight.storage = pointer_to(weight.address);
+    weight.strides = strides;
+    return weight;
+  };
+}
 
 /// What is tried for an operation, from the first to the last resort.
 enum class Means : std::uint8_t { generated, library, captured };

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,9 +30,9 @@ namespace reprise::detail {
 class CudaExecutable final : public Executable {
  public:
   /// Takes the memory of `captured`, and adds the copy nodes to its graph. `writes` tells which
-  /// copied inputs the body writes to.
+  /// copied inputs the body writes to. Unless it `uses_kernels`, plain copies serve.
   [[gnu::cold]] CudaExecutable(const Signature& signature, Captured& captured,
-                               std::vector<bool> writes)
+                               std::vector<bool> writes, bool uses_kernels)
       : Executable({signature,
                     std::move(captured.output_signature),
                     {},
@@ -64,7 +65,8 @@ class CudaExecutable final : public Executable {
     report.pool_bytes = pool_->bytes();
     report.staging_bytes = input.copied_bytes();
     stateful = aliases_->writes_state() || report.unattributed_nodes > 0;
-    const CopyKernels* kernels = add_copy_nodes(captured.graph, captured.attribution.labels);
+    const CopyKernels* kernels =
+        add_copy_nodes(captured.graph, captured.attribution.labels, uses_kernels);
     if (const auto& pause = captured.record.pause) halves_.emplace(*pause, input.device, kernels);
   }
 
@@ -225,13 +227,16 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Frozen> frozen;
   /// For the calls of libraries that the optimizer has added.
   ScratchPool workspaces;
+  /// Keeps the kernels loaded that the optimizer has added.
+  std::set<std::shared_ptr<const DeviceFunction>> generated;
 
  private:
   [[gnu::cold]] const CopyKernels* add_copy_nodes(Graph& graph,
-                                                  std::vector<std::string_view>& labels) {
+                                                  std::vector<std::string_view>& labels,
+                                                  bool uses_kernels) {
     const CopyKernels* kernels = nullptr;
     try {
-      kernels = &CopyKernels::on(input.device.index());
+      if (uses_kernels) kernels = &CopyKernels::on(input.device.index());
     } catch (const Exception& thrown) {
       report.notes.push_back(
           c10::str("plain copies serve, as NVRTC could not be used: ", thrown.what()));

@@ -73,6 +73,8 @@ struct Decision {
 
 static_assert(sizeof(Decision) == 94 * 8, "the source below has the same fields");
 
+inline constexpr const char* decision_kernel_name = "reprise_decide";
+
 inline std::string decision_source() {
   return std::string{copy_kernel::shared_source} + R"cuda(
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
@@ -105,7 +107,7 @@ __global__ void reprise_decide(const __grid_constant__ Decision d) {
 
 inline const DeviceFunction& decision_kernel(c10::DeviceIndex device) {
   return once_per_process<DeviceFunction>(c10::str("decide on ", int{device}), [&] {
-    return DeviceFunction{decision_source(), "reprise_decide", device};
+    return DeviceFunction{decision_source(), decision_kernel_name, device};
   });
 }
 

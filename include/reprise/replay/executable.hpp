@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "reprise/cuda/backend.hpp"
+#include "reprise/optimize/optimization.hpp"
 #include "reprise/replay/report.hpp"
 #include "reprise/script/input_effects.hpp"
 #include "reprise/script/signature.hpp"
@@ -115,6 +116,8 @@ class Executable : public GraphBuffers {
   bool stateful = false;
   /// What a call takes among others, on the host or the device, if any was made to try it out.
   std::optional<std::chrono::nanoseconds> pace;
+  /// Set for a plain graph that stands in until the optimized one can be captured.
+  std::shared_ptr<Optimization> optimization;
 };
 
 }  // namespace reprise::detail

@@ -28,6 +28,15 @@ struct Break {
   bool guarded = false;
 };
 
+/// Where a graph's generated kernels, the verdicts of their checks, and its timings have come from.
+struct StoreUse {
+  /// The entries that were read from the folder of the kernel store.
+  std::size_t read = 0;
+  /// The entries that this process had to make, and the reasons for that.
+  std::size_t made = 0;
+  std::vector<std::string> reasons{};
+};
+
 /// What a capture made, tuned and measured.
 struct Report {
   /// Nodes of the graph, the copy kernels included.
@@ -83,9 +92,19 @@ struct Report {
   /// Eager calls do not repeat their own bits, as when an operator adds with atomics. A replay then
   /// equals an eager call only up to rounding.
   bool eager_varies = false;
+  /// This is the plain graph, and an optimized one is on its way to replace it.
+  bool optimizing = false;
+  StoreUse store{};
 };
 
 namespace detail {
+
+/// Appends those of the `texts` that `all` lacks.
+inline void add_new(std::vector<std::string>& all, const std::vector<std::string>& texts) {
+  for (const std::string& text : texts) {
+    if (std::ranges::count(all, text) == 0) all.push_back(text);
+  }
+}
 
 /// Makes `all` describe the graph of `next` too, which the same call launches later.
 inline void append(Report& all, const Report& next) {
@@ -96,18 +115,18 @@ inline void append(Report& all, const Report& next) {
         &Report::conds}) {
     all.*count += next.*count;
   }
-  for (const auto any :
-       {&Report::overlapped, &Report::prioritized, &Report::fast, &Report::eager_varies})
+  for (const auto any : {&Report::overlapped, &Report::prioritized, &Report::fast,
+                         &Report::eager_varies, &Report::optimizing})
     all.*any = all.*any || next.*any;
   for (const auto time :
        {&Report::chain_us, &Report::overlapped_us, &Report::unfused_us, &Report::fused_us}) {
     if (next.*time) all.*time = (all.*time).value_or(0) + *(next.*time);
   }
-  for (const auto texts : {&Report::blockers, &Report::notes}) {
-    for (const std::string& text : next.*texts) {
-      if (std::ranges::count(all.*texts, text) == 0) (all.*texts).push_back(text);
-    }
-  }
+  add_new(all.blockers, next.blockers);
+  add_new(all.notes, next.notes);
+  add_new(all.store.reasons, next.store.reasons);
+  all.store.read += next.store.read;
+  all.store.made += next.store.made;
   all.verified = all.verified && next.verified;
   all.pool_bytes = std::max(all.pool_bytes, next.pool_bytes);
   all.fusions.insert(all.fusions.end(), next.fusions.begin(), next.fusions.end());
@@ -162,6 +181,10 @@ inline std::ostream& operator<<(std::ostream& out, const Report& report) {
   }
   if (report.loops + report.conds > 0)
     out << "\ncontrol:  " << report.loops << " x while_loop, " << report.conds << " x cond";
+  if (report.optimizing) out << "\nstep:     plain, while the optimized graph is being made";
+  if (report.store.read + report.store.made > 0)
+    out << "\nstore:    " << report.store.read << " read, " << report.store.made << " made anew";
+  for (const std::string& reason : report.store.reasons) out << "\n  because " << reason;
   for (const Break& each : report.breaks) out << "\nbreak:    " << each.name << ' ' << each.cause;
   for (const std::string& blocker : report.blockers) out << "\nblocker:  " << blocker;
   for (const std::string& note : report.notes) out << "\nnote:     " << note;

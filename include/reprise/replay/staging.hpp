@@ -13,7 +13,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <future>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -56,7 +55,7 @@ inline void copy_plainly(const Copy& copy) {
 /// The copy kernel in each of its sizes, loaded on one device.
 class CopyKernels {
  public:
-  /// Throws where it cannot be compiled or loaded. The first call takes tenths of a second.
+  /// Throws where it cannot be compiled or loaded. The first call may wait for the compiler.
   static const CopyKernels& on(c10::DeviceIndex device) {
     return once_per_process<CopyKernels>(std::to_string(device),
                                          [&] { return CopyKernels{device}; });
@@ -74,15 +73,10 @@ class CopyKernels {
 
  private:
   explicit CopyKernels(c10::DeviceIndex device) : device_(device) {
-    // Side by side, since one after another they would take longer than most captures.
-    std::vector<std::future<const Module*>> compiled;
-    for (const std::string& name : copy_kernel::names()) {
-      compiled.push_back(std::async(std::launch::async, [name, device] {
-        return &load_module(copy_kernel::source(), {&name, 1}, device);
-      }));
-    }
     const c10::cuda::CUDAGuard on_device{device};
-    for (std::size_t i = 0; i < kernels_.size(); ++i) kernels_[i] = compiled[i].get()->function(0);
+    const std::vector<std::string> names = copy_kernel::names();
+    for (std::size_t i = 0; i < kernels_.size(); ++i)
+      kernels_[i] = load_module(copy_kernel::source(), {&names[i], 1}, device).function(0);
   }
 
   std::array<CUfunction, copy_kernel::capacities.size()> kernels_{};

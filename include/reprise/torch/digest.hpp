@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "reprise/torch/extent.hpp"
@@ -16,6 +17,10 @@ namespace reprise::detail {
 
 inline std::uint64_t digest_of(std::string_view bytes) {
   return std::hash<std::string_view>{}(bytes);
+}
+
+inline std::uint64_t digest_of(const std::string& bytes) {
+  return digest_of(std::string_view{bytes});
 }
 
 inline std::string_view host_bytes(Range range) {

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/torch/digest.hpp"
 #include "reprise/torch/operands.hpp"
 
 namespace reprise::detail {
@@ -47,9 +48,9 @@ struct Strided {
     return {address, address + (static_cast<std::uintptr_t>(last + 1) * c10::elementSize(dtype))};
   }
 
-  /// A tensor like it on memory that it does not own.
-  [[nodiscard]] at::Tensor tensor_at(std::uintptr_t place, c10::Device device) const {
-    return at::for_blob(pointer_to(place), sizes)
+  /// A tensor on its memory, which that tensor does not own.
+  [[nodiscard]] at::Tensor tensor_on(c10::Device device) const {
+    return at::for_blob(pointer_to(address), sizes)
         .strides(strides)
         .options(at::device(device).dtype(dtype))
         .target_device(device)
@@ -125,7 +126,7 @@ struct Call {
 
   /// Of its name, and of the shapes and layouts of its tensors.
   [[nodiscard]] std::uint64_t digest() const {
-    std::uint64_t sum = address_of(name.data());
+    std::uint64_t sum = digest_of(name);
     for_each_tensor([&](const Strided& tensor) {
       for (std::size_t d = 0; d < tensor.sizes.size(); ++d)
         sum = mix(mix(sum, tensor.sizes[d]), tensor.strides[d]);

@@ -202,6 +202,15 @@ class FusedOptimizer {
     }
   };
 
+  /// Otherwise the first update would wait for the compiler.
+  void load_kernels() const {
+    for (std::size_t group = 0; group < stock().param_groups().size(); ++group) {
+      const std::vector<at::Tensor>& params = stock().param_groups()[group].params();
+      if (!params.empty() && params[0].is_cuda())
+        (void)load_update_kernel(formula_of(group), params[0]);
+    }
+  }
+
   /// Appends what a graph of `update` freezes of the options.
   void describe_options(std::vector<std::int64_t>& key) const {
     for (std::size_t group = 0; group < stock().param_groups().size(); ++group) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "reprise/cache/any_graphed.hpp"
 #include "reprise/core/config.hpp"
@@ -26,6 +27,7 @@ class AnyStep {
   /// `take_outputs` is given the results of each pass over the batch, and gives back their
   /// `Handover`.
   virtual void step(const Flat& batch, c10::function_ref<Handover(Bundled&&)> take_outputs) = 0;
+  virtual void prepare(c10::ArrayRef<Flat> batches) = 0;
   /// Those that hold forward and backward; null before the first call.
   [[nodiscard]] virtual const AnyGraphed* graphs() const = 0;
   [[nodiscard]] virtual std::int64_t accumulated() const = 0;
@@ -67,6 +69,12 @@ class TrainStep {
       });
       return *std::move(first);
     });
+  }
+
+  /// Makes the optimized graphs for batches like these now, without the effect of a step.
+  [[nodiscard]] Result<void> prepare(const std::vector<Batch>& examples) {
+    return detail::attempt(Errc::capture_failed, "preparing failed",
+                           [&] { get().prepare(detail::flats_of(examples)); });
   }
 
   /// Of the graphs that hold forward and backward.

@@ -12,6 +12,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -29,23 +30,17 @@ class Trainer final : public AnyStep {
       : loss_(std::move(loss)),
         optimizer_(&optimizer),
         fused_(dynamic_cast<FusedOptimizer*>(&optimizer)),
-        options_(std::move(options)) {}
+        options_(std::move(options)) {
+    if (fused_ != nullptr) quietly([&] { fused_->load_kernels(); });
+  }
 
   void step(const Flat& batch, c10::function_ref<Handover(Bundled&&)> take_outputs) override {
-    leave_recorded_call("takes a training step");
-    if (recording()) {
-      raise(Errc::invalid_state,
-            "a training step makes its own graphs and cannot be part of another; call it outside");
-    }
     const c10::NoGradGuard no_grad;
-    state_.lay_out();
-    if (options_.group) broadcast_parameters();
-    // Not through the virtual function: its `Result` may be that of another C++ standard.
-    if (fused_ != nullptr) or_throw(fused_->FusedOptimizer::prepare());
+    begin_step();
     const auto run = [&] {
       if (state_.sums && state_.accumulated == 0) state_.sums->zero();
       left_out_collectives_ = false;
-      Bundled results = call(graphs_for(batch), batch, true);
+      Bundled results = call(graphs_for(batch), batch);
       std::pair result{results.tensors.front(), Handover{}};
       result.second = take_outputs(std::move(results));
       if (left_out_collectives_) {  // `Graphed` let a warm-up run count as the call.
@@ -66,6 +61,20 @@ class Trainer final : public AnyStep {
       if (!result) hand_over(result.emplace(run()).second, *optimizer_, state_.params);
       return std::exchange(result, std::nullopt)->first;
     });
+  }
+
+  void prepare(c10::ArrayRef<Flat> batches) override {
+    if (batches.empty()) return;
+    const c10::NoGradGuard no_grad;
+    begin_step();
+    AnyGraphed& graphs = graphs_for(batches[0]);
+    // A step with collectives must not run in vain. Its twin has put most kernels into the store.
+    if (captures_collectives()) return;
+    const auto back = finally([&, now = state_.accumulated] { state_.accumulated = now; });
+    for (const std::int64_t before : std::set<std::int64_t>{0, options_.accumulate - 1}) {
+      state_.accumulated = before;
+      graphs.prepare(batches, nullptr);
+    }
   }
 
   [[nodiscard]] const AnyGraphed* graphs() const override { return graphs_.get(); }
@@ -135,9 +144,25 @@ class Trainer final : public AnyStep {
     stack.insert(stack.end(), rest.tensors.begin(), rest.tensors.end());
   }
 
-  static Bundled call(AnyGraphed& graphs, Flat batch, bool is_call) {
+  void begin_step() {
+    leave_recorded_call("takes a training step");
+    if (recording()) {
+      raise(Errc::invalid_state,
+            "a training step makes its own graphs and cannot be part of another; call it outside");
+    }
+    if (options_.group && !options_.graphed.on_demand) {
+      raise(Errc::invalid_argument,
+            "a data parallel step makes graphs in its calls; leave GraphedOptions::on_demand true");
+    }
+    state_.lay_out();
+    if (options_.group) broadcast_parameters();
+    // Not through the virtual function: its `Result` may be that of another C++ standard.
+    if (fused_ != nullptr) or_throw(fused_->FusedOptimizer::prepare());
+  }
+
+  static Bundled call(AnyGraphed& graphs, Flat batch) {
     return or_throw(attempt(Errc::cuda_error, "the call failed",
-                            [&] { return graphs.call(std::move(batch), is_call); }));
+                            [&] { return graphs.call(std::move(batch)); }));
   }
 
   [[nodiscard]] c10::Device device() const { return state_.params.front().device(); }
@@ -197,7 +222,8 @@ class Trainer final : public AnyStep {
     bool follows = false;
     const Result<bool> overlaps = attempt(Errc::body_threw, "the training step threw", [&] {
       const auto twin = make_graphed(std::make_unique<Pass>(*this), graphed_options());
-      (void)call(*twin, batch, false);
+      or_throw(
+          attempt(Errc::cuda_error, "the call failed", [&] { twin->prepare(batch, nullptr); }));
       follows = twin->has_followed();
       return twin->report().value_or(Report{}).overlapped;
     });

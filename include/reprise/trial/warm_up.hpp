@@ -170,8 +170,6 @@ class WarmUp {
     return first_->outputs;
   }
 
-  /// Its owner answers `KernelsMissing` by compiling them, and then starting again.
-  bool can_restart = false;
   /// A run that begins a sum of gradients is to count as the call, as its like may not come again.
   bool skips_first_sum = false;
   /// As in the `Recorder`.

@@ -1,5 +1,5 @@
 // What every benchmark shares: timing, comparing outputs, and the lines of JSON in which a program
-// speaks to tools/bench.py. Needs a CUDA libtorch, and nothing from reprise.
+// speaks to tools/bench.py. It needs a CUDA libtorch.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -21,6 +21,8 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "reprise/cache/at_once.hpp"
 
 namespace bench {
 
@@ -167,7 +169,9 @@ inline void say(const Json::Object& message) { std::cout << Json(message).text <
 /// there is no GPU.
 inline Json::Object begin_run() {
   setenv("CUDA_CACHE_DISABLE", "1", 1);  // Or NVRTC would find the kernels of an earlier run.
-  setenv("REPRISE_RECHECK", "0", 0);     // following.cpp measures what the default adds to that.
+  setenv("REPRISE_CACHE", "off", 1);
+  reprise::detail::at_once_for_testing() = true;  // Most benchmarks time the final graphs.
+  setenv("REPRISE_RECHECK", "0", 0);  // following.cpp measures what the default adds to that.
   if (c10::cuda::device_count() == 0) {
     std::cerr << "skipped: this benchmark needs a CUDA device\n";
     std::exit(77);

@@ -29,6 +29,8 @@ void compare(Suite& suite, const std::string& name, int calls, const F& body, Cl
   double first_use = 0, eager = 0, graphed = 0;
   take_turn(body, 0, first_use);  // libtorch loads its kernels and chooses among them.
 
+  reprise::detail::at_once_for_testing() = false;
+  const auto back = c10::make_scope_exit([] { reprise::detail::at_once_for_testing() = true; });
   const auto net = reprise::graphed<In>(body, {.on_fallback = [](const reprise::Error&) {}});
   const auto through_net = [&](const In& in) { return reprise::or_throw(net(in)); };
   for (int done = 0; done < calls;) {
