@@ -138,7 +138,7 @@ void prefilling(at::Device device) {
   auto prefill = reprise::graphed<Prompt>(read, {.buckets = lengths});
 
   const at::Tensor cache = at::randn({1024, 2 * width}, device);
-  for (const std::int64_t length : {11, 40, 16, 5, 57, 33, 64}) {
+  for (const std::int64_t length : {11, 40, 16, 5, 57, 33, 64, 2, 14, 9, 20, 48}) {
     const at::Tensor tokens = random_tokens(length, device);
     TORCH_CHECK(is_close(or_throw(prefill({tokens, 0, cache})), model.causal(tokens).slice(0, -1)));
     TORCH_CHECK(is_close(cache.narrow(0, 0, length), model.entries(tokens)));
@@ -246,7 +246,7 @@ void masked_mean(at::Device device) {
   const reprise::Buckets lengths{.dim = 1, .sizes = {16, 64}, .mask = "real"};
   auto summarize = reprise::graphed<Text>(mean, {.buckets = lengths});
 
-  for (const std::int64_t length : {9, 16, 40, 3, 33, 64, 100}) {
+  for (const std::int64_t length : {9, 16, 40, 3, 33, 64, 5, 12, 7, 50, 21, 100}) {
     if (length > 64) require_graphs(summarize.stats(), 2, device);
     const at::Tensor states = at::randn({2, length, width}, device);
     TORCH_CHECK(is_close(or_throw(summarize({states})), model(states).mean(1)));
@@ -268,6 +268,11 @@ void starting_up(at::Device device) {
     TORCH_CHECK(is_close(or_throw(net(x)), model(x)));
   }
   require_graphs(net.stats(), 4, device);
+
+  auto strict = reprise::graphed<at::Tensor>(model, {.buckets = batch, .on_demand = false});
+  or_throw(strict.prepare(examples));  // No later call captures, tunes or checks.
+  or_throw(strict(matrix(9, device)));
+  require_graphs(strict.stats(), 4, device);
 }
 
 void swapping_in_place(at::Device device) {

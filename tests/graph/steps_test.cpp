@@ -320,6 +320,16 @@ GPU_TEST("a plain graph goes on serving if its optimized one cannot be captured"
   CHECK_NE(c10::str(*net.report()).find("not again"), std::string::npos);
 }
 
+GPU_TEST("a snapshot is not replaced by the graph of a body that has changed") {
+  const test::InSteps steps;
+  double factor = 2;
+  const auto net = reprise::graphed<Tensor>([&](const Tensor& x) { return chain(x, 14) * factor; },
+                                            test::snapshot());
+  const Tensor x = sample({4, 8}, 1, at::kCUDA);
+  for (; !is_final(net); factor = 3) or_throw(net(x));
+  CHECK(same(or_throw(net(x)), chain(x, 14) * 2));
+}
+
 ISOLATED_GPU_TEST("the first calls of a process do not wait for reprise's own kernels") {
   const test::InSteps steps;
   const auto straight = [](const Tensor& x) { return x.cumsum(0); };
@@ -338,23 +348,19 @@ ISOLATED_GPU_TEST("the first calls of a process do not wait for reprise's own ke
     reprise::detail::Background::get().post([opened] { opened.wait(); });
   const auto plain = reprise::graphed<Tensor>(straight, {.capture = {.fuse = false}});
   const auto followed = reprise::graphed<Tensor>(looping, test::following());
-  const auto snapshot = reprise::graphed<Tensor>(looping, test::snapshot(test::following()));
   for (int i = 0; i < 40; ++i) {
     CHECK(same(or_throw(plain(x)), sums));
     CHECK(same(or_throw(followed(x)), doubled));
-    CHECK(same(or_throw(snapshot(x)), doubled));
   }
   CHECK_GT(plain.stats().replays, 30);
   CHECK_FALSE(plain.report()->staging_kernels);
-  CHECK_EQ(snapshot.stats().eager.early, 40);
+  CHECK_EQ(followed.stats().eager.early, 40);
 
   gate.reset();
   call_until_final(plain, [&](int) { CHECK(same(or_throw(plain(x)), sums)); });
   CHECK(plain.report()->staging_kernels);
-  for (const auto* net : {&followed, &snapshot}) {
-    call_until_final(*net, [&](int) { CHECK(same(or_throw((*net)(x)), doubled)); });
-    CHECK_EQ(net->report()->loops, 1);
-  }
+  call_until_final(followed, [&](int) { CHECK(same(or_throw(followed(x)), doubled)); });
+  CHECK_EQ(followed.report()->loops, 1);
 }
 
 GPU_TEST("an entry of another model of card is not found") {

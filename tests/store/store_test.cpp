@@ -160,7 +160,7 @@ TEST_CASE("a folder that is read-only serves, and takes nothing new") {
   const Scratch scratch;
   scratch.open().keep(key(1), "one");
   using enum fs::perms;
-  const fs::perms readable = owner_read | owner_exec | others_read | others_exec;
+  const fs::perms readable = all & ~(owner_write | group_write | others_write);
   for (const fs::path& path : {scratch.root, scratch.folder, scratch.folder / key(1).name})
     fs::permissions(path, readable);
   CHECK(has_succeeded(in_child([&] {

@@ -98,8 +98,9 @@ class PaddingCheck {
         whole_(std::move(whole)),
         fit_(std::move(fit)) {}
 
-  /// Throws if they differ. With `tries_values` it also compares them on `TrialValues`. Gives
-  /// nothing if others wrote to what the body reads meanwhile.
+  /// Throws if they differ, or if the body keeps state of its own. With `tries_values` it also
+  /// compares them on `TrialValues`. Gives nothing if others wrote to what the body reads
+  /// meanwhile.
   [[gnu::cold]] std::optional<PaddingVerdict> run(bool allow_random, bool tries_values = true) {
     allow_random_ = allow_random;
     probe_->notes = true;
@@ -156,7 +157,9 @@ class PaddingCheck {
 
   std::optional<std::string> compare(const Pair& call, bool vary_state) {
     probe_->follow(nullptr);
-    warm_up_->run({exact_, call.exact}, false, vary_state);
+    const bool is_first_run = !warm_up_->has_run();
+    is_first_run ? warm_up_->require_repeatable({exact_, call.exact})
+                 : warm_up_->run({exact_, call.exact}, false, vary_state);
     const Run repeat = warm_up_->last();
     const OperatorUses lead = std::move(probe_->uses);
     const Leeway rounding{precision_of(repeat.record)};
@@ -169,24 +172,26 @@ class PaddingCheck {
     probe_->follow(nullptr);
     if (!compares_) return std::nullopt;
 
-    // Once more, now that all the state which either shape writes is known.
-    warm_up_->run({exact_, call.exact}, false, vary_state);
-    const Run& narrow = warm_up_->last();
     const std::vector<Observed> results = checked(wide, cuts);
-    writes_ = std::any_of(results.end() - std::ssize(wide.state), results.end(),
-                          [](const Observed& each) { return each.value.defined(); });
+    const auto is_defined = [](const Observed& each) { return each.value.defined(); };
+    writes_ = std::any_of(results.end() - std::ssize(wide.state), results.end(), is_defined);
     Reference reference;
     reference.update(checked(repeat, cuts), false);
-    reference.update(checked(narrow, cuts), true);
+    if (!writes_ && !reference.mismatch(results, rounding)) return std::nullopt;
+
+    // Once more, for the noise of eager runs, and now that all the state which either shape writes
+    // is known.
+    warm_up_->run({exact_, call.exact}, false, vary_state);
+    reference.update(checked(warm_up_->last(), cuts), true);
     return reference.mismatch(results, rounding);
   }
 
   std::optional<std::string> compare_on_trial_values(const Pair& call) {
     const Record record = warm_up_->last().record;
-    if (may_index_unchecked(record, call)) return std::nullopt;
     for (const TrialValues kind : {TrialValues::beyond_pad, TrialValues::small}) {
       const TrialCall trial{whole_, padded_, record, kind};
-      if (!trial.differs()) break;
+      const bool is_first = kind == TrialValues::beyond_pad;
+      if (!trial.differs() || (is_first && may_index_unchecked(record, call))) break;
       const Pair other = pair_for(trial.flat);
       if (!is_valid(other.exact)) continue;
       if (const auto mismatch = compare(other, false))

@@ -45,7 +45,7 @@ class Budget {
       // Savings are not for kinds that are unlikely to last.
       const auto likely = static_cast<double>(std::max(claim.calls, claim.precedent));
       const Seconds cost = static_cast<double>(claim.graphs) * *capture_;
-      if (likely * *eager_ >= cost / 2 && balance() >= cost) return Funds::savings;
+      if (likely * *eager_ >= cost && balance() >= cost) return Funds::savings;
     }
     if (granted_ == allowance.size() || claim.calls < allowance.at(granted_)) return std::nullopt;
     ++granted_;
@@ -76,6 +76,12 @@ class Budget {
   void spend(Seconds time) {
     const std::scoped_lock lock{mutex_};
     spent_ += time;
+  }
+
+  /// Pays ahead for captures that later calls will make.
+  void spend_on_captures(std::size_t count) {
+    const std::scoped_lock lock{mutex_};
+    spent_ += static_cast<double>(count) * capture_.value_or(Seconds{});
   }
 
   /// The first ones also load libraries and kernels, so the fastest tells what another

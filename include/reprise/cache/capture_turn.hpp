@@ -63,7 +63,10 @@ class CaptureTurn {
     is_upgrade_ = predecessor != nullptr && !predecessor->is_outdated();
     // The graphs that are due in one call have been chosen with its patience in mind.
     const bool has_time = patience_->allows_step() || (is_upgrade_ && !patience_->is_none());
-    const bool lacks_kernel = !set_up_device(device) && kind_->has_clauses && patience_->is_brief();
+    // Even a plain graph needs a kernel for its loops. Only a snapshot promises to be there at
+    // once.
+    const bool lacks_kernel = kind_->has_clauses && patience_->is_brief() &&
+                              state_->options.recheck == 1 && !set_up_device(device);
     if (!has_time || lacks_kernel) return findings_->postpone(*patience_);
     if (!claim(entry, predecessor != nullptr)) return;
     const auto end = finally([&] {
@@ -170,9 +173,11 @@ class CaptureTurn {
     if (entry.eager_calls == 0) state_->table.drop_stale();
     // A reload is one event, however many graphs it has made stale.
     const SegmentTable::Stale stale = state_->table.take_stale();
-    if (stale.graphs > 0 &&
-        state_->budget.ask({std::max<std::size_t>(stale.replays, 1), 0, stale.graphs}))
+    const Claim reload{std::max<std::size_t>(stale.replays, 1), 0, stale.graphs};
+    if (const auto funds = stale.graphs > 0 ? state_->budget.ask(reload) : std::nullopt) {
       state_->granted += stale.graphs;
+      if (funds == Funds::savings) state_->budget.spend_on_captures(stale.graphs);
+    }
     if (state_->granted > 0) return --state_->granted, true;
     // The user has asked for each instance.
     const auto is_own = [&](const auto& graph) { return graph->instance == instance_; };

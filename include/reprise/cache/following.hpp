@@ -149,6 +149,8 @@ class Following {
       run.undo();
       throw;
     }
+    // The next call may have to check the padding as well as record the body.
+    if (call.device.is_cuda()) quietly([&] { GapProbe{current_stream_of(call.device)}.load(); });
     ++state_->counts.eager(call.why.value_or(run.why));
     return out;
   }

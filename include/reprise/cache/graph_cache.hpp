@@ -233,6 +233,7 @@ class GraphCache final : public AnyGraphed {
     if (!out && kind->follows) {
       // The user has vouched for the body, so it may run ahead to have its graphs at once. A body
       // whose graphs must not be tried out, as one with collectives, must not run in vain either.
+      if (!call.plan) call.patience.extend();
       if (options().capture.verify) (void)following_.prepare(call, kind, /*is_call=*/true);
       return std::nullopt;
     }

@@ -112,8 +112,11 @@ class PaddingGuard {
     if (call.fit.at_edge) probe.remedy = by_remedy;
     WarmUp warm_up{open_context(device), traced ? *traced : *body_, options};
     watch(warm_up, probe, outside, traced.has_value());
-    warm_up.require_repeatable(
-        {signature_of("input", call.in, body_->input_paths, device), call.in});
+    // The check itself begins with a wider view, which could hide an index that is out of range.
+    if (call.fit.narrowed) {
+      warm_up.require_repeatable(
+          {signature_of("input", call.in, body_->input_paths, device), call.in});
+    }
     return PaddingCheck{warm_up, probe, *call.plan, call.views.widened(call.in), call.fit}.run(
         state_->options.pad_random, tries_values);
   }

@@ -27,13 +27,16 @@ class Patience {
 
   explicit Patience(Mode mode = Mode::endless) : mode_(mode) {}
 
-  /// Asks for a step. Once this has said no, it keeps doing so.
+  /// Asks for a step. Once this has said no, it keeps doing so until `extend`.
   bool allows_step() {
-    if (mode_ != Mode::brief) return mode_ != Mode::none;
+    if (mode_ != Mode::brief || is_extended_) return mode_ != Mode::none;
     const Clock::time_point now = Clock::now();
     if (!first_step_) first_step_ = now;
     return now - *first_step_ < limit;
   }
+
+  /// Lets all further steps of the call count as one.
+  void extend() { is_extended_ = true; }
 
   [[nodiscard]] bool is_none() const { return mode_ == Mode::none; }
   [[nodiscard]] bool is_brief() const { return mode_ == Mode::brief; }
@@ -45,6 +48,7 @@ class Patience {
 
  private:
   Mode mode_;
+  bool is_extended_ = false;
   std::optional<Clock::time_point> first_step_;
 };
 

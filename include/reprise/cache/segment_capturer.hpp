@@ -46,9 +46,6 @@ class SegmentCapturer {
       std::shared_ptr<SegmentGraph> graph = new_graph(segment, needed, outdated);
       try {
         capture_in_some_way(*graph, entry.script, arguments, has_company);
-      } catch (const Postponed&) {
-        kind_->has_clauses = true;
-        return turn_.postpone();
       } catch (...) {
         if (turn_.is_upgrade()) return turn_.abandon_upgrade(current_obstacle());
         return on_failure(entry, current_obstacle(), *graph);

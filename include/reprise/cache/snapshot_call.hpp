@@ -108,6 +108,12 @@ class SnapshotCall final : public Findings {
       return turn_.postpone(), nullptr;
     if (!is_checked) return nullptr;
     if (!run_body(*graph, /*captures=*/true)) return nullptr;
+    if (turn_.is_upgrade()) {
+      // A snapshot stands for the body as it was, and only a recheck may report a change of that.
+      const auto changes =
+          differences(static_cast<const SnapshotGraph*>(outdated)->outline, graph->outline);
+      if (!changes.empty()) return turn_.abandon_upgrade(Obstacle::of(changes.front())), nullptr;
+    }
     // No later run could repeat the dropout of a recurrent network, which means training.
     if (graph->lineage && graph->lineage->unrepeatable && graph->seeded == 0) {
       state_->results->seeded = ~ResultSet{0};
@@ -142,9 +148,6 @@ class SnapshotCall final : public Findings {
                   if (first_run_) ++state_->granted;
                 });
       return !first_run_;
-    } catch (const Postponed&) {
-      kind_->has_clauses = true;
-      turn_.postpone();
     } catch (const NeedsHost&) {
       const std::scoped_lock lock{state_->mutex};
       kind_->follow_breaks();

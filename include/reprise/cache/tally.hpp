@@ -30,8 +30,8 @@ class Tally {
     if (kind.calls + (kind.follows ? 1 : 0) <= options.eager_calls) return Why::early;
     if (kind.refusal && !options.fallback) throw Refusal{*kind.refusal};
     if (kind.refusal) return Why::fallback;
-    // While new kinds keep coming and none comes again, a first sight is not worth recording.
-    const bool is_fleeting = is_new && kind.follows && misses_ >= calls_before_warning;
+    // While new kinds keep coming and none comes again, a first sight is not worth an entry.
+    const bool is_fleeting = is_new && misses_ >= calls_before_warning;
     if (!is_fleeting && kind.is_worth_trying()) return std::nullopt;
     ++kind.misses;
     if (kind.stays_on_cpu && call.device.is_cpu() && !follows_on_cpu()) return Why::no_gpu;

@@ -88,12 +88,11 @@ class DryRun {
                                           std::chrono::milliseconds limit) {
     constexpr int fewest_rounds = 3;
     constexpr int most_rounds = 15;
-    const auto deadline =
-        Clock::now() + (getenv("LIMIT") ? std::chrono::milliseconds{1000} : limit);
+    const auto deadline = Clock::now() + limit;
     std::vector<Samples> samples(forms.size());
-    // Round 0 uploads the graphs, and does not count.
-    for (int round = 0; round <= most_rounds; ++round) {
-      if (round > fewest_rounds &&
+    // The first round also uploads the graphs, which makes it an outlier like any other.
+    for (int round = 0; round < most_rounds; ++round) {
+      if (round >= fewest_rounds &&
           (Clock::now() > deadline || std::ranges::all_of(samples, is_steady)))
         break;
       for (std::size_t i = 0; i < forms.size(); ++i) {
@@ -102,13 +101,8 @@ class DryRun {
         graph_->use(forms[i]);
         example_.load(inputs_);
         Bundled outputs;
-        const std::chrono::duration<double, std::micro> took = call(outputs);
-        if (getenv("LIMIT")) {
-          std::chrono::duration<double, std::micro> again = call(outputs);
-          std::cerr << (i ? " " : "\nT ") << int(took.count()) << "/" << int(again.count());
-        }
-        if (round > 0)
-          samples[i].insert(std::ranges::upper_bound(samples[i], took.count()), took.count());
+        const double took = std::chrono::duration<double, std::micro>{call(outputs)}.count();
+        samples[i].insert(std::ranges::upper_bound(samples[i], took), took);
       }
     }
     return samples;

@@ -63,11 +63,9 @@ inline void prepare_pass(Plan::First first, WarmUp& warm_up, Example example) {
   // A second capture would write the state of such a body again.
   if (!plan.can_undo) effort = {.earlier = effort.earlier};
   const SupportKernels& support = SupportKernels::on(example.signature.device.index());
-  if (!effort.is_in_call) support.compile();
+  const bool decides = !effort.only_reserves && std::ranges::any_of(eager.steps, &Step::marks);
+  if (!effort.is_in_call || decides) support.compile();
   plan.has_copy_kernels = support.are_ready();
-  if (!plan.has_copy_kernels && !effort.only_reserves &&
-      std::ranges::any_of(eager.steps, &Step::marks))
-    throw Postponed{};
 
   std::unique_ptr<CudaExecutable> graph;
   while (!graph) {

@@ -226,7 +226,7 @@ inline bool is_steady(const Samples& samples) {
 
 /// Fewer nodes are the simpler form, so they lose only by more than the noise of a busy GPU.
 inline bool fusion_loses(const Samples& fused, const Samples& unfused) {
-  return fused.front() > 1.02 * unfused[unfused.size() * 3 / 4];
+  return fused.front() > 1.02 * unfused[(unfused.size() - 1) * 3 / 4];
 }
 
 }  // namespace reprise::detail

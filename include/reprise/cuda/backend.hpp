@@ -46,6 +46,7 @@ struct Uploads {
 /// There is no stream that a body could use by itself.
 struct GapProbe {
   explicit GapProbe(c10::Stream /*stream*/) {}
+  void load() const {}
   void open(std::size_t /*index*/) {}
   void close() {}
   void discard(std::size_t /*index*/) {}

@@ -25,6 +25,11 @@ class GapProbe {
  public:
   explicit GapProbe(c10::Stream stream) : stream_(stream) {}
 
+  /// Has the driver compile the sensor now, and not in the first run that is watched.
+  void load() const {
+    if (stream_.device().is_cuda()) (void)best_sensor();
+  }
+
   /// The operator `index` has returned.
   void open(std::size_t index) {
     if (!stream_.device().is_cuda()) return;

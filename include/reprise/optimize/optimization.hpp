@@ -98,15 +98,12 @@ struct Effort {
   };
 
   Level level = Level::complete;
-  /// A call is waiting. So not even reprise's own kernels are waited for, and timing is brief.
+  /// A call is waiting. So not even the copy kernels are waited for, and timing is brief.
   bool is_in_call = false;
   /// The graph will never be launched, as it only gives a pool its size.
   bool only_reserves = false;
   /// That of the plain graph which the new one is to replace.
   std::shared_ptr<const Optimization> earlier{};
 };
-
-/// Ends a capture in a call, if even the plain graph needs a kernel that is still being compiled.
-struct Postponed {};
 
 }  // namespace reprise::detail

@@ -58,7 +58,7 @@ struct Report {
   bool overlapped = false;
   /// The kernels on the critical path have a higher priority.
   bool prioritized = false;
-  /// The median latency of a call in each form, where it was timed.
+  /// The typical latency of a call in each form, where it was timed.
   std::optional<double> chain_us{};
   std::optional<double> overlapped_us{};
   /// What stood in the way of overlap.
@@ -69,7 +69,7 @@ struct Report {
   std::vector<Fusion> fusions{};
   /// Operators whose results nothing reads, and which the graph leaves out.
   std::size_t dropped_operators = 0;
-  /// The median latency of a call in the chain before and after that, where it was timed.
+  /// The typical latency of a call in the chain before and after that, where it was timed.
   std::optional<double> unfused_us{};
   std::optional<double> fused_us{};
   /// Generated kernels use a call's own tensors, in place of a copy node.

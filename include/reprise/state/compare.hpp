@@ -40,6 +40,12 @@ inline bool same_bits(const at::Tensor& a, const at::Tensor& b) {
   return a.numel() == 0 || at::equal(numbers_of(a).view(at::kByte), numbers_of(b).view(at::kByte));
 }
 
+/// It is NaN if any of the `numbers` is. The host waits.
+inline double largest_magnitude(const at::Tensor& numbers) {
+  const auto [least, most] = at::aminmax(numbers);
+  return std::max(-least.item<double>(), most.item<double>());
+}
+
 /// The magnitudes that the rounding errors of a result are relative to.
 struct Scale {
   double top = 0;  ///< The largest finite one.
@@ -47,9 +53,10 @@ struct Scale {
   double bulk = 0;
 };
 
+inline constexpr double smallest_mask = 100;
+
 [[gnu::cold]] inline Scale scale_of(const at::Tensor& tensor) {
   constexpr double band = 32;
-  constexpr double smallest_mask = 100;
   const at::Tensor numbers = numbers_of(tensor);
   // The largest magnitude below `limit`, and the smallest that is not.
   const auto around = [&](double limit) {
@@ -96,14 +103,32 @@ struct Distance {
   std::int64_t beyond_noise = 0;     ///< Those of them that the noise does not explain either.
 };
 
+/// The `distance` of real numbers in the usual case, where all are finite and small and differ only
+/// by rounding. That takes few of libtorch's kernels, each of which is slow to load the first time.
+inline std::optional<Distance> usual_distance(const at::Tensor& a, const at::Tensor& b,
+                                              double tolerance) {
+  Distance found;
+  bool is_usual = a.is_floating_point();
+  for_each_chunk(a.numel(), [&](std::int64_t begin, std::int64_t end) {
+    if (!is_usual) return;
+    const at::Tensor x = a.slice(0, begin, end).to(at::kDouble);
+    const double top = largest_magnitude(x);
+    const double gap = largest_magnitude(x - b.slice(0, begin, end).to(at::kDouble));
+    is_usual = top < smallest_mask && std::isfinite(gap);
+    found = {std::max(found.error, gap), std::max(found.scale, top)};
+  });
+  return is_usual && found.error <= tolerance * found.scale ? std::optional{found} : std::nullopt;
+}
+
 /// For tensors of one shape and dtype. `noise` is the largest error between repeated runs.
 [[gnu::cold]] inline Distance distance(const at::Tensor& reference, const at::Tensor& other,
                                        double tolerance, double noise) {
   if (same_bits(reference, other)) return {};
-  const Scale scale = scale_of(reference);
-  Distance result{.scale = scale.bulk > 0 ? scale.bulk : scale.top};
   const at::Tensor a = numbers_of(reference);
   const at::Tensor b = numbers_of(other);
+  if (const auto usual = usual_distance(a, b, tolerance)) return *usual;
+  const Scale scale = scale_of(reference);
+  Distance result{.scale = scale.bulk > 0 ? scale.bulk : scale.top};
   for_each_chunk(a.numel(), [&](std::int64_t begin, std::int64_t end) {
     const at::Tensor x = a.slice(0, begin, end).to(at::kDouble);
     const at::Tensor y = b.slice(0, begin, end).to(at::kDouble);

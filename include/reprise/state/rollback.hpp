@@ -108,12 +108,11 @@ class Rollback {
     return std::nullopt;
   }
 
-  /// Leaves to others the suspects that have `changed` since they were last seen, or have not, or
-  /// all.
-  void dismiss_suspects(std::optional<bool> changed) {
+  /// Leaves to others the suspects that have `changed` since they were last seen, or have not.
+  void dismiss_suspects(bool changed) {
     for (Region& region : regions_) {
       if (region.whose != Whose::suspect) continue;
-      const bool theirs = !changed || differs(region, region.seen) == changed;
+      const bool theirs = differs(region, region.seen) == changed;
       region.seen = copy_of(region);
       if (theirs) leave_to_others(region);
     }

@@ -47,12 +47,6 @@ class UnseenWrites {
     }
   }
 
-  /// Leaves no suspect, for a body that is known to do nothing but call libtorch's operators.
-  void blame_others() {
-    disturbed_ = memory_->suspect();
-    memory_->dismiss_suspects(/*changed=*/std::nullopt);
-  }
-
   /// The label of memory that the body reads, if others have changed it since the last question.
   std::optional<std::string> disturbance() {
     auto label = memory_->find_disturbance();

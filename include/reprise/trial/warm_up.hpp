@@ -33,6 +33,7 @@ class WarmUp {
   [[nodiscard]] bool allows_waits() const { return options_.breaks == Breaks::allow; }
   [[nodiscard]] CaptureContext& context() const { return *context_; }
   [[nodiscard]] SavedState& state() { return state_; }
+  [[nodiscard]] bool has_run() const { return first_ != nullptr; }
   [[nodiscard]] const Run& first() const { return *first_; }
   [[nodiscard]] const Run& last() const { return *last_; }
   [[nodiscard]] const Reference& reference() const { return reference_; }
@@ -79,10 +80,11 @@ class WarmUp {
   /// the body writes has other values at its start.
   [[gnu::cold]] void run(Example example, bool repeat, bool vary_state = false) {
     run_once(example, repeat, vary_state);
+    // Whatever changes beside libtorch's own operators is the work of others.
+    if (body_->is_script() && !has_foreign_operators(last_->record)) return;
     // What shows only in the second run was written in the first before it could be saved.
     const bool look = runs_++ < 2 || !repeat || state_.memory.suspect();
     if (!look || !state_.memory.find_suspects(repeat)) return;
-    if (body_->is_script() && !has_foreign_operators(last_->record)) return unseen_.blame_others();
     if (!has_unseen_work_) {
       has_unseen_work_ = look_for_unseen_work(example);
       // That may have run the body, and so have changed the suspects again.

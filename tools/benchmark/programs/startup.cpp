@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "hand_written.hpp"
+#include "reprise/core/environment.hpp"
 #include "reprise/reprise.hpp"
 #include "suite.hpp"
 
