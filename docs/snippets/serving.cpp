@@ -216,7 +216,7 @@ void ragged_tables(at::Device device) {
   auto embed = reprise::graphed<Bags>(look_up, {.buckets = {indices, batch}});
 
   // The bags of the second table have 5 to 8 indices, so these requests fall into two graphs.
-  for (const std::int64_t size : {5, 20, 8, 3, 27, 19, 22}) {
+  for (const std::int64_t size : {5, 20, 8, 3, 27, 19, 22, 6, 4, 7, 5, 21, 25, 24}) {
     const at::Tensor lengths = at::stack({at::randint(1, 5, {size}), at::randint(5, 9, {size})});
     Bags request{{}, lengths.to(at::kLong).cumsum(1).to(device)};
     std::vector<at::Tensor> sums;

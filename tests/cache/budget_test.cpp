@@ -90,6 +90,17 @@ TEST_CASE("optimizing begins once replays have saved a reserve, and takes half o
   CHECK_EQ(steps, doctest::Approx(245).epsilon(0.01));
 }
 
+TEST_CASE("captures that are paid for ahead use up the savings") {
+  Budget budget;
+  budget.on_eager_call(1ms);
+  budget.on_capture(10ms);
+  for (int call = 0; call < 50; ++call) budget.on_replay(600us);
+  const Claim reload{.calls = 50, .graphs = 2};
+  CHECK(budget.ask(reload) == Funds::savings);
+  budget.spend_on_captures(2);
+  CHECK(budget.ask(reload) != Funds::savings);
+}
+
 TEST_CASE("calls that the device bounds earn a share of its time") {
   Budget budget;
   budget.on_eager_call(1ms);

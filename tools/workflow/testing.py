@@ -90,7 +90,7 @@ def run_tests(build: Build, options: argparse.Namespace, unit_only: bool = False
 
     setup = "sanitize" if options.sanitize else "default"
     jobs = min(options.jobs, GPU_PROCESSES) if build.has_gpu() else options.jobs
-    # The tests of one run share a kernel store. That of an earlier run could hide a change of a check.
+    # The tests of one run share a kernel store. An earlier one could hide a change of a check.
     store = (build.directory / "kernel-store").resolve()
     shutil.rmtree(store, ignore_errors=True)
     env = {

@@ -90,8 +90,8 @@ class CaptureTurn {
   /// The claim has led to no graph, and a later call is to go on with its funds.
   void postpone() {
     const std::scoped_lock lock{state_->mutex};
-    if (!is_upgrade_ && funds_) ++state_->granted;
-    funds_.reset();
+    if (std::exchange(has_paid_, false)) ++state_->granted;
+    if (std::exchange(funds_, std::nullopt) == Funds::savings) state_->budget.spend_on_captures(1);
     findings_->postpone(*patience_);
   }
 
@@ -178,7 +178,7 @@ class CaptureTurn {
       state_->granted += stale.graphs;
       if (funds == Funds::savings) state_->budget.spend_on_captures(stale.graphs);
     }
-    if (state_->granted > 0) return --state_->granted, true;
+    if (state_->granted > 0) return --state_->granted, has_paid_ = true;
     // The user has asked for each instance.
     const auto is_own = [&](const auto& graph) { return graph->instance == instance_; };
     if (!entry.graphs.empty() && std::ranges::none_of(entry.graphs, is_own)) return true;
@@ -188,7 +188,7 @@ class CaptureTurn {
     const std::size_t calls =
         std::max(entry.eager_calls, kind_->misses) >> std::min<std::size_t>(2 * lost, 10);
     funds_ = state_->budget.ask({std::max<std::size_t>(calls, 1), entry.replays});
-    return is_funded_ = funds_.has_value();
+    return is_funded_ = has_paid_ = funds_.has_value();
   }
 
   CacheState* state_;
@@ -198,6 +198,8 @@ class CaptureTurn {
   Patience* patience_;
   Solitude* solitude_;
   bool is_funded_;
+  /// It has taken a grant or funds.
+  bool has_paid_ = false;
   std::optional<Funds> funds_;
   Timer timer_;
   bool is_upgrade_ = false;

@@ -21,7 +21,8 @@ inline void serve_errands(const Unfinished& unfinished, Optimization::Clock::dur
 }
 
 /// Comes after a call that has launched plain graphs, and has left the gate. It never waits for
-/// another thread, and never fails.
+/// another thread. It throws only if the device has failed, which loses the results of the call
+/// too.
 [[gnu::cold]] inline void refine_after(AdmittedCall& call, CacheState& state) {
   const auto is_done = [](const Unfinished& each) { return each.optimization->is_done(); };
   const auto waits = [](const Unfinished& each) { return each.optimization->job().has_errand(); };
@@ -39,7 +40,7 @@ inline void serve_errands(const Unfinished& unfinished, Optimization::Clock::dur
     const CaptureLock right{std::try_to_lock};
     if (!right.owns() || !call.patience.allows_step()) return;
     const Timer timer;
-    quietly([&] { serve_errands(*next, std::chrono::milliseconds{5}); });
+    serve_errands(*next, std::chrono::milliseconds{5});
     state.budget.on_optimizing(timer.elapsed());
   }
 }

@@ -31,7 +31,7 @@ class Tally {
     if (kind.refusal && !options.fallback) throw Refusal{*kind.refusal};
     if (kind.refusal) return Why::fallback;
     // While new kinds keep coming and none comes again, a first sight is not worth an entry.
-    const bool is_fleeting = is_new && misses_ >= calls_before_warning;
+    const bool is_fleeting = is_new && !kind.is_prepared && misses_ >= calls_before_warning;
     if (!is_fleeting && kind.is_worth_trying()) return std::nullopt;
     ++kind.misses;
     if (kind.stays_on_cpu && call.device.is_cpu() && !follows_on_cpu()) return Why::no_gpu;

@@ -88,6 +88,7 @@ class DryRun {
                                           std::chrono::milliseconds limit) {
     constexpr int fewest_rounds = 3;
     constexpr int most_rounds = 15;
+    constexpr double short_call = 500;
     const auto deadline = Clock::now() + limit;
     std::vector<Samples> samples(forms.size());
     // The first round also uploads the graphs, which makes it an outlier like any other.
@@ -97,11 +98,11 @@ class DryRun {
         break;
       for (std::size_t i = 0; i < forms.size(); ++i) {
         if (!forms[i]) continue;
-        const auto undo = finally([&] { warm_up_->state().restore(); });
         graph_->use(forms[i]);
-        example_.load(inputs_);
-        Bundled outputs;
-        const double took = std::chrono::duration<double, std::micro>{call(outputs)}.count();
+        // The first call after another form is a few microseconds slower, most of all after a long
+        // wait. That would decide between short ones.
+        double took = latency();
+        if (took < short_call) took = latency();
         samples[i].insert(std::ranges::upper_bound(samples[i], took), took);
       }
     }
@@ -129,6 +130,14 @@ class DryRun {
         }
       }
     });
+  }
+
+  /// The microseconds of one call, which is undone.
+  double latency() {
+    const auto undo = finally([&] { warm_up_->state().restore(); });
+    example_.load(inputs_);
+    Bundled outputs;
+    return std::chrono::duration<double, std::micro>{call(outputs)}.count();
   }
 
   /// Gives its latency.

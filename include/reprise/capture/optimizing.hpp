@@ -102,6 +102,8 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
     return false;
   }
 
+  add_new(draft.report().notes, optimizer.notes());
+  for (const std::string& what : optimizer.failed_checks()) failed_check_for_testing()(what);
   draft.program = std::move(optimizer).take_program();
   for (const Schedule& schedule : schedules) {
     if (schedule.size() == draft.program.size() &&
@@ -115,8 +117,6 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
       throw Setback{plan.fast ? Cause::fast_failed : Cause::kernel_refused, thrown.error()};
     }
   }
-  add_new(draft.report().notes, optimizer.notes());
-  for (const std::string& what : optimizer.failed_checks()) failed_check_for_testing()(what);
   for (const auto& [name, provenance] : workshop.used) draft.count(provenance);
   return true;
 }

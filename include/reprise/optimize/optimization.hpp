@@ -46,15 +46,16 @@ class Optimization {
   [[nodiscard]] const Job& job() const { return job_; }
 
   /// Runs checks and timings on the current stream, until `slice` is over or none has come for a
-  /// while. The host waits.
+  /// while. The host waits. This throws only if the device has failed.
   [[gnu::cold]] void serve(CaptureContext& context, Clock::duration slice) {
     constexpr std::chrono::milliseconds between_errands{1};
     const Clock::time_point end = Clock::now() + slice;
+    context.synchronize("finish the work that was enqueued before the check of a kernel");
     Sampler sampler{context};
     notebook_->sampler = &sampler;
     Modes::plain(/*grad=*/false).run([&] {
       while (job_.serve(between_errands)) {
-        context.synchronize("try a generated kernel");
+        if (notebook_->device_fault) throw Exception{*notebook_->device_fault};
         if (Clock::now() >= end) break;
       }
     });

@@ -232,6 +232,7 @@ class Optimizer {
 
   /// Gives nothing if the group is rejected.
   std::optional<Tuned> judge_folds(const Group& group, bool by_speed) {
+    workshop_->subject = kernel_for(group);
     const Result<Tuned> tuned = examiner_.tune(group);
     if (!tuned) return note_failure(group, tuned.error()), std::nullopt;
     if (!tuned->obstacle.empty()) note(kernel_for(group), " ", tuned->obstacle);
@@ -247,6 +248,7 @@ class Optimizer {
       return fold_rule(program_[member].name) != nullptr;
     };
     const bool is_exact = std::ranges::none_of(group.operations(), is_product);
+    workshop_->subject = kernel_for(group);
     const Result<std::string> fault = examiner_.fault_of(group, is_exact);
     if (!fault) return note_failure(group, fault.error()), Verdict::rejected;
     if (fault->empty()) return Verdict::fine;

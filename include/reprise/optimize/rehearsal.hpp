@@ -30,6 +30,8 @@ class Sampler {
 
   [[nodiscard]] c10::Device device() const { return context_->device(); }
 
+  [[nodiscard]] CaptureContext& context() const { return *context_; }
+
   /// At least `bytes`. Equal arguments give equal values.
   at::Tensor filled(std::size_t bytes, at::ScalarType dtype, Sample kind, std::uint64_t seed) {
     at::Tensor& samples = samples_[{dtype, kind}];

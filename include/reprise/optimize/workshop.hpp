@@ -29,6 +29,8 @@ class Workshop {
     std::map<std::string, Error> failures{};
     /// Set by whoever serves an errand.
     Sampler* sampler = nullptr;
+    /// Set if an errand has ended CUDA's context. Every later call would fail and get the blame.
+    std::optional<Error> device_fault{};
   };
 
   /// A closed workshop throws this for an entry that has yet to be made.
@@ -67,7 +69,15 @@ class Workshop {
   template <class F>
   auto on_device(const F& errand) {
     std::optional<std::invoke_result_t<const F&, Sampler&>> result;
-    control_->hand_over([&] { result.emplace(errand(*notebook_->sampler)); });
+    control_->hand_over([&] {
+      Sampler& sampler = *notebook_->sampler;
+      const auto check_device = finally([&] {
+        const Result<void> finished =
+            attempt(Errc::cuda_error, "", [&] { sampler.context().synchronize("try " + subject); });
+        if (!finished) notebook_->device_fault = finished.error();
+      });
+      result.emplace(errand(sampler));
+    });
     return *std::move(result);
   }
 
@@ -76,6 +86,8 @@ class Workshop {
     if (is_open()) control_->in_parallel(count, work);
   }
 
+  /// What the next errands try, for the message about a fault on the device.
+  std::string subject = "one of libtorch's kernels";
   /// The entries that have been recalled, by their names.
   std::map<std::string, Provenance> used;
 
