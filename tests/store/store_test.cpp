@@ -15,7 +15,10 @@
 #include <thread>
 #include <vector>
 
+#if REPRISE_HAS_CUDA
 #include "reprise/kernel/compiler.hpp"
+#endif
+
 #include "support/test.hpp"
 
 namespace store_test {
@@ -262,6 +265,7 @@ TEST_CASE("a process that is killed while it writes leaves each entry whole or m
   CHECK(scratch.open().find(key(whole)));
 }
 
+#if REPRISE_HAS_CUDA
 TEST_CASE("a source that may include a file of the user's is told from one that cannot") {
   CHECK_FALSE(includes_other_files("#include <cuda_fp16.h>\nint included;"));
   for (const char* source :
@@ -269,7 +273,6 @@ TEST_CASE("a source that may include a file of the user's is told from one that 
     CHECK(includes_other_files(source));
 }
 
-#if REPRISE_HAS_CUDA
 TEST_CASE("a kernel that was compiled for one card is not found for another") {
   const std::string name = "kernel_of_two_cards";
   const std::string source = c10::str("__global__ void ", name, "() {}  // ", getpid());
