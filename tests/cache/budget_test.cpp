@@ -106,6 +106,9 @@ TEST_CASE("calls that the device bounds earn a share of its time") {
   budget.on_eager_call(1ms);
   for (int call = 0; call < 11; ++call) budget.on_replay(100ms);
   CHECK(budget.can_optimize());
+  budget.advance(50ms);
+  CHECK_FALSE(budget.can_optimize());
+  CHECK(budget.is_in_credit());
 }
 
 }  // namespace budget_test

@@ -57,11 +57,17 @@ class Budget {
     return balance().count() > 0;
   }
 
-  /// Whether the savings could pay for the longest step of an optimization. What is kept back for
-  /// that also lets captures come first.
+  /// Whether the savings have made up for all that calls have waited for, and could also pay for
+  /// the longest step of an optimization. What is kept back for that lets captures come first.
   [[nodiscard]] bool can_optimize() const {
     const std::scoped_lock lock{mutex_};
-    return balance() >= reserve;
+    return balance() >= advanced_ + reserve;
+  }
+
+  /// A call has taken this long for a capture or a check that needed no savings.
+  void advance(Seconds time) {
+    const std::scoped_lock lock{mutex_};
+    advanced_ += time;
   }
 
   /// It is charged twice, so that a program keeps half of its savings meanwhile.
@@ -129,6 +135,7 @@ class Budget {
   Seconds guess_{};
   Seconds eager_total_{};
   Seconds spent_{};
+  Seconds advanced_{};
   std::atomic<std::size_t> replays_ = 0;
   std::atomic<std::int64_t> replay_time_ = 0;
 };

@@ -60,15 +60,15 @@ class CaptureTurn {
   /// replace needs no funds.
   void with_claim(SegmentEntry& entry, const SegmentGraph* predecessor, c10::Device device,
                   c10::function_ref<void()> work) {
-    is_upgrade_ = predecessor != nullptr && !predecessor->is_outdated();
+    is_upgrade_ = predecessor != nullptr && predecessor->executable->optimization &&
+                  !predecessor->is_outdated();
     // The graphs that are due in one call have been chosen with its patience in mind.
     const bool has_time = patience_->allows_step() || (is_upgrade_ && !patience_->is_none());
-    // Even a plain graph needs a kernel for its loops. Only a snapshot promises to be there at
-    // once.
+    // Even a plain graph needs a kernel for its loops. Only a snapshot waits for that.
     const bool lacks_kernel = kind_->has_clauses && patience_->is_brief() &&
                               state_->options.recheck == 1 && !set_up_device(device);
     if (!has_time || lacks_kernel) return findings_->postpone(*patience_);
-    if (!claim(entry, predecessor != nullptr)) return;
+    if (!claim(entry, predecessor)) return;
     const auto end = finally([&] {
       const std::scoped_lock lock{state_->mutex};
       entry.is_being_captured = false;
@@ -151,15 +151,19 @@ class CaptureTurn {
     if (is_upgrade_)
       return budget.on_optimizing(patience_->is_brief() ? timer_.elapsed() : Seconds{});
     if (funds_ == Funds::savings) budget.spend(timer_.elapsed());
+    if (funds_ != Funds::savings && patience_->is_brief()) budget.advance(timer_.elapsed());
     budget.on_capture(timer_.elapsed());
     budget.guess_eager_call(graph.executable->report.nodes * eager_launch);
   }
 
-  bool claim(SegmentEntry& entry, bool replaces) {
+  bool claim(SegmentEntry& entry, const SegmentGraph* predecessor) {
     const std::scoped_lock lock{state_->mutex};
     if (entry.failure && !is_upgrade_) return findings_->fail(*entry.failure), false;
     if (entry.is_being_captured || entry.is_erased || entry.is_idle) return false;
-    if (!replaces && !is_funded(entry)) {
+    // Another thread may have replaced it just now.
+    const auto is_it = [&](const auto& graph) { return graph.get() == predecessor; };
+    if (is_upgrade_ && std::ranges::none_of(entry.graphs, is_it)) return false;
+    if (predecessor == nullptr && !is_funded(entry)) {
       findings_->why = Why::cost;
       if (entry.captures > 0) findings_->trouble.on_lost_graph();
       return false;

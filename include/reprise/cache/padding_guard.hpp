@@ -69,8 +69,10 @@ class PaddingGuard {
 
     if (!failure) {
       const Timer timer;
-      const auto charge =
-          finally([&] { state_->budget.spend(is_dear ? timer.elapsed() : Seconds{}); });
+      const auto charge = finally([&] {
+        if (is_dear) return state_->budget.spend(timer.elapsed());
+        if (call.patience.is_brief()) state_->budget.advance(timer.elapsed());
+      });
       try {
         std::optional<PaddingVerdict> verdict =
             guesses ? compare_on_guess(call, kind) : compare(call, kind, results_to_check(kind));

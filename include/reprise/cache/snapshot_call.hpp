@@ -126,27 +126,27 @@ class SnapshotCall final : public Findings {
   /// Warms the body up, and gives `graph` its executable if it `captures`. Tells whether it could.
   bool run_body(SnapshotGraph& graph, bool captures) {
     const GraphedOptions& options = state_->options;
+    const auto run = [&](const CaptureSite& site) {
+      SnapshotCapture runs{graph, *body_, *call_, site, state_->known_weights()};
+      runs.warm_up->skips_first_sum =
+          !named_instance_ && !kind_->is_settled && options.capture.rollback;
+      try {
+        captures ? runs.capture(options.pad_random) : runs.settle();
+      } catch (const Exception&) {
+        const bool stands = runs.warm_up->first_run_stands();
+        // A copy of an input lacks the memory around it, which a followed body can see.
+        if (!stands && runs.warm_up->may_look_beyond(call_->in))
+          throw NeedsHost{current_obstacle()};
+        if (!stands || named_instance_) throw;
+        first_run_ = runs.commit_first_run();
+      }
+      const std::scoped_lock lock{state_->mutex};
+      state_->weights.add(runs.weights(), runs.uses());
+      kind_->is_settled = true;
+      if (first_run_) ++state_->granted;
+    };
     try {
-      turn_.run(call_->device, options.capture, /*has_company=*/false,
-                [&](const CaptureSite& site) {
-                  SnapshotCapture runs{graph, *body_, *call_, site, state_->known_weights()};
-                  runs.warm_up->skips_first_sum =
-                      !named_instance_ && !kind_->is_settled && options.capture.rollback;
-                  try {
-                    captures ? runs.capture(options.pad_random) : runs.settle();
-                  } catch (const Exception&) {
-                    const bool stands = runs.warm_up->first_run_stands();
-                    // A copy of an input lacks the memory around it, which a followed body can see.
-                    if (!stands && runs.warm_up->may_look_beyond(call_->in))
-                      throw NeedsHost{current_obstacle()};
-                    if (!stands || named_instance_) throw;
-                    first_run_ = runs.commit_first_run();
-                  }
-                  const std::scoped_lock lock{state_->mutex};
-                  state_->weights.add(runs.weights(), runs.uses());
-                  kind_->is_settled = true;
-                  if (first_run_) ++state_->granted;
-                });
+      turn_.run(call_->device, options.capture, /*has_company=*/false, run);
       return !first_run_;
     } catch (const NeedsHost&) {
       const std::scoped_lock lock{state_->mutex};
