@@ -79,6 +79,7 @@ GPU_TEST("graphs of one process make the same choices and serve other tensors an
   for (const std::int64_t rows : {1, 8, 16}) {
     or_throw(net.prepare({at::zeros({rows, 256}, gpu())}));
     auto exec = captured(body, at::ones({rows, 256}, gpu()), fast);
+    INFO(rows, " rows\n", c10::str(net.report().value()), "\n", c10::str(exec.report()));
     for (int i = 0; i < 3; ++i) {
       const Tensor x = at::randn({rows, 256}, gpu());
       CHECK(test::close(or_throw(net(x)), body(x)));

@@ -17,6 +17,7 @@ unit_sources += files(
   'fusion_test.cpp',
   'gradients_test.cpp',
   'graphed_test.cpp',
+  'half_precision_test.cpp',
   'host_state_test.cpp',
   'host_tensors_test.cpp',
   'layout_test.cpp',

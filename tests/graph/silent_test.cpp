@@ -71,6 +71,19 @@ GPU_TEST("the report says that eager calls do not repeat their own bits") {
   CHECK_NE(c10::str(report).find("can differ between eager calls"), std::string::npos);
 }
 
+GPU_TEST("cuDNN's attention counts as varying for a single query, however its runs turn out") {
+  const Tensor keys = at::randn({2, 4, 256, 64}, gpu(at::kHalf));
+  const auto body = [&](const Tensor& query) {
+    return std::get<0>(at::_scaled_dot_product_cudnn_attention(query, keys, keys, {}, false));
+  };
+  for (const std::int64_t queries : {1, 64}) {
+    const Tensor query = at::randn({2, 4, queries, 64}, gpu(at::kHalf));
+    const reprise::Report report = test::captured(body, query).report();
+    CHECK(report.verified);
+    CHECK_EQ(report.eager_varies, queries == 1);
+  }
+}
+
 ISOLATED_GPU_TEST("a host sync is refused by the name of its operator") {
   const std::vector<std::pair<std::string, Body>> bodies{
       {"item", [](const Tensor& x) { return x * x.sum().item<float>(); }},

@@ -57,7 +57,7 @@ TEST_CASE("a reduction takes in its neighbours unless it runs over another's res
   CHECK_EQ(Fast{[&] { return x.softmax(1).sum(0); }}.text(), "[_softmax] [sum]");
 }
 
-TEST_CASE("attention takes in what follows it if it is plain and its scores fit a block") {
+TEST_CASE("attention takes in what follows it if it is plain and its rows are aligned") {
   const Tensor x = at::ones({2, 20, 3, 16});
   const Tensor mask = at::ones({2, 3, 20, 20});
   const std::string name = "_efficient_attention_forward";
@@ -66,7 +66,9 @@ TEST_CASE("attention takes in what follows it if it is plain and its scores fit 
       "log mul [" + name + " copy_]");
   CHECK_EQ(Fast{[&] { return attend(x, x, {}, false, 0.5); }}.text(), name);
   CHECK_EQ(Fast{[&] { return attend(x, x.narrow(1, 0, 7), {}, true); }}.text(), name);
-  CHECK_EQ(Fast{[&, keys = at::ones({2, 2000, 3, 16})] { return attend(x, keys); }}.text(), name);
+  CHECK_EQ(Fast{[&, keys = at::ones({2, 2000, 3, 16})] { return attend(x, keys); }}.text(),
+           "[" + name + "]");
+  CHECK_EQ(Fast{[odd = x.narrow(3, 1, 8)] { return attend(odd, odd); }}.text(), name);
 }
 
 TEST_CASE("a kernel with folds overwrites nothing that they read") {
@@ -112,7 +114,7 @@ TEST_CASE("independent products of one shape become one kernel with one copy of 
   const std::vector<Loop> loops = gathered[0].loops();
   REQUIRE_EQ(loops.size(), 3);
   const std::string source = plan_launch(loops, tactics_for(loops, hopper)[0]).source;
-  CHECK_EQ(source.find("void loop"), source.rfind("void loop"));
+  CHECK_EQ(source.find("struct Loop"), source.rfind("struct Loop"));
 }
 
 TEST_CASE("images get their channels last unless something without a rule sees them") {

@@ -53,11 +53,9 @@ struct Distinct {
 class Lifter final : public reprise::detail::Hooks {
  public:
   /// What the body returns stays alive.
-  static reprise::detail::Program program_of(const std::function<at::Tensor()>& body,
-                                             bool fast = false) {
+  static reprise::detail::Program program_of(const std::function<at::Tensor()>& body) {
     using namespace reprise::detail;
     Lifter self;
-    self.fast_ = fast;
     self.recorder_ = std::make_shared<Recorder>(at::kCPU, self, OnObstacle::note);
     at::Tensor result;
     {
@@ -82,7 +80,7 @@ class Lifter final : public reprise::detail::Hooks {
   at::Generator stand_in_for(const at::Generator& source) override { return source; }
   [[nodiscard]] bool logs_calls() const override { return true; }
   [[nodiscard]] bool has_rule(const reprise::detail::OperatorFacts& facts) const override {
-    return reprise::detail::has_rule(facts.name, fast_);
+    return reprise::detail::has_rule(facts.name);
   }
 
   [[nodiscard]] reprise::detail::Frontier frontier() const {
@@ -145,7 +143,6 @@ class Lifter final : public reprise::detail::Hooks {
   std::vector<bool> freed_;
   reprise::detail::NodeId nodes_ = 0;
   int depth_ = 0;
-  bool fast_ = false;
 };
 
 }  // namespace test

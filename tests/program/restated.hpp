@@ -1,11 +1,12 @@
 #pragma once
 
-// The program of a body that runs on the CPU, restated for fast numerics and fused.
+// The program of a body that runs on the CPU, restated and fused as for Hopper.
 
 #include <torch/library.h>
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,6 +26,7 @@ inline constexpr Card t4{75, 40, 64 << 10, false, 32};
 inline constexpr Card a100{80, 108, 163 << 10, false, 2};
 inline constexpr Card rtx_4090{89, 128, 99 << 10, false, 64};
 inline constexpr Card hopper{90, 132, 227 << 10, true, 2};
+inline constexpr Card b200{100, 148, 227 << 10, true, 2};
 inline constexpr Card rtx_5090{120, 170, 99 << 10, true, 64};
 
 inline Tensor convolve_on_cpu(const Tensor& x, const Tensor& weight, at::IntArrayRef padding,
@@ -48,17 +50,19 @@ inline Tensor attend(const Tensor& x, const Tensor& keys, const std::optional<Te
 struct Fast {
   explicit Fast(
       const std::function<Tensor()>& body, const Repack& repack = {},
-      Means means = Means::generated,
-      const std::function<void(Program&)>& settle = [](Program&) {}) {
+      Means means = Means::generated, const std::function<void(Program&)>& settle = [](Program&) {},
+      bool is_exact = false) {
     torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__};
     library.impl("cudnn_convolution", convolve_on_cpu);
     library.impl("_efficient_attention_forward",
                  torch::CppFunction::makeFromBoxedFunction<attend_on_cpu>());
     const test::Distinct distinct;
-    program = test::Lifter::program_of(body, true);
+    program = test::Lifter::program_of(body);
     settle(program);
-    program = restated(program, std::vector<Means>(program.size(), means), repack);
+    program =
+        restated(program, std::vector<Means>(program.size(), means), {hopper, is_exact, repack});
     find_last_uses(program);
+    find_constants(program);
     schedule = fuse(program);
   }
   Fast(const test::FoldUse& use, at::ScalarType dtype)
@@ -83,7 +87,11 @@ inline auto with_habits(Habits habits) {
 }
 
 inline const test::FoldUse& use_named(std::string_view name) {
-  static const std::vector<test::FoldUse> uses = test::fold_uses();
+  static const std::vector<test::FoldUse> uses = [] {
+    std::vector<test::FoldUse> all = test::fold_uses();
+    std::ranges::copy(test::pipeline_uses(), std::back_inserter(all));
+    return all;
+  }();
   return *std::ranges::find(uses, name, &test::FoldUse::name);
 }
 

@@ -1,12 +1,11 @@
 // The source that is generated for programs, as far as NVRTC can judge it without a GPU.
 
-#include "reprise/codegen/source.hpp"
-
 #include <set>
 #include <string>
 #include <vector>
 
 #include "program/lifted.hpp"
+#include "reprise/codegen/kernel.hpp"
 #include "support/pointwise.hpp"
 
 #if REPRISE_HAS_CUDA
@@ -35,6 +34,15 @@ TEST_CASE("regions that differ only in sizes and numbers share their source") {
   CHECK_NE(source(at::ones({3, 5}), 2), source(at::ones({3, 5}, at::kHalf), 2));
 }
 
+TEST_CASE("a kernel is named after its operators and kernels with other code have other names") {
+  const auto name = [](const Tensor& x) {
+    return kernel_name_of(launch_for([&] { return x.mul(2).add_(x).relu_(); }).source);
+  };
+  CHECK(name(at::ones({8})).starts_with("reprise_mul_add_clamp_min_"));
+  CHECK_EQ(name(at::ones({8})), name(at::ones({9})));
+  CHECK_NE(name(at::ones({8})), name(at::ones({8}, at::kHalf)));
+}
+
 TEST_CASE("a rule is chosen by the arguments and none takes one that it does not know") {
   const Tensor x = at::ones({8});
   const auto formula = [](const std::function<Tensor()>& body) {
@@ -55,7 +63,7 @@ TEST_CASE("a rule is chosen by the arguments and none takes one that it does not
 
 #if REPRISE_HAS_CUDA
 std::string ptx_of(const FusedLaunch& launch) {
-  const std::string name{fused_kernel_name};
+  const std::string name = kernel_name_of(launch.source);
   return compile_source(with_support(launch.source, rule_helpers), {&name, 1}, 990).image;
 }
 

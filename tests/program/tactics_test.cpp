@@ -1,10 +1,13 @@
 // Kernels with folds: their source, and on a GPU the accuracy of every tactic.
 
 #include <algorithm>
+#include <array>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "program/restated.hpp"
+#include "reprise/codegen/spreading.hpp"
 #include "reprise/program/accuracy.hpp"
 
 #if REPRISE_HAS_CUDA
@@ -24,8 +27,8 @@ TEST_CASE("TF32 is used only where the call allows it and tactics fit the card")
     const std::vector<Loop> loops = Fast{use_named(name), at::kFloat}.schedule[0].loops();
     return plan_launch(loops, tactics_for(loops, hopper)[0]).source;
   };
-  CHECK_NE(source("linear").find("double sums"), std::string::npos);
-  CHECK_NE(source("padded").find("float sums"), std::string::npos);
+  CHECK_NE(source("linear").find("Total = double"), std::string::npos);
+  CHECK_NE(source("padded").find("Total = float"), std::string::npos);
 }
 
 TEST_CASE("each card gets only the tactics that it runs well") {
@@ -46,26 +49,78 @@ TEST_CASE("each card gets only the tactics that it runs well") {
     const std::vector<Loop> loops = long_sums.schedule[0].loops();
     const std::vector<Tactic> chosen = tactics_for(loops, card);
     REQUIRE_FALSE(chosen.empty());
-    const auto in_cluster = [](const Tactic& tactic) { return tactic.tiling.value().cluster > 1; };
+    const auto in_cluster = [](const Tactic& tactic) { return tactic.cluster() > 1; };
     CHECK_EQ(std::ranges::any_of(chosen, in_cluster), card.clusters);
     for (const Tactic& tactic : chosen)
       CHECK_LE(plan_launch(loops, tactic).shared_bytes, card.shared_bytes);
   }
 }
 
-TEST_CASE("products share their code only if they take equally many blocks") {
-  const auto functions_for = [](std::int64_t other_batch) {
+TEST_CASE("products share their code only if they are alike") {
+  const auto structs_for = [](std::int64_t other_batch) {
     std::vector<Loop> loops;
     for (const std::int64_t batch : {std::int64_t{3}, other_batch}) {
       const Fast product{[a = at::ones({batch, 32, 32})] { return a.bmm(a); }};
       loops.push_back(product.schedule[0].loops().at(0));
     }
     const std::string source = plan_launch(loops, tactics_for(loops, hopper).at(0)).source;
-    return (source.find("void loop0") != std::string::npos) +
-           (source.find("void loop1") != std::string::npos);
+    return (source.find("struct Loop0") != std::string::npos) +
+           (source.find("struct Loop1") != std::string::npos);
   };
-  CHECK_EQ(functions_for(3), 1);
-  CHECK_EQ(functions_for(5), 2);
+  CHECK_EQ(structs_for(3), 1);
+  CHECK_EQ(structs_for(5), 2);
+}
+
+/// The tensor maps of the likeliest pipeline for a use in float16.
+std::vector<TensorMap> maps_of(const std::string& name) {
+  const std::vector<Loop> loops = Fast{use_named(name), at::kHalf}.schedule.back().loops();
+  return plan_launch(loops, pipeline_tactics(loops, hopper, 1).at(0)).maps;
+}
+
+TEST_CASE("the windows of a convolution are described by their corners and strides") {
+  const TensorMap image = maps_of("strided pixels").at(0);
+  CHECK(image.sizes == Shape{72, 19, 17, 3});
+  CHECK(image.strides == Shape{2, 144, 144 * 19, 144 * 19 * 17});
+  const TensorMap::Windows windows = image.windows.value();
+  CHECK((windows.lower == std::array{-1, -2}));
+  CHECK((windows.stride == std::array{3, 2}));
+  // The last windows begin in the column 17 of 19, and in the row 14 of 17.
+  CHECK((windows.upper == std::array{-1, -2}));
+}
+
+TEST_CASE("a patch of a picture is read as a few long lines") {
+  const TensorMap image = maps_of("patches").at(0);
+  CHECK_FALSE(image.windows);
+  CHECK_EQ(image.sizes[0], 16 * 3);
+}
+
+TEST_CASE("a kernel claims a whole processor unless that parts it from a neighbour") {
+  const auto spread = [](std::size_t neighbour, bool has_no_weights) {
+    std::vector<FusedLaunch> launches(2);
+    for (FusedLaunch& launch : launches) {
+      launch.blocks = 100;
+      launch.is_heavy = true;
+    }
+    launches[0].shared_bytes = 100 << 10;
+    launches[0].has_no_weights = has_no_weights;
+    launches[1].shared_bytes = neighbour << 10U;
+    spread_blocks(launches, hopper);
+    return hopper.resident_blocks(4, 32, static_cast<std::int64_t>(launches[0].shared_bytes));
+  };
+  CHECK_EQ(spread(200, false), 1);
+  CHECK_EQ(spread(60, false), 1);
+  CHECK_EQ(spread(120, false), 2);
+  CHECK_EQ(spread(120, true), 1);
+}
+
+TEST_CASE("only Hopper gets pipelines and only for operands that are aligned") {
+  const auto pipelines = [](const std::string& name, const Card& card) {
+    return pipeline_tactics(Fast{use_named(name), at::kHalf}.schedule[0].loops(), card, 4).size();
+  };
+  CHECK_EQ(pipelines("wide linear", hopper), 4);
+  CHECK_EQ(pipelines("odd sizes", hopper), 0);
+  for (const Card& card : {t4, a100, rtx_4090, rtx_5090})
+    CHECK_EQ(pipelines("wide linear", card), 0);
 }
 
 TEST_CASE("floats are summed in float64 only on a card that is fast at it") {
@@ -119,105 +174,143 @@ TEST_CASE("an error counts against eager's and so does a lost NaN or one wrong e
 }
 
 #if REPRISE_HAS_CUDA
-TEST_CASE("NVRTC compiles each kind of kernel with folds") {
-  for (const char* name : {"linear", "stem", "depthwise", "gated row", "layer norm", "truth"}) {
-    const std::vector<Loop> loops = Fast{use_named(name), at::kBFloat16}.schedule[0].loops();
-    const Tactic tactic =
-        needs_tiles(loops[0]) ? Tactic{128, 1 << 16, Tiling{1, 2, 1, 2, 2, 2}} : Tactic{};
-    const std::string kernel{fused_kernel_name};
-    CHECK_NOTHROW(compile_source(with_support(plan_launch(loops, tactic).source, rule_helpers),
-                                 {kernel}, 90));
-  }
+void check_compiles(const std::vector<Loop>& loops, const Tactic& tactic, const Card& card) {
+  const std::string source = plan_launch(loops, tactic).source;
+  CHECK_NOTHROW(compile_source(with_support(source, rule_helpers), {kernel_name_of(source)},
+                               card.architecture));
 }
 
-TEST_CASE(
-    "NVRTC compiles the likeliest kernels of other cards, and those that skip their padding") {
-  for (const Card& card : {t4, a100, rtx_4090, rtx_5090}) {
+/// The likeliest tactic of each kind, whether or not an estimate would choose it. On a card with
+/// few processors, the blocks of small products take several tiles too.
+std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card) {
+  std::vector<Tactic> tactics;
+  std::set<std::vector<std::int64_t>> kinds;
+  const auto add = [&](const Tactic& tactic, std::vector<std::int64_t> kind) {
+    if (kinds.insert(std::move(kind)).second) tactics.push_back(tactic);
+  };
+  for (const std::int64_t processors : {card.processors, std::int64_t{2}}) {
+    card.processors = processors;
+    for (const Tactic& tactic : tactics_for(loops, card, 200)) {
+      const std::int64_t shares = tactic.cluster() > 1 ? 1 : 0;
+      if (const auto& own = tactic.pipeline) {
+        add(tactic, {0, shares, own->tiles_in_block > 1 ? 1 : 0, own->groups > 1 ? 1 : 0});
+      } else if (const auto& tiling = tactic.attention) {
+        add(tactic, {1, shares, tiling->is_pipelined ? 1 : 0, tiling->layers > 1 ? 1 : 0});
+      } else if (tactic.tiling) {
+        add(tactic, {2, shares});
+      } else if (processors > 2) {
+        tactics.push_back(tactic);
+      }
+    }
+  }
+  if (tactics.empty() || !card.clusters || std::ranges::any_of(loops, has_attention))
+    return tactics;
+  if (!std::ranges::any_of(loops, needs_tiles)) {
+    tactics.push_back({128, {1 << 20, 4, 2}});
+    return tactics;
+  }
+  for (const Tiling& tiling : {Tiling{1, 1, 1, 1, 4, 8}, {2, 4, 2, 2, 1}})
+    tactics.push_back({32 * tiling.warps(), {}, tiling});
+  return tactics;
+}
+
+TEST_CASE("NVRTC compiles each kind of kernel with folds") {
+  for (const char* name : {"stem", "depthwise", "gated row", "layer norm", "truth"}) {
+    const std::vector<Loop> loops = Fast{use_named(name), at::kBFloat16}.schedule[0].loops();
+    check_compiles(loops, many_tactics(loops, hopper).back(), hopper);
+  }
+  const std::vector<Loop> loops = Fast{use_named("wide linear"), at::kHalf}.schedule[0].loops();
+  for (const Tactic& tactic : many_tactics(loops, hopper)) check_compiles(loops, tactic, hopper);
+}
+
+/// With a bias, and a causal mask if there are as many `keys` as `queries`.
+Fast attention_in(
+    at::ScalarType dtype, std::int64_t queries = 37, std::int64_t keys = 37,
+    std::int64_t features = 72, const std::function<void(Program&)>& settle = [](Program&) {}) {
+  return Fast{[x = at::ones({2, queries, 3, features}, dtype),
+               others = at::ones({2, keys, 3, features}, dtype),
+               bias = at::ones({2, 3, queries, round_up(keys, 16)}, dtype).narrow(3, 0, keys)] {
+                return attend(x, others, bias, x.size(1) == others.size(1)).sin();
+              },
+              {},
+              Means::generated,
+              settle};
+}
+
+TEST_CASE("NVRTC compiles the likeliest kernels of each card and those that skip their padding") {
+  for (const Card& card : {t4, a100, rtx_4090, b200, rtx_5090}) {
     const Habits habits{.skips_padding = true, .wide_sums = card.has_fast_float64()};
+    std::vector<Fast> programs{attention_in(at::kHalf)};
     for (const auto& [name, dtype] : {std::pair{"padded", at::kHalf}, {"layer norm", at::kFloat}}) {
       const test::FoldUse& use = use_named(name);
-      const Fast fast{[&, tensors = use.tensors(dtype)] { return use.body(tensors); },
-                      {},
-                      Means::generated,
-                      with_habits(habits)};
+      programs.emplace_back([&, tensors = use.tensors(dtype)] { return use.body(tensors); },
+                            Repack{}, Means::generated, with_habits(habits));
+    }
+    for (const Fast& fast : programs) {
       const std::vector<Loop> loops = fast.schedule[0].loops();
       const std::vector<Tactic> tactics = tactics_for(loops, card);
+      // That card has no tensor cores that the kernels could use.
       if (tactics.empty() && card.architecture == t4.architecture) continue;
-      const std::string source =
-          with_support(plan_launch(loops, tactics.at(0)).source, rule_helpers);
-      CHECK_NOTHROW(compile_source(source, {std::string{fused_kernel_name}}, card.architecture));
+      check_compiles(loops, tactics.at(0), card);
     }
   }
 }
 
-/// Of 37 queries, with a bias and a causal mask.
-Fast attention_in(at::ScalarType dtype) {
-  return Fast{[x = at::ones({2, 37, 3, 72}, dtype), keys = at::ones({2, 37, 3, 72}, dtype),
-               bias = at::ones({2, 3, 37, 64}, dtype).narrow(3, 0, 37)] {
-    return attend(x, keys, bias, true).sin();
-  }};
-}
-
-TEST_CASE("NVRTC compiles attention") {
+TEST_CASE("NVRTC compiles attention for Hopper") {
   for (const auto dtype : {at::kFloat, at::kBFloat16}) {
-    const std::vector<Loop> loops = attention_in(dtype).schedule[0].loops();
-    const std::string source = plan_launch(loops, tactics_for(loops, hopper).at(0)).source;
-    CHECK_NOTHROW(
-        compile_source(with_support(source, rule_helpers), {std::string{fused_kernel_name}}, 90));
+    const std::vector<Loop> loops = attention_in(dtype, 150, 150).schedule[0].loops();
+    for (const Tactic& tactic : many_tactics(loops, hopper)) check_compiles(loops, tactic, hopper);
   }
 }
 
-/// With every way to share out a tile, whether or not an estimate would choose it.
-std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, const Card& card) {
-  std::vector<Tactic> tactics = tactics_for(loops, card);
-  if (!std::ranges::any_of(loops, needs_tiles)) return tactics;
-  tactics.resize(std::min<std::size_t>(tactics.size(), 1));
-  for (const Tiling& tiling : {Tiling{1, 1, 1, 1, 4, 8}, {2, 4, 2, 2, 1}, {1, 2, 1, 2, 2, 2}}) {
-    if (card.architecture >= 90) tactics.push_back({32 * tiling.warps(), 1 << 16, tiling});
+/// Checks the groups with folds of each program with `many_tactics`, and gives those tactics.
+std::vector<Tactic> check_tactics(const std::vector<std::pair<std::string, Fast>>& programs) {
+  struct Trial {
+    const std::pair<std::string, Fast>* program;
+    const Group* group;
+    Tactic tactic;
+  };
+  const auto context = open_context({at::kCUDA, 0});
+  Sampler sampler{*context};
+  const Card card = card_of(0);
+  std::vector<Trial> trials;
+  for (const auto& program : programs) {
+    for (const Group& group : program.second.schedule) {
+      if (!group.folds()) continue;
+      for (const Tactic& tactic : many_tactics(group.loops(), card))
+        trials.push_back({&program, &group, tactic});
+    }
+  }
+  CHECK_GT(trials.size(), programs.size());
+  Background::get().in_parallel(trials.size(), [&](std::size_t i) {
+    const FusedLaunch launch = plan_launch(trials[i].group->loops(), trials[i].tactic);
+    (void)compile_fused(launch.source, card.architecture);
+  });
+  std::vector<Tactic> tactics;
+  for (const auto& [program, group, tactic] : trials) {
+    INFO(program->first, " as tactic ", tactics.size(), " with ", tactic.threads, " threads");
+    CHECK_EQ(fault_of_kernel(sampler, program->second.program, *group, tactic, false).value_or(""),
+             "");
+    tactics.push_back(tactic);
   }
   return tactics;
 }
 
-void check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype) {
-  const c10::Device device{at::kCUDA, 0};
-  const auto context = open_context(device);
-  Sampler sampler{*context};
-  const Card card = card_of(0);
-  std::vector<Fast> programs;
-  std::vector<std::string> sources;
-  for (const test::FoldUse& use : uses) {
-    const Fast& fast = programs.emplace_back(
-        [&, tensors = use.tensors(dtype)] { return use.body(tensors); }, Repack{}, Means::generated,
-        [&, platform = Platform{device}](Program& program) {
-          Optimization{[&](Workshop& workshop) { learn_habits(program, platform, workshop); },
-                       nullptr}
-              .finish(*context);
-        });
-    for (const Group& group : fast.schedule) {
-      const std::vector<Loop> loops = group.loops();
-      for (const Tactic& tactic :
-           has_folds(loops) ? many_tactics(loops, card) : std::vector<Tactic>{})
-        sources.push_back(plan_launch(loops, tactic).source);
-    }
-  }
-  Background::get().in_parallel(
-      sources.size(), [&](std::size_t i) { (void)compile_fused(sources[i], card.architecture); });
-  CHECK_GT(sources.size(), uses.size());
+void learn(Program& program) {
+  const Platform platform{{at::kCUDA, 0}};
+  Optimization{[&](Workshop& workshop) { learn_habits(program, true, platform, workshop); },
+               nullptr}
+      .finish(*open_context(platform.device));
+}
 
-  for (std::size_t i = 0; i < uses.size(); ++i) {
-    for (const Group& group : programs[i].schedule) {
-      const std::vector<Loop> loops = group.loops();
-      for (const Tactic& tactic :
-           has_folds(loops) ? many_tactics(loops, card) : std::vector<Tactic>{}) {
-        const auto fault = inaccuracy(sampler, programs[i].program, group, [&](Rehearsal& on) {
-          BoundKernel{plan_launch(on.loops(), tactic), 0}();
-        });
-        INFO(uses[i].name, " in ", c10::toString(dtype), " with ", tactic.threads,
-             " threads, cluster ", tactic.tiling ? tactic.tiling->cluster : 0);
-        CHECK_EQ(fault.value_or(""), "");
-      }
-    }
+std::vector<Tactic> check_tactics(const std::vector<test::FoldUse>& uses, at::ScalarType dtype) {
+  std::vector<std::pair<std::string, Fast>> programs;
+  for (const test::FoldUse& use : uses) {
+    const auto body = [&, tensors = use.tensors(dtype)] { return use.body(tensors); };
+    programs.emplace_back(c10::str(use.name, " in ", dtype),
+                          Fast{body, {}, Means::generated, learn});
   }
+  return check_tactics(programs);
 }
 
 GPU_TEST("every tactic for a product is as accurate as libtorch") {
@@ -225,17 +318,28 @@ GPU_TEST("every tactic for a product is as accurate as libtorch") {
     check_tactics(test::product_uses(), dtype);
 }
 
+GPU_TEST("every kind of pipeline is as accurate as libtorch") {
+  for (const auto dtype : {at::kHalf, at::kFloat}) {
+    const std::vector<Tactic> tactics = check_tactics(test::pipeline_uses(), dtype);
+    const auto stays = [](const Tactic& each) {
+      return each.pipeline && each.pipeline->tiles_in_block > 1;
+    };
+    CHECK_EQ(std::ranges::any_of(tactics, stays), card_of(0).has_pipelines());
+  }
+}
+
 GPU_TEST("every tactic for attention is as accurate as libtorch") {
-  const auto context = open_context({at::kCUDA, 0});
-  Sampler sampler{*context};
+  std::vector<std::pair<std::string, Fast>> programs;
   for (const auto dtype : {at::kFloat, at::kHalf}) {
-    const Fast fast = attention_in(dtype);
-    const std::vector<Loop> loops = fast.schedule[0].loops();
-    for (const Tactic& tactic : tactics_for(loops, card_of(0))) {
-      const auto launch = [&](Rehearsal& on) { BoundKernel{plan_launch(on.loops(), tactic), 0}(); };
-      CHECK_EQ(inaccuracy(sampler, fast.program, fast.schedule[0], launch).value_or(""), "");
+    for (const auto& [queries, keys, features] :
+         {std::array{37, 37, 72}, {301, 301, 64}, {3, 1301, 32}, {70, 333, 120}}) {
+      programs.emplace_back(c10::str(queries, " by ", keys, " in ", dtype),
+                            attention_in(dtype, queries, keys, features, learn));
     }
   }
+  programs.emplace_back("wide heads", attention_in(at::kBFloat16, 65, 130, 256, learn));
+  const auto is_pipelined = [](const Tactic& each) { return each.attention.value().is_pipelined; };
+  CHECK_EQ(std::ranges::any_of(check_tactics(programs), is_pipelined), card_of(0).has_pipelines());
 }
 
 GPU_TEST("every tactic for a window is as accurate as libtorch") {

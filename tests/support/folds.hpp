@@ -112,6 +112,9 @@ inline std::vector<FoldUse> window_uses() {
          const at::Tensor y = conv(t[0], t[1]);
          return conv(at::cat({conv(y, t[2], {1, 1}, {1, 1}), at::avg_pool2d(y, 3, 1, 1)}, 1), t[3]);
        }},
+      {"group norm of pixels",
+       {{2, 16, 33, 35}, {32, 16, 1, 1}, {8, 32, 1, 1}},
+       [](T t) { return conv(at::silu(at::group_norm(conv(t[0], t[1]), 8)), t[2]); }},
       {"max pool",
        {{2, 8, 15, 14}},
        [](T t) { return at::max_pool2d(t[0], 3, 2, {1, 0}, 1, true) + 1; }},
@@ -122,6 +125,48 @@ inline std::vector<FoldUse> window_uses() {
                     at::avg_pool2d(t[0], 3, 2, 1, true, false) +
                 at::avg_pool2d(t[0], 3, 2, 1, true, true, 5);
        }},
+  };
+}
+
+/// An image or a weight with its channels last, from a tensor whose sizes are in that order.
+inline at::Tensor pixels(const at::Tensor& x) { return x.permute({0, 3, 1, 2}); }
+
+/// The rotary embedding of the last dimension.
+inline at::Tensor rotated(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  const auto halves = x.chunk(2, -1);
+  return x * cos + at::cat({-halves[1], halves[0]}, -1) * sin;
+}
+
+/// Their operands are aligned, as the tensor memory accelerator needs them, but no size fits a
+/// tile.
+inline std::vector<FoldUse> pipeline_uses() {
+  using T = const FoldUse::Tensors&;
+  return {
+      {"wide linear",
+       {{331, 584}, {203, 584}, {203}, {331, 203}},
+       [](T t) { return at::gelu(at::linear(t[0], t[1], t[2])) + t[3]; }},
+      {"both transposed",
+       {{264, 200}, {264, 136}},
+       [](T t) { return t[0].t().mm(t[1]).t().contiguous(); }},
+      {"batch", {{5, 70, 136}, {5, 88, 136}}, [](T t) { return t[0].bmm(t[1].mT()).relu(); }},
+      {"gate and up",
+       {{150, 264}, {184, 264}, {184, 264}},
+       [](T t) { return at::silu(at::linear(t[0], t[1])) * at::linear(t[0], t[2]); }},
+      {"rotary",
+       {{9, 256}, {288, 256}, {48}, {48}},
+       [](T t) { return rotated(at::linear(t[0], t[1]).view({9, 6, 48}), t[2], t[3]); }},
+      {"strided pixels",
+       {{3, 17, 19, 72}, {40, 3, 3, 72}},
+       [](T t) { return conv(pixels(t[0]), pixels(t[1]), {2, 3}, {2, 1}, {2, 1}).relu(); }},
+      {"shortcut",
+       {{2, 14, 14, 32}, {48, 3, 3, 32}, {2, 27, 27, 136}, {48, 1, 1, 136}},
+       [](T t) {
+         return conv(pixels(t[0]), pixels(t[1]), {1, 1}, {1, 1}) +
+                conv(pixels(t[2]), pixels(t[3]), {2, 2});
+       }},
+      {"patches",
+       {{3, 112, 112, 3}, {72, 16, 16, 3}},
+       [](T t) { return conv(pixels(t[0]), pixels(t[1]), {16, 16}); }},
   };
 }
 

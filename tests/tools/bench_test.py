@@ -370,7 +370,7 @@ class Profiles(unittest.TestCase):
             "void elementwise_kernel<128, 2, direct_copy_kernel_cuda>": "copies and fills",
             "void elementwise_kernel_with_index<int, at::native::arange_cuda_out>": "pointwise",
             "fused_hardsigmoid_mul": "pointwise",
-            "reprise_fused": "fused by reprise",
+            "reprise_addmm_gelu_5c1e07": "fused by reprise",
             "Memcpy DtoD (Device -> Device)": "copies and fills",
         }.items():
             self.assertEqual(profiles.kind_of(name), kind, name)

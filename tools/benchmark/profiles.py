@@ -9,7 +9,7 @@ from .tables import Row, Table
 # The first pattern that is found in a kernel's name, in any case, decides.
 KINDS = (
     ("fused by Inductor", r"^triton_(?!tem)"),
-    ("fused by reprise", r"^reprise_fused"),
+    ("fused by reprise", r"^reprise_\w+_[0-9a-f]{6}$"),
     ("layout changes", r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|convertTensor"),
     ("attention", r"fmha|flash|sdpa|attention"),
     ("batch norm", r"batch_?norm|bn_fw|bn_bw"),

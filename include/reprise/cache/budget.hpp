@@ -28,7 +28,7 @@ struct Claim {
   std::size_t graphs = 1;
 };
 
-/// A capture costs as much as a hundred eager calls or more. So beyond a small allowance, captures
+/// A capture costs as much as some tens of eager calls. So beyond a small allowance, captures
 /// may spend only what replays have saved, and a tenth of what all calls would have taken eagerly.
 /// Any thread may use it.
 class Budget {

@@ -18,6 +18,7 @@
 #include "reprise/cuda/kernel_arguments.hpp"
 #include "reprise/optimize/freezer.hpp"
 #include "reprise/program/lift.hpp"
+#include "reprise/program/orders.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 #include "reprise/trace/recorder.hpp"
 #include "reprise/trial/example.hpp"
@@ -35,7 +36,7 @@ struct CapturedRunOptions {
   /// Set if the run is to give a `Program`: what a chain may spend on keeping the inputs of
   /// pointwise operators from being overwritten by their neighbours.
   std::optional<std::size_t> fusion_memory{};
-  /// That program describes products and reductions too.
+  /// That program describes all products and reductions, not only those whose bits can be kept.
   bool fast = false;
   /// An eager run, if what that only read is to be frozen.
   const Record* freeze = nullptr;
@@ -235,7 +236,7 @@ class CapturedRun final : public Hooks {
   /// Operators on several threads have no one order, so nothing is fused then.
   [[nodiscard]] bool logs_calls() const override { return fusion_memory_ && !ever_crowded_; }
   [[nodiscard]] bool has_rule(const OperatorFacts& facts) const override {
-    return freezer_ ? !facts.base_name.empty() : detail::has_rule(facts.name, fast_);
+    return freezer_ ? !facts.base_name.empty() : detail::has_rule(facts.name);
   }
 
   static Frontier frontier_of(const CaptureInfo& info) {
@@ -250,7 +251,15 @@ class CapturedRun final : public Hooks {
   void begin_call(const Step& step, const std::shared_ptr<Call>& call, bool view) override {
     if (freezer_) freezer_->begin_call(call.get());
     const std::scoped_lock lock{freed_mutex_};
-    if (logs_calls()) log_.begin_call(step, frontier(), call, view);
+    if (logs_calls()) log_.begin_call(step, frontier(), may_fuse(call) ? call : nullptr, view);
+  }
+
+  /// No memory is held back for a product or a reduction that is sure to keep its kernel.
+  [[nodiscard]] bool may_fuse(const std::shared_ptr<Call>& call) const {
+    if (!call || fast_ || freezer_ || fold_rule(call->name) == nullptr) return true;
+    bool has_order = false;
+    quietly([&] { has_order = !orders_of(*call, card_of(signature_->device.index())).empty(); });
+    return has_order;
   }
 
   void end_call(const Step& step, const c10::ArrayRef<c10::IValue>* results) override {

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/codegen/spreading.hpp"
 #include "reprise/optimize/kernel_check.hpp"
 #include "reprise/optimize/library_call.hpp"
 #include "reprise/program/splice.hpp"
@@ -27,6 +28,8 @@ struct Chain {
   std::vector<Fusion> fusions{};
   std::size_t dropped = 0;
   Schedule schedule{};
+  /// Generated kernels or libraries' calls stand for some of its products or reductions.
+  bool is_restated = false;
   /// It may round otherwise than the captured one.
   bool fast = false;
 };
@@ -40,6 +43,14 @@ struct Chain {
   const auto labels = std::make_shared<std::vector<std::string>>();
   for (const NodeId origin : spliced.origins) labels->push_back((*captured.labels)[origin]);
 
+  std::vector<FusedLaunch> launches(schedule.size());
+  for (std::size_t i = 0; i < schedule.size(); ++i) {
+    if (schedule[i].generated && !schedule[i].library(program)) launches[i] = schedule[i].launch();
+  }
+  const Card card = card_of(device.index());
+  const bool starts_early = card.architecture >= early_start_architecture;
+  if (starts_early) spread_blocks(launches, card);
+
   std::vector<Fusion> fusions;
   std::map<NodeId, Graph::Substitute> kernels;
   std::deque<BoundKernel> bound;
@@ -48,10 +59,11 @@ struct Chain {
     const NodeId node = spliced.tasks[i].nodes.front();
     const std::optional<LibraryForm> form = schedule[i].library(program);
     if (form) {
-      kernels[node] = LibraryCall{*form, device}.captured(schedule[i].algorithm, owner.workspaces,
-                                                          spliced.tasks[i].writes);
+      kernels[node] = LibraryCall{*form, device, schedule[i]}.captured(
+          schedule[i].algorithm, owner.workspaces, spliced.tasks[i].writes);
     } else {
-      kernels[node] = bound.emplace_back(schedule[i].launch(), device.index()).node();
+      dump_fused(launches[i].source);
+      kernels[node] = bound.emplace_back(std::move(launches[i]), device.index()).node();
       owner.generated.insert(bound.back().function());
     }
     const std::string_view library = !form                         ? ""
@@ -67,8 +79,7 @@ struct Chain {
           .kernels;
   }
   return {std::make_shared<const Graph>(
-              captured.graph->rebuilt(spliced.topology, spliced.origins, kernels,
-                                      architecture_of(device.index()) >= early_start_architecture)),
+              captured.graph->rebuilt(spliced.topology, spliced.origins, kernels, starts_early)),
           std::move(spliced.tasks),
           labels,
           std::move(fusions),

@@ -142,8 +142,9 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
   }
   draft.forms = std::move(forms);
   draft.choose(best);
-  // Fast kernels have a use for that memory too.
-  if (plan.overlap != Overlap::off && !report.overlapped && !report.fast && own_pool &&
+  // Kernels for products and reductions have a use for that memory too.
+  const bool is_restated = draft.chains[draft.forms[0].chain].is_restated;
+  if (plan.overlap != Overlap::off && !report.overlapped && !is_restated && own_pool &&
       !draft.executable->optimization && !draft.executable->pool()->is_smallest()) {
     throw Setback{
         Cause::overlap_lost, {Errc::capture_failed, "overlap took memory in vain"}, report};

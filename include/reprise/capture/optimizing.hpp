@@ -59,8 +59,11 @@ inline bool is_optimizable(const Draft& draft, const Plan& plan) {
   return false;
 }
 
-inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
-  return {.fast = plan.fast, .gathers = plan.overlap != Overlap::on, .repack = std::move(repack)};
+inline Optimizer::Wishes wishes_of(const Draft& draft, const Plan& plan, Repack repack) {
+  return {.fast = plan.fast,
+          .gathers = plan.overlap != Overlap::on,
+          .has_raw_launches = draft.attribution.unattributed > 0,
+          .repack = std::move(repack)};
 }
 
 /// Starts to fill the store with what `draft` needs. The work shares no memory with the graph.
@@ -71,7 +74,8 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
   const Frozen* const frozen = draft.executable->frozen.get();
   return std::make_shared<Optimization>(
       [program = draft.program, platform = Platform{device},
-       wishes = wishes_of(plan, frozen != nullptr ? imagined_copies(frozen->constants) : Repack{}),
+       wishes = wishes_of(draft, plan,
+                          frozen != nullptr ? imagined_copies(frozen->constants) : Repack{}),
        &support = SupportKernels::on(device.index())](Workshop& workshop) mutable {
         if (!program.empty()) Optimizer{std::move(program), wishes, platform, workshop}.run();
         support.compile();
@@ -93,8 +97,9 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
   const Platform platform{draft.executable->input.device};
   Workshop::Notebook notebook = Optimization::notebook_after(earlier);
   Workshop workshop{notebook, /*is_last=*/earlier != nullptr && earlier->is_last()};
-  Optimizer optimizer{draft.program, wishes_of(plan, frozen != nullptr ? real_copies : Repack{}),
-                      platform, workshop};
+  Optimizer optimizer{draft.program,
+                      wishes_of(draft, plan, frozen != nullptr ? real_copies : Repack{}), platform,
+                      workshop};
   std::vector<Schedule> schedules;
   try {
     schedules = optimizer.run();
@@ -110,8 +115,9 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
         std::ranges::none_of(schedule, &Group::generated))
       continue;
     try {
-      draft.chains.push_back(
-          rewritten(draft.chains[0], draft.program, schedule, *draft.executable));
+      Chain chain = rewritten(draft.chains[0], draft.program, schedule, *draft.executable);
+      chain.fast = plan.fast && chain.is_restated;
+      draft.chains.push_back(std::move(chain));
     } catch (const Exception& thrown) {
       // A library's call may lack its workspace, and the driver may refuse a kernel.
       throw Setback{plan.fast ? Cause::fast_failed : Cause::kernel_refused, thrown.error()};
@@ -172,7 +178,7 @@ inline Optimizer::Wishes wishes_of(const Plan& plan, Repack repack) {
   Folding folding{!inputs.empty(), !outputs.empty()};
   for (std::size_t i = 0; i < chain.schedule.size(); ++i) {
     if (!inputs.contains(i) && !outputs.contains(i)) continue;
-    FusedLaunch launch = chain.schedule[i].launch();
+    FusedLaunch launch = with_encoded_maps(chain.schedule[i].launch());
     const auto kernel =
         load_fused(std::exchange(launch.source, {}), draft.executable->input.device.index());
     draft.executable->generated.insert(kernel);

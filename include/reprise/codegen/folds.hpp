@@ -14,6 +14,11 @@
 
 namespace reprise::detail {
 
+inline constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+inline constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) {
+  return ceil_div(a, b) * b;
+}
+
 /// Some dimensions of a loop, one bit for each.
 using Dimensions = std::uint64_t;
 
@@ -22,6 +27,35 @@ inline std::int64_t count_of(const Shape& shape, Dimensions dimensions) {
   for (std::size_t d = 0; d < shape.size(); ++d)
     count *= (dimensions >> d & 1U) != 0 ? shape[d] : 1;
   return count;
+}
+
+/// Those `dimensions` of a loop with this many, in the loop's own order.
+inline Shape listed(Dimensions dimensions, std::size_t rank) {
+  Shape list;
+  for (std::size_t d = 0; d < rank; ++d) {
+    if ((dimensions >> d & 1U) != 0) list.push_back(static_cast<std::int64_t>(d));
+  }
+  return list;
+}
+
+inline Shape ordered(Dimensions dimensions, const Loop& loop) {
+  return listed(dimensions, loop.shape.size());
+}
+
+/// The same in the order in which `strides` rise.
+inline Shape ordered(Dimensions dimensions, const Shape& strides) {
+  Shape order = listed(dimensions, strides.size());
+  std::ranges::stable_sort(order, {}, [&](std::int64_t d) { return strides[d]; });
+  return order;
+}
+
+/// Whether the elements of `view` come in aligned runs of `bytes`, where one of its strides is the
+/// size of an element. `along` points to that stride.
+inline bool has_aligned_runs(const View& view, const std::int64_t* along, std::int64_t bytes) {
+  auto starts = static_cast<std::int64_t>(view.address) | view.step;
+  for (const std::int64_t& stride : view.strides) starts |= &stride == along ? 0 : stride;
+  for (const std::int64_t& stride : view.along) starts |= &stride == along ? 0 : stride;
+  return *along == view.item() && starts % std::min<std::int64_t>(16, bytes) == 0;
 }
 
 inline std::int64_t count_of(const Along& extents) { return extents[0] * extents[1] * extents[2]; }
@@ -111,6 +145,8 @@ inline std::optional<Matrix> as_matrix(const Loop& loop) {
       }
     }
   }
+  // A tile would compute a result again for each element that it is broadcast to.
+  if (count_of(loop.shape, ~outer_dimensions(loop)) > 1) return std::nullopt;
   return matrix_of(folds, dependences_of(loop));
 }
 
@@ -118,11 +154,11 @@ inline bool has_attention(const Loop& loop) {
   return std::ranges::any_of(loop.terms, [](const Term& term) { return term.is_attention(); });
 }
 
-/// Set if the loop's one fold is an attention of loads that fits a block. Its rows are the queries,
-/// and its columns the features of the values.
+/// Set if the loop's one fold is an attention that a kernel can compute. Its rows are the queries,
+/// and its columns the features of the values. Without a causal mask, heads that share their keys
+/// are rows too.
 inline std::optional<Matrix> as_attention(const Loop& loop) {
-  constexpr std::int64_t most_keys = 1024;
-  constexpr std::int64_t most_features = 256;
+  constexpr std::int64_t most_feature_bytes = 512;
   const std::vector<const Term*> folds = folds_of(loop);
   if (folds.size() != 1 || !folds[0]->is_attention()) return std::nullopt;
   const Term& fold = *folds[0];
@@ -131,14 +167,23 @@ inline std::optional<Matrix> as_attention(const Loop& loop) {
   for (std::size_t i = 0; i < fold.operands.size(); ++i) {
     const Term& operand = loop.terms[fold.operands[i]];
     moves.at(i < 3 ? i : 0) |= dependences[fold.operands[i]].dimensions;
-    const bool steps =
-        operand.kind == Term::Kind::load && operand.view.along.at(i == 2 ? 1 : 0) != 0;
-    if (i < 3 ? !steps : !operand.operands.empty()) return std::nullopt;
+    if (i < 3 ? operand.kind != Term::Kind::load : !operand.operands.empty()) return std::nullopt;
   }
-  const Matrix matrix{moves[0] & ~moves[1] & ~moves[2], moves[2] & ~moves[0] & ~moves[1]};
-  if (fold.view.extents[1] > most_keys || count_of(loop.shape, matrix.columns) > most_features)
-    return std::nullopt;
-  return matrix;
+  Matrix matrix{moves[0] & ~moves[1] & ~moves[2], moves[2] & ~moves[0] & ~moves[1]};
+  if (fold.operands.size() > 5) matrix.rows &= dependences[fold.operands[5]].dimensions;
+
+  // The operands are copied 16 bytes at a time.
+  const auto view = [&](std::size_t i) -> const View& { return loop.terms[fold.operands[i]].view; };
+  const Shape columns = ordered(matrix.columns, view(2).strides);
+  const std::int64_t bytes = fold.view.extents[0] * view(0).item();
+  const bool has_bias = loop.terms[fold.operands[4]].kind == Term::Kind::load;
+  const bool suits = !columns.empty() && (!has_bias || view(4).along[1] != 0) && bytes % 16 == 0 &&
+                     bytes <= most_feature_bytes &&
+                     loop.shape[columns[0]] * view(2).item() % 16 == 0 &&
+                     has_aligned_runs(view(0), view(0).along.data(), 16) &&
+                     has_aligned_runs(view(1), view(1).along.data(), 16) &&
+                     has_aligned_runs(view(2), &view(2).strides[columns[0]], 16);
+  return suits ? std::optional{matrix} : std::nullopt;
 }
 
 /// With no more rows or columns than this, each result of a product may be a sum of its own.
@@ -167,12 +212,15 @@ inline bool is_narrow(Loop loop) {
   return narrow;
 }
 
-/// Whether some kind of kernel computes the loop well.
-inline bool has_tactic(const Loop& loop) {
-  if (has_attention(loop)) return as_attention(loop).has_value();
-  if (!loop.has(Term::Kind::fold) || !needs_tiles(loop)) return true;
-  const std::optional<Matrix> matrix = as_matrix(loop);
-  return matrix && matrix->narrower_side(loop.shape) > few_rows;
+/// Of its products and attentions.
+inline double multiplications_of(const Loop& loop) {
+  double count = 0;
+  for (const Term* fold : folds_of(loop)) {
+    const Along& extents = fold->view.extents;
+    if (fold->is_dot()) count += static_cast<double>(count_of(extents));
+    if (fold->is_attention()) count += 2 * static_cast<double>(extents[1]);
+  }
+  return count * static_cast<double>(loop.elements());
 }
 
 /// An estimate of the time that a loop with folds takes, in bytes moved.
@@ -180,23 +228,29 @@ inline double fold_cost(const Loop& loop) {
   constexpr double operation = 0.125;
   constexpr double cached_load = 0.4;
   constexpr double enough_groups = 64;
+  // A product with few rows takes many columns at once, which share the work on its left operand.
+  constexpr double columns_at_once = 16;
   const std::vector<Dependence> dependences = dependences_of(loop);
   const bool tiled = needs_tiles(loop);
-  const auto outer = static_cast<double>(count_of(loop.shape, outer_dimensions(loop)));
+  const bool has_dot = has_dots(loop);
+  const Dimensions outer_ones = outer_dimensions(loop);
+  const auto outer = static_cast<double>(count_of(loop.shape, outer_ones));
   const auto elements = static_cast<double>(loop.elements());
   double cost = 0;
   for (std::size_t i = 0; i < loop.terms.size(); ++i) {
     const Term& term = loop.terms[i];
     const auto indices = static_cast<double>(dependences[i].indices);
+    const auto distinct = static_cast<double>(count_of(loop.shape, dependences[i].dimensions));
+    const bool is_shared = has_dot && (dependences[i].dimensions & outer_ones & -outer_ones) == 0;
+    const double repeats = is_shared ? std::max(distinct, outer / columns_at_once) : outer;
     if (term.kind == Term::Kind::load) {
-      const auto distinct = static_cast<double>(count_of(loop.shape, dependences[i].dimensions));
       cost += std::min(distinct * indices * static_cast<double>(term.view.item()),
                        static_cast<double>(range_of(loop.shape, term.view).size()));
-      if (term.view.folded() && !tiled) cost += cached_load * outer * indices;
+      if (term.view.folded() && !tiled) cost += cached_load * repeats * indices;
     } else if (term.kind == Term::Kind::fold) {
-      cost += operation * outer * static_cast<double>(count_of(term.view.extents));
+      cost += operation * repeats * static_cast<double>(count_of(term.view.extents));
     } else if (term.kind == Term::Kind::apply) {
-      cost += indices > 1 ? operation * outer * indices : elements;
+      cost += indices > 1 ? operation * repeats * indices : elements;
     }
   }
   for (const Store& store : loop.stores) cost += elements * static_cast<double>(store.view.item());

@@ -27,7 +27,9 @@ inline constexpr Time forever = std::numeric_limits<Time>::max();
 /// How the values for all the indices of a fold become one. A dot is the sum of the products of two
 /// operands, which a `tf32_dot` may round to TF32 first.
 /// An attention runs over features and keys, and takes a query, a key, a value, a scale and a bias.
-enum class Fold : std::uint8_t { sum, max, min, attention, dot, tf32_dot };
+/// `squares` and `moments` are how libtorch's RMS norm and layer norm add. The latter gives a mean
+/// and a sum of squared deviations, which come as one result.
+enum class Fold : std::uint8_t { sum, max, min, squares, moments, attention, dot, tf32_dot };
 
 struct Term {
   enum class Kind : std::uint8_t {
@@ -46,7 +48,7 @@ struct Term {
   };
 
   Kind kind = Kind::load;
-  /// Undefined for the results of an `Elementwise`, which come as one.
+  /// Undefined for moments and for the results of an `Elementwise`, which come as one.
   at::ScalarType dtype = at::kFloat;
   View view{};
   /// The value of a number, or the limit of a coordinate. For a dot it is `Habits::skips_padding`,
@@ -58,6 +60,11 @@ struct Term {
   /// A load of an index. It has to come from memory, where a check can put a valid one.
   bool is_index = false;
   Fold fold = Fold::sum;
+  /// If this is not 0, a fold has to take its values in the order of libtorch's kernel. For a dot
+  /// it is the number of channels in each step. For other folds it is the number of threads.
+  std::uint16_t order = 0;
+  /// The operator that the term comes from. It goes into the kernel's name.
+  std::string_view origin{};
 
   [[nodiscard]] bool has_view() const { return kind == Kind::load || kind == Kind::coordinate; }
   [[nodiscard]] bool is_attention() const { return fold == Fold::attention; }
@@ -66,7 +73,7 @@ struct Term {
   [[nodiscard]] bool multiplies_padding() const { return is_dot() && bits == 0; }
   [[nodiscard]] bool equals(const Term& other) const {
     return kind == other.kind && dtype == other.dtype && bits == other.bits &&
-           is_index == other.is_index && fold == other.fold &&
+           is_index == other.is_index && fold == other.fold && order == other.order &&
            formula.data() == other.formula.data() && operands == other.operands &&
            view.same_elements(other.view);
   }
@@ -139,14 +146,25 @@ inline bool has_folds(const std::vector<Loop>& loops) {
                      [](const Loop& loop) { return loop.has(Term::Kind::fold); });
 }
 
+/// nvcc cannot compile this with a pointer to the member function.
+inline bool has_dots(const Loop& loop) {
+  return std::ranges::any_of(loop.terms, [](const Term& term) { return term.is_dot(); });
+}
+
+inline bool has_dots(const std::vector<Loop>& loops) {
+  return std::ranges::any_of(loops, [](const Loop& loop) { return has_dots(loop); });
+}
+
 /// Equal for loops that differ only in their numbers, and in addresses that are aligned alike.
 inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
   std::uint64_t digest = 1;
   const auto add = [&](auto... numbers) {
     ((digest = mix(digest, static_cast<std::uint64_t>(numbers))), ...);
   };
+  const bool folds = has_folds(loops);
   const auto add_view = [&](const View& view, bool absolute) {
-    add(view.dtype, view.choices, view.step, absolute ? view.address : view.address % 16,
+    add(view.dtype, folds && view.is_constant, view.choices, view.step,
+        absolute ? view.address : view.address % 16,
         view.bounds.empty() ? 1 : view.address - view.bounds.begin);
     for (const std::int64_t stride : view.strides) add(stride);
     for (std::size_t k = 0; k < view.along.size(); ++k) add(view.along[k], view.extents[k]);
@@ -156,7 +174,7 @@ inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
     for (const std::int64_t size : loop.shape) add(size);
     for (const Term& term : loop.terms) {
       const bool coordinate = term.kind == Term::Kind::coordinate;
-      add(term.kind, term.dtype, term.fold, digest_of(term.formula),
+      add(term.kind, term.dtype, term.fold, term.order, digest_of(term.formula),
           term.kind == Term::Kind::number ? 0 : term.bits);
       add_view(term.view, coordinate);
       for (const std::uint32_t operand : term.operands) add(operand);

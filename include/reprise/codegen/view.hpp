@@ -38,6 +38,14 @@ struct View {
   Along extents{1, 1, 1};
   /// The tensor that a window lies in. Where it reaches beyond that, nothing is loaded.
   Range bounds{};
+  /// Nothing in the program writes it, so it may be loaded before the previous kernel has ended.
+  bool is_constant = false;
+
+  /// Follows its storage, which moves by this many `bytes`.
+  void move(std::uintptr_t bytes) {
+    address += bytes;
+    if (!bounds.empty()) bounds = {bounds.begin + bytes, bounds.end + bytes};
+  }
 
   [[nodiscard]] bool folded() const { return along != Along{}; }
   [[nodiscard]] std::int64_t item() const {

@@ -57,6 +57,8 @@ struct Driver {
   DriverFunction<decltype(cuGraphAddKernelNode)> add_node{"cuGraphAddKernelNode"};
   DriverFunction<decltype(cuGraphExecKernelNodeSetParams)> set_node{
       "cuGraphExecKernelNodeSetParams"};
+  DriverFunction<decltype(cuTensorMapEncodeTiled)> encode_boxes{"cuTensorMapEncodeTiled"};
+  DriverFunction<decltype(cuTensorMapEncodeIm2col)> encode_windows{"cuTensorMapEncodeIm2col"};
 };
 
 /// The driver, ready for calls from this thread on its current device.

@@ -108,7 +108,10 @@ inline CompiledSource compile_source(std::string_view source, c10::ArrayRef<std:
   CompiledSource compiled;
   const int nearest = nearest_architecture(api, architecture);
   compiled.is_ptx = nearest != architecture;
-  const std::string target = c10::str(compiled.is_ptx ? "-arch=compute_" : "-arch=sm_", nearest);
+  // Hopper's own instructions, such as wgmma, need the suffix.
+  const std::string target = compiled.is_ptx
+                                 ? c10::str("-arch=compute_", nearest)
+                                 : c10::str("-arch=sm_", nearest, nearest == 90 ? "a" : "");
   // cuda_fp16.h and its kin lie beside the library, or in a wheel of their own before CUDA 13.
   const std::string headers = "-I" + directory_of(api.path) + "/../include";
   const std::string wheel_headers = "-I" + directory_of(api.path) + "/../../cuda_runtime/include";

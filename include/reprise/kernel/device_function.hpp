@@ -8,7 +8,7 @@
 #include <string_view>
 #include <utility>
 
-#include "reprise/codegen/device_code.hpp"
+#include "reprise/codegen/templates/memory.hpp"
 #include "reprise/cuda/kernel_launch.hpp"
 #include "reprise/kernel/launch_config.hpp"
 #include "reprise/kernel/module.hpp"
@@ -88,10 +88,10 @@ class DeviceFunction {
         .enqueue(c10::cuda::getCurrentCUDAStream(device_));
   }
 
-  /// As `launch`, for a kernel that waits for the one before it by itself.
-  void launch_early(const KernelLaunch& node) const {
+  /// The same for a `node`. A kernel that waits for the one before it by itself may start `early`.
+  void launch(const KernelLaunch& node, bool early) const {
     node.enqueue(c10::cuda::getCurrentCUDAStream(device_),
-                 architecture_of(device_) >= early_start_architecture);
+                 early && architecture_of(device_) >= early_start_architecture);
   }
 
   /// A launch as a graph's node.

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/codegen/templates/formulas.hpp"
 #include "reprise/core/once.hpp"
 #include "reprise/core/result.hpp"
 #include "reprise/kernel/backend.hpp"

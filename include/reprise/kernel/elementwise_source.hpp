@@ -8,7 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "reprise/codegen/source.hpp"
+#include "reprise/codegen/dispatch.hpp"
+#include "reprise/codegen/pointwise.hpp"
 #include "reprise/kernel/snippet.hpp"
 
 namespace reprise::detail {
@@ -65,10 +66,16 @@ inline std::string elementwise_source(const Snippet& snippet, const KernelVarian
   for (std::size_t i = 0; i < snippet.outputs; ++i) {
     loop.stores.push_back({{}, picked(loop, results, i, variant.dtypes.at(inputs + i))});
   }
-  KernelSource source;
-  source.add(source.code_of(loop, variant), 1,
-             parameter_words(variant.rank, inputs + snippet.outputs));
-  return with_support(source.finish(elementwise_kernel_name()));
+  Formulas formulas;
+  const PlannedLoop planned{
+      {std::vector<std::uint64_t>(parameter_words(variant.rank, inputs + snippet.outputs))},
+      "pointwise",
+      describe_pointwise(loop, variant, formulas, /*starts_early=*/false)};
+  return with_support(
+      c10::str(pointwise_template, formulas.definitions(),
+               dispatched({planned}, /*has_fixed_blocks=*/false).source,
+               entry_point(elementwise_kernel_name(),
+                           c10::str("__launch_bounds__(", elementwise_threads, ")"))));
 }
 
 }  // namespace reprise::detail

@@ -75,12 +75,12 @@ inline int architecture_of(c10::DeviceIndex device) {
 }
 
 inline Card card_of(c10::DeviceIndex device) {
-  return {
-      .architecture = architecture_of(device),
-      .processors = device_attribute(cudaDevAttrMultiProcessorCount, device),
-      .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-      .clusters = device_attribute(cudaDevAttrClusterLaunch, device) != 0,
-      .float64_slowdown = device_attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio, device)};
+  return {.architecture = architecture_of(device),
+          .processors = device_attribute(cudaDevAttrMultiProcessorCount, device),
+          .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          .clusters = device_attribute(cudaDevAttrClusterLaunch, device) != 0,
+          .float64_slowdown = device_attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio, device),
+          .cache_bytes = device_attribute(cudaDevAttrL2CacheSize, device)};
 }
 
 /// Loads a module once for each source, names and architecture, and never unloads it, since it may

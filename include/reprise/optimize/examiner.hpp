@@ -73,22 +73,23 @@ class Examiner {
     return kernel ? tuned : Failure{kernel.error()};
   }
 
-  /// How the kernel of a group without folds has failed its check, or an empty text. It has to give
+  /// How the likeliest kernel of a group has failed its check, or an empty text. It has to give
   /// eager's bits if it `is_exact`, and otherwise to be as accurate.
   [[gnu::cold]] Result<std::string> fault_of(const Group& group, bool is_exact) {
-    const std::string source = group.launch().source;
+    const std::string source = source_of(group);
+    if (source.empty()) return std::string{"has no tactic on this card"};
     if (Result<void> kernel = compiled(source); !kernel) return Failure{kernel.error()};
-    const auto check = [&](Sampler& sampler) -> std::string {
-      if (is_exact) return gives_same_bits(sampler, *program_, group) ? "" : "has other bits";
-      const auto launch = [](Rehearsal& on) {
-        BoundKernel{plan_launch(on.loops()), on.device().index()}();
-      };
-      return inaccuracy(sampler, *program_, group, launch).value_or("");
+    const Tactic tactic = group.folds() ? choices_of(group).tactics[0] : Tactic{};
+    const auto check = [&](Sampler& sampler) {
+      return fault_of_kernel(sampler, *program_, group, tactic, is_exact).value_or("");
     };
     const auto key =
         platform_->key<std::string>("check", group.digest(*program_), digest_of(source), is_exact);
     return workshop_->recall(key, [&] { return workshop_->on_device(check); });
   }
+
+  /// Call this before any group with folds is examined.
+  void assume(const TuningConditions& conditions) { tuner_.conditions = conditions; }
 
  private:
   /// The ways to run a group with folds, the likeliest first. A library's group has none here.
@@ -109,7 +110,7 @@ class Examiner {
     for (const Tactic& tactic :
          form ? std::vector<Tactic>{} : tactics_for(loops, platform_->card)) {
       FusedLaunch launch = plan_launch(loops, tactic);
-      if (std::cmp_greater(launch.shared_bytes, platform_->card.shared_budget()) ||
+      if (std::cmp_greater(launch.shared_bytes, platform_->card.shared_bytes) ||
           std::ranges::count(sources, launch.source) > 0)
         continue;
       texts = mix(texts, digest_of(launch.source));
@@ -117,7 +118,7 @@ class Examiner {
       sources.push_back(std::move(launch.source));
     }
     auto key = platform_->key<Tuned>("tuning", digest, texts, tactics, form && form->call->tf32,
-                                     most_alternatives_ > 0);
+                                     tuner_.conditions, most_alternatives_ > 0);
     return choices_.emplace(digest, Choices{std::move(tactics), std::move(sources), std::move(key)})
         .first->second;
   }

@@ -15,6 +15,7 @@
 #include "reprise/optimize/platform.hpp"
 #include "reprise/optimize/workshop.hpp"
 #include "reprise/program/library_form.hpp"
+#include "reprise/program/orders.hpp"
 #include "reprise/program/program.hpp"
 #include "reprise/program/statements.hpp"
 #include "reprise/torch/digest.hpp"
@@ -99,13 +100,14 @@ struct Behavior {
 };
 
 /// Gives each operation with folds its `Habits`, and forbids TF32 to those whose own kernels do
-/// without it.
-[[gnu::cold]] inline void learn_habits(Program& program, const Platform& platform,
+/// without it. Unless numerics are `fast`, only those operations count whose bits may be kept.
+[[gnu::cold]] inline void learn_habits(Program& program, bool fast, const Platform& platform,
                                        Workshop& workshop) {
   for (Operation& operation : program) {
     if (!operation.call || fold_rule(operation.call->name) == nullptr) continue;
     const auto call = std::make_shared<Call>(*operation.call);
-    if (!call->arguments[0].is_tensor()) continue;
+    if (!call->arguments[0].is_tensor() || (!fast && orders_of(*call, platform.card).empty()))
+      continue;
     const at::ScalarType dtype = call->arguments[0].tensors[0].dtype;
     std::uint64_t digest = call->digest();
     for (const CallArgument& argument : call->arguments)

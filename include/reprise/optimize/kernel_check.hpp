@@ -33,50 +33,28 @@ inline bool same_numbers(const at::Tensor& a, const at::Tensor& b) {
          ((bits(a) == bits(b)) | (a.isnan() & b.isnan())).all().item<bool>();
 }
 
-/// A compiled kernel with its parameters.
-class BoundKernel {
- public:
-  BoundKernel(FusedLaunch launch, c10::DeviceIndex device)
-      : launch_(std::move(launch)), function_(load_fused(launch_.source, device)) {}
-  BoundKernel(BoundKernel&&) = delete;
-
-  /// It points into this object.
-  KernelLaunch node() {
-    return function_->node(launch_.blocks, launch_.threads, &parameter_, launch_.shared_bytes);
-  }
-
-  void operator()() { function_->launch_early(node()); }
-
-  /// It has to outlive each graph that has the node.
-  [[nodiscard]] const std::shared_ptr<const DeviceFunction>& function() const { return function_; }
-
- private:
-  FusedLaunch launch_;
-  void* parameter_ = launch_.words.data();
-  std::shared_ptr<const DeviceFunction> function_;
-};
-
 /// Few elements show little, so they take more rounds.
 inline int rounds_for(const std::vector<Loop>& loops, int kinds) {
   const auto few = [](const Loop& loop) { return loop.elements() < 64; };
   return std::ranges::any_of(loops, few) ? 12 : kinds;
 }
 
-/// Whether the kernel of `group` gives the bits of its operations. The host waits.
+/// Enqueues what computes the stores of these loops.
+using Candidate = c10::function_ref<void(Rehearsal&)>;
+
+/// Whether `candidate` gives the bits of the group's operations. The host waits.
 [[gnu::cold]] inline bool gives_same_bits(Sampler& sampler, const Program& program,
-                                          const Group& group) {
+                                          const Group& group, Candidate candidate) {
   const std::vector<Loop> loops = group.loops();
+  const int kinds = has_dots(loops) ? 4 : 3;
   bool same = true;
-  for (int round = 0; same && round < rounds_for(loops, 3); ++round) {
-    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 3), round};
-    BoundKernel{plan_launch(rehearsal.loops()), sampler.device().index()}();
+  for (int round = 0; same && round < rounds_for(loops, kinds); ++round) {
+    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % kinds), round};
+    candidate(rehearsal);
     same = std::ranges::equal(rehearsal.results(), rehearsal.expected(), same_numbers);
   }
   return same;
 }
-
-/// Enqueues what computes the stores of these loops.
-using Candidate = c10::function_ref<void(Rehearsal&)>;
 
 /// Whether a kernel could be right for all finite numbers and still put NaN elsewhere than
 /// libtorch: a library's epilogue may lose one, and a mask or padding may or may not hide one.
@@ -120,6 +98,21 @@ inline bool may_misplace_nan(const Program& program, const Group& group) {
       std::ranges::find_if(errors, [](const Errors& each) { return !each.acceptable(); });
   if (bad == errors.end()) return std::nullopt;
   return c10::str("had ", std::round(bad->ratio() * 10) / 10, " times eager's error");
+}
+
+/// What is wrong with the kernel that `tactic` gives for `group`, if anything is. It has to give
+/// eager's bits if it `is_exact`, and otherwise to be as accurate.
+[[gnu::cold]] inline std::optional<std::string> fault_of_kernel(Sampler& sampler,
+                                                                const Program& program,
+                                                                const Group& group,
+                                                                const Tactic& tactic,
+                                                                bool is_exact) {
+  const auto launch = [&](Rehearsal& on) {
+    BoundKernel{plan_launch(on.loops(), tactic), on.device().index()}();
+  };
+  if (!is_exact) return inaccuracy(sampler, program, group, launch);
+  if (gives_same_bits(sampler, program, group, launch)) return std::nullopt;
+  return "did not give libtorch's bits";
 }
 
 }  // namespace reprise::detail

@@ -15,24 +15,21 @@
 #include "reprise/cuda/stream_capture.hpp"
 #include "reprise/optimize/blas_lt.hpp"
 #include "reprise/optimize/convolution.hpp"
-#include "reprise/optimize/rehearsal.hpp"
 
 namespace reprise::detail {
 
 class LibraryCall {
  public:
-  /// On the memory of `rehearsal`, or without one on the graph's.
-  [[gnu::cold]] LibraryCall(const LibraryForm& form, c10::Device device,
-                            Rehearsal* rehearsal = nullptr)
+  /// `memory` is a `Group` or a `Rehearsal`, which tells where each tensor is.
+  template <class Memory>
+  [[gnu::cold]] LibraryCall(const LibraryForm& form, c10::Device device, Memory& memory)
       : device_(device) {
     Call call = *form.call;
     Strided out = form.out;
-    if (rehearsal != nullptr) {
-      for (CallArgument& argument : call.arguments) {
-        for (Strided& tensor : argument.tensors) tensor.address = rehearsal->address_of(tensor);
-      }
-      out.address = rehearsal->address_of(out);
+    for (CallArgument& argument : call.arguments) {
+      for (Strided& tensor : argument.tensors) tensor.address = memory.address_of(tensor);
     }
+    out.address = memory.address_of(out);
     if (is_convolution(call)) {
       convolution_.emplace(call, out, device);
     } else {

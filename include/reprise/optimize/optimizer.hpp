@@ -1,19 +1,21 @@
 #pragma once
 
-// From a program to schedules whose kernels are compiled and checked: for libtorch's bits, or if
-// they have folds for its accuracy.
+// From a program to schedules whose kernels are compiled and checked. With exact numerics every
+// kernel has to give libtorch's bits. With fast numerics, one with folds only has to be as
+// accurate.
 
 #include <algorithm>
 #include <cstddef>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "reprise/optimize/examiner.hpp"
 #include "reprise/optimize/habits.hpp"
-#include "reprise/program/restating.hpp"
+#include "reprise/program/planning.hpp"
 
 namespace reprise::detail {
 
@@ -38,6 +40,8 @@ class Optimizer {
     bool fast = false;
     /// A gathered schedule is wanted too.
     bool gathers = false;
+    /// The graph has kernels that no operation stands for, which could write any tensor.
+    bool has_raw_launches = false;
     Repack repack{};
     Legality legal = legality_for_testing();
     std::optional<Means> forced = means_for_testing();
@@ -64,13 +68,15 @@ class Optimizer {
   [[gnu::cold]] std::vector<Schedule> run() {
     constexpr int most_blames = 2;
     constexpr int most_rounds = 8;
-    if (wishes_.fast) learn_habits(captured_, *platform_, *workshop_);
+    learn_habits(captured_, wishes_.fast, *platform_, *workshop_);
     Schedule fused;
     std::vector<Group> wrong;
     for (int round = 1, blames = 0;; ++round) {
-      if (round == most_rounds && std::exchange(wishes_.fast, false))
-        note("too many fast kernels failed");
-      fused = planned();
+      if (round == most_rounds) {
+        std::ranges::fill(means_, Means::captured);
+        note("too many kernels for products and reductions failed");
+      }
+      fused = plan();
       compile_ahead(fused, wishes_.gathers);
       // Giving an operator back changes its neighbours' kernels, which could go on for long.
       const bool by_speed = round - blames <= 3 && !wishes_.forced;
@@ -89,13 +95,18 @@ class Optimizer {
     for (const Group& group : wrong)
       note_failed_check(kernel_for(group), " did not give libtorch's bits");
 
-    std::vector<Schedule> schedules{fused};
-    if (auto gathered = wishes_.gathers ? gather(program_, fused) : std::nullopt) {
-      if (has_too_many_kernels(*gathered)) return schedules;
+    std::vector<Schedule> schedules;
+    const auto add = [&](Schedule schedule) {
+      std::set<const void*> homeless;
+      if (auto real = placed(program_, std::move(schedule), renaming_, homeless))
+        schedules.push_back(*std::move(real));
+    };
+    add(fused);
+    const auto gathered = wishes_.gathers ? gather(program_, fused) : std::nullopt;
+    if (gathered && !has_too_many_kernels(*gathered)) {
       compile_ahead(*gathered, false);
-      const auto fine = [](Verdict verdict) { return verdict == Verdict::fine; };
-      if (std::ranges::all_of(judge(*gathered, false), fine))
-        schedules.push_back(*std::move(gathered));
+      Schedule kept = worth_gathering(*gathered, fused);
+      if (kept.size() < fused.size()) add(std::move(kept));
     }
     return schedules;
   }
@@ -110,6 +121,9 @@ class Optimizer {
  private:
   /// Each takes a core for a tenth of a second, or twice that with folds.
   static constexpr std::size_t most_kernels = 256;
+
+  /// In microseconds. It stands for the time of a small kernel without folds, which is never timed.
+  static constexpr double quickest_kernel = 1.5;
 
   enum class Verdict : std::uint8_t { fine, differs, rejected };
 
@@ -126,13 +140,83 @@ class Optimizer {
   }
 
   /// Makes `program_`, and a schedule in which each of its restated operations has a kernel.
-  Schedule planned() {
+  Schedule plan() {
+    const PlanningRules rules{
+        {platform_->card, !wishes_.fast, wishes_.repack}, wishes_.has_raw_launches, wishes_.legal};
     for (;;) {
-      program_ = wishes_.fast ? restated(captured_, means_, wishes_.repack) : captured_;
-      find_last_uses(program_);
-      Schedule schedule = within_budget(fuse(program_, wishes_.legal));
-      if (!give_up_stranded(schedule)) return schedule;
+      auto [program, renaming, fused] = planned(captured_, means_, rules);
+      program_ = std::move(program);
+      renaming_ = std::move(renaming);
+      if (!std::exchange(has_conditions_, true))
+        examiner_.assume({!wishes_.fast, eviction_bytes(program_, platform_->card)});
+      Schedule schedule = within_budget(std::move(fused));
+      if (!give_up_stranded(schedule) && (wishes_.fast || !try_other_orders())) return schedule;
     }
+  }
+
+  /// The operation in a kernel of its own that stores all its results, if one can hold it.
+  [[nodiscard]] std::optional<Group> alone(Time now) const {
+    Statements statements = program_[now].statements;
+    std::erase_if(statements, [](const Loop& loop) { return loop.has(Term::Kind::unknown); });
+    for (Loop& loop : statements) {
+      for (Store& store : loop.stores) store.last_use = forever;
+    }
+    Region region;
+    if (!region.add(statements, now) || region.loops.empty() || !fits_kernel(region.loops))
+      return std::nullopt;
+    return Group{{std::move(region)}, true};
+  }
+
+  /// Checks each operation with folds alone, where no later rounding can hide that it adds in
+  /// another order than libtorch. Those that do get their next order. Tells whether there were any.
+  bool try_other_orders() {
+    Schedule singles;
+    bool any = false;
+    for (Time now = 0; now < program_.size(); ++now) {
+      if (program_[now].dead || !has_folds(program_[now].statements)) continue;
+      if (std::optional<Group> single = alone(now)) {
+        singles.push_back(*std::move(single));
+      } else {
+        means_[now] = Means::captured;
+        any = true;
+      }
+    }
+    examiner_.compile_ahead(sources_of(singles), {});
+    for (const std::vector<std::size_t>& groups : by_cost(singles)) {
+      workshop_->subject = kernel_for(singles[groups[0]]);
+      const Result<std::string> fault = examiner_.fault_of(singles[groups[0]], /*is_exact=*/true);
+      if (fault && fault->empty()) continue;
+      if (!fault) note_failure(singles[groups[0]], fault.error());
+      for (const std::size_t i : groups) {
+        Operation& operation = captured_[singles[i].last()];
+        if (++operation.rule == orders_of(*operation.call, platform_->card).size() && fault)
+          note("libtorch's kernel for some calls of ", operation.call->name,
+               " adds in another order");
+      }
+      any = true;
+    }
+    return any;
+  }
+
+  /// Takes each gathered kernel apart again that fails, or is slower than its parts in `fused`.
+  Schedule worth_gathering(Schedule gathered, const Schedule& fused) {
+    const std::vector<Verdict> verdicts = judge(gathered, false);
+    std::map<Time, const Group*> parts;
+    for (const Group& group : fused) parts[group.last()] = &group;
+    Schedule kept;
+    for (std::size_t i = 0; i < gathered.size(); ++i) {
+      Schedule apart;
+      double microseconds = 0;
+      for (const Region& region : gathered[i].regions) {
+        const Group& part = apart.emplace_back(*parts.at(region.operations.back()));
+        microseconds += part.folds() ? part.microseconds : quickest_kernel;
+      }
+      if (verdicts[i] == Verdict::fine &&
+          (gathered[i].microseconds <= microseconds || wishes_.forced))
+        apart = {std::move(gathered[i])};
+      kept.insert(kept.end(), apart.begin(), apart.end());
+    }
+    return kept;
   }
 
   /// Gives the restated operations that have no kernel their next `Means`. Those with folds go
@@ -144,7 +228,8 @@ class Optimizer {
         const Operation& operation = program_[group.last()];
         if (group.generated || !operation.restated || has_folds(operation.statements) != folds)
           continue;
-        means_[group.last()] = folds && !operation.library ? Means::library : Means::captured;
+        const bool may_use_library = folds && wishes_.fast && !operation.library;
+        means_[group.last()] = may_use_library ? Means::library : Means::captured;
         any = true;
       }
       if (any) return true;
@@ -160,6 +245,12 @@ class Optimizer {
     }
     uses.erase("");
     return uses;
+  }
+
+  std::vector<std::string> sources_of(const Schedule& schedule) {
+    std::vector<std::string> sources;
+    for (const auto& [source, uses] : uses_of(schedule)) sources.push_back(source);
+    return sources;
   }
 
   bool has_too_many_kernels(const Schedule& schedule) {
@@ -204,12 +295,10 @@ class Optimizer {
     const std::optional<Schedule> gathered = gathers ? gather(program_, all) : std::nullopt;
     if (gathered && !has_too_many_kernels(*gathered))
       all.insert(all.end(), gathered->begin(), gathered->end());
-    std::vector<std::string> needed;
-    for (const auto& [source, uses] : uses_of(all)) needed.push_back(source);
     std::vector<const Group*> costliest;
     for (const std::vector<std::size_t>& groups : by_cost(all))
       costliest.push_back(&all[groups[0]]);
-    examiner_.compile_ahead(std::move(needed), costliest);
+    examiner_.compile_ahead(sources_of(all), costliest);
   }
 
   /// One for each group. Gives those with folds their tactics or algorithms. If they are judged
@@ -217,11 +306,12 @@ class Optimizer {
   std::vector<Verdict> judge(Schedule& schedule, bool by_speed) {
     std::vector<Verdict> verdicts(schedule.size(), Verdict::fine);
     for (const std::vector<std::size_t>& groups : by_cost(schedule)) {
-      const std::optional<Tuned> tuned = judge_folds(schedule[groups[0]], by_speed);
+      const auto [verdict, tuned] = judge_folds(schedule[groups[0]], by_speed);
       for (const std::size_t i : groups) {
-        verdicts[i] = tuned ? Verdict::fine : Verdict::rejected;
-        if (tuned) schedule[i].tactic = tuned->tactic.value_or(Tactic{});
-        if (tuned) schedule[i].algorithm = tuned->algorithm.value_or(Algorithm{});
+        verdicts[i] = verdict;
+        schedule[i].tactic = tuned.tactic.value_or(Tactic{});
+        schedule[i].algorithm = tuned.algorithm.value_or(Algorithm{});
+        schedule[i].microseconds = tuned.microseconds;
       }
     }
     for (std::size_t i = 0; i < schedule.size(); ++i) {
@@ -230,16 +320,21 @@ class Optimizer {
     return verdicts;
   }
 
-  /// Gives nothing if the group is rejected.
-  std::optional<Tuned> judge_folds(const Group& group, bool by_speed) {
+  std::pair<Verdict, Tuned> judge_folds(const Group& group, bool by_speed) {
     workshop_->subject = kernel_for(group);
     const Result<Tuned> tuned = examiner_.tune(group);
-    if (!tuned) return note_failure(group, tuned.error()), std::nullopt;
+    if (!tuned) {
+      note_failure(group, tuned.error());
+      return {Verdict::rejected, {}};
+    }
+    const bool has_choice = tuned->tactic || tuned->algorithm;
+    // Its folds have libtorch's bits when they are alone, so a pointwise rule may be to blame.
+    if (!wishes_.fast && !has_choice && !tuned->fault.empty()) return {Verdict::differs, {}};
     if (!tuned->obstacle.empty()) note(kernel_for(group), " ", tuned->obstacle);
     if (!tuned->fault.empty()) note_failed_check(kernel_for(group), " ", tuned->fault);
-    if (tuned->slower && by_speed)
-      return note(kernel_for(group), " was not the fastest"), std::nullopt;
-    return tuned->tactic || tuned->algorithm ? std::optional{*tuned} : std::nullopt;
+    const bool loses = tuned->slower && by_speed;
+    if (loses) note(kernel_for(group), " was not the fastest");
+    return {has_choice && !loses ? Verdict::fine : Verdict::rejected, *tuned};
   }
 
   /// A product with one term has no fold, but need not have eager's bits either.
@@ -262,9 +357,8 @@ class Optimizer {
     Schedule singles;
     for (const Group& group : wrong) {
       for (const Time member : group.operations()) {
-        Region alone;
-        if (alone.add(program_[member].statements, member) && !alone.loops.empty())
-          singles.push_back({{std::move(alone)}, true});
+        if (has_folds(program_[member].statements)) continue;
+        if (std::optional<Group> single = alone(member)) singles.push_back(*std::move(single));
       }
     }
     singles = within_budget(std::move(singles));
@@ -311,9 +405,12 @@ class Optimizer {
   /// One for each operation.
   std::vector<Means> means_;
   Program program_;
+  Renaming renaming_;
   const Platform* platform_;
   Workshop* workshop_;
   Examiner examiner_;
+  /// The examiner has been told how to time. The first plan decides that, so that it never changes.
+  bool has_conditions_ = false;
   std::vector<std::string> failed_checks_;
   std::vector<std::string> notes_;
 };

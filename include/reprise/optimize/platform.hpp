@@ -25,7 +25,7 @@ namespace reprise::detail {
     encode(bytes, build_of(loaded_library(stem)));
   quietly([&] { encode(bytes, at::detail::getCUDAHooks().versionRuntimeCuDNN()); });
   // This covers the compiler, and the text that all generated kernels share.
-  quietly([&] { encode(bytes, fused_kernel_key("", architecture_of(device)).name); });
+  quietly([&] { encode(bytes, fused_kernel_key("// any\n", architecture_of(device)).name); });
   return bytes;
 }
 

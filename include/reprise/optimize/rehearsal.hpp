@@ -41,8 +41,10 @@ class Sampler {
       samples = once_per_process<at::Tensor>(name, draw).to(device());
     }
     const std::int64_t size = ceil_div(static_cast<std::int64_t>(bytes), samples.element_size());
-    const at::Tensor values =
-        context_->scratch(size * samples.element_size(), device()).view(dtype);
+    // Some of libtorch's kernels load the whole vector in which a tensor ends.
+    constexpr std::int64_t vector = 16;
+    const std::int64_t padded = ceil_div(size * samples.element_size(), vector) * vector;
+    const at::Tensor values = context_->scratch(padded, device()).view(dtype).narrow(0, 0, size);
     std::int64_t done = std::min(size, period);
     values.narrow(0, 0, done)
         .copy_(samples.narrow(0, static_cast<std::int64_t>(seed % period), done));
@@ -69,17 +71,8 @@ class Rehearsal {
       : sampler_(&sampler), program_(&program), group_(&group), kind_(kind), round_(round) {
     std::size_t count = 0;
     for (const Region& region : group.regions) extents_.push_back(extents_of(region, count));
-    for (std::size_t i = 0; i < extents_.size(); ++i) {
-      Memory& memory = fused_.emplace_back(fresh(i, false));
-      for (const Loop& loop : group.regions[i].loops) {
-        loops_.emplace_back(loop).for_each_view([&](View& view) {
-          if (view.storage == nullptr) return;
-          const std::uintptr_t by = memory.address(view.storage, view.address) - view.address;
-          view.address += by;
-          if (!view.bounds.empty()) view.bounds = {view.bounds.begin + by, view.bounds.end + by};
-        });
-      }
-    }
+    for (std::size_t i = 0; i < extents_.size(); ++i) fused_.push_back(fresh(i, false));
+    place_loops();
   }
   Rehearsal(Rehearsal&&) = delete;
 
@@ -87,6 +80,27 @@ class Rehearsal {
 
   /// The group's, on the kernel's memory.
   [[nodiscard]] const std::vector<Loop>& loops() const { return loops_; }
+
+  /// The bytes of the constants that the kernel loads.
+  [[nodiscard]] std::size_t constant_bytes() const {
+    std::size_t bytes = 0;
+    for (const Extents& extents : extents_) {
+      for (const auto& [storage, extent] : extents)
+        bytes += extent.is_constant ? extent.range.size() : 0;
+    }
+    return bytes;
+  }
+
+  /// Moves the constants to other memory. Their earlier copies stay valid.
+  void move_constants() {
+    for (Memory& memory : fused_) {
+      for (auto& [storage, values] : memory.values) {
+        if (memory.extents->at(storage).is_constant)
+          earlier_constants_.push_back(std::exchange(values, values.clone()));
+      }
+    }
+    place_loops();
+  }
 
   /// What is there now, for each of their stores.
   std::vector<at::Tensor> results() {
@@ -131,6 +145,7 @@ class Rehearsal {
     std::int64_t terms = 0;
     /// Whether an attention operator reads this memory as its values.
     bool values = false;
+    bool is_constant = false;
   };
   using Extents = std::map<const void*, Extent>;
 
@@ -146,15 +161,17 @@ class Rehearsal {
       if (copy.defined()) return copy;
       const Extent& extent = extents->at(storage);
       const bool with_nan = owner->kind_ == Sample::special && owner->group_->folds();
+      const bool cancels = owner->kind_ == Sample::cancelling;
       copy = owner->sampler_->filled(extent.range.size(), extent.dtype,
-                                     with_nan ? Sample::ordinary : owner->kind_,
+                                     with_nan || cancels ? Sample::ordinary : owner->kind_,
                                      mix(mix(1, extent.number), owner->round_));
       // More would make every sum a NaN.
       if (with_nan && (extent.terms > 0 || extent.values))
         copy[-1].fill_(std::numeric_limits<double>::quiet_NaN());
       // Sums stay near 1, as in a trained network. Otherwise activations would saturate.
       const auto terms = static_cast<double>(extent.terms);
-      if (terms > 0) copy.mul_(0.5 / (owner->kind_ == Sample::positive ? terms : std::sqrt(terms)));
+      if (terms > 0 && !cancels)
+        copy.mul_(0.5 / (owner->kind_ == Sample::positive ? terms : std::sqrt(terms)));
       if (wide && copy.is_floating_point()) copy = copy.to(at::kDouble);
       return copy;
     }
@@ -199,6 +216,9 @@ class Rehearsal {
       });
     }
     for (const Loop& loop : region.loops) {
+      for (const Term& term : loop.terms) {
+        if (term.view.is_constant) extents.at(term.view.storage).is_constant = true;
+      }
       for (const Term* fold : folds_of(loop)) {
         const void* weight = fold->is_dot() ? loop.terms[fold->operands[1]].view.storage : nullptr;
         if (weight != nullptr) extents.at(weight).terms = count_of(fold->view.extents);
@@ -213,10 +233,39 @@ class Rehearsal {
   Memory fresh(std::size_t region, bool wide) {
     Memory memory{this, &extents_[region], wide};
     for (const Time now : group_->regions[region].operations) {
-      if (const CallArgument* index = (*program_)[now].call->find("index"))
+      const Operation& operation = (*program_)[now];
+      if (const CallArgument* index = operation.call->find("index"))
         memory.tensor(index->tensors[0]).fill_(round_ % 2);
+      if (kind_ == Sample::cancelling && has_dots(operation.statements))
+        make_terms_cancel(*operation.call, memory);
     }
     return memory;
+  }
+
+  /// Mirrors both factors along their sum, one of them with the opposite sign. They are scaled so
+  /// that the error of rounding is about as large as a bias.
+  static void make_terms_cancel(const Call& call, Memory& memory) {
+    constexpr double scale = 64;
+    for (const std::size_t side : {0, 1}) {
+      Strided like = call.arguments[factors_of(call).at(side)].tensors[0];
+      for (std::size_t d = 0; d < like.sizes.size(); ++d)
+        like.sizes[d] = like.strides[d] == 0 ? 1 : like.sizes[d];
+      const at::Tensor factor = memory.tensor(like);
+      const std::int64_t dim = is_convolution(call) ? 1 : side == 0 || factor.dim() == 1 ? -1 : -2;
+      factor.copy_(factor.add(factor.flip(dim), side == 0 ? 1 : -1) * scale);
+    }
+  }
+
+  void place_loops() {
+    loops_.clear();
+    for (std::size_t i = 0; i < fused_.size(); ++i) {
+      for (const Loop& loop : group_->regions[i].loops) {
+        loops_.emplace_back(loop).for_each_view([&](View& view) {
+          if (view.storage != nullptr)
+            view.move(fused_[i].address(view.storage, view.address) - view.address);
+        });
+      }
+    }
   }
 
   void collect(std::size_t region, Memory& memory, std::vector<at::Tensor>& all) const {
@@ -280,6 +329,7 @@ class Rehearsal {
   int round_;
   std::vector<Extents> extents_;
   std::vector<Memory> fused_;
+  std::vector<at::Tensor> earlier_constants_;
   std::vector<Loop> loops_;
 };
 

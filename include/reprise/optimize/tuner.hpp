@@ -8,15 +8,17 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "reprise/codegen/tactics.hpp"
-#include "reprise/cuda/stopwatch.hpp"
 #include "reprise/optimize/kernel_check.hpp"
 #include "reprise/optimize/library_call.hpp"
+#include "reprise/optimize/timing.hpp"
 #include "reprise/optimize/workshop.hpp"
 #include "reprise/state/compare.hpp"
 
@@ -24,15 +26,24 @@ namespace reprise::detail {
 
 /// The kernel store keeps these.
 struct Tuned {
-  /// The fastest of its kind that is accurate enough. Neither if there is none.
+  /// The fastest of its kind that has passed its check. Neither if there is none.
   std::optional<Tactic> tactic{};
   std::optional<Algorithm> algorithm{};
+  double microseconds = 0;
   /// The next `Means` is faster still.
   bool slower = false;
   /// The reason why no candidate could be tried.
   std::string obstacle{};
   /// How a candidate has failed its check.
   std::string fault{};
+};
+
+/// What the choice for a group depends on, besides the group and the machine.
+struct TuningConditions {
+  /// Kernels have to give eager's bits.
+  bool is_exact = false;
+  /// As for `time_on`.
+  std::int64_t eviction = 0;
 };
 
 /// It needs an open workshop.
@@ -42,20 +53,22 @@ class Tuner {
 
   /// The kernels of the `tactics` have been compiled, and the likeliest comes first.
   [[gnu::cold]] Tuned tune_tactics(const Group& group, const std::vector<Tactic>& tactics) {
-    const auto kernel_for = [](Rehearsal& on, const Tactic& tactic) {
-      return BoundKernel{plan_launch(on.loops(), tactic), on.device().index()};
-    };
-    const auto timed = fastest_first(group, tactics, [&](Rehearsal& on, const Tactic& tactic) {
-      BoundKernel kernel = kernel_for(on, tactic);
-      return device_time([&] { kernel(); });
+    const auto timed = fastest_first(tactics, [&](const Tactic& tactic) {
+      return time(group, [&](Rehearsal& on) {
+        return [kernel = std::make_shared<BoundKernel>(plan_launch(on.loops(), tactic),
+                                                       on.device().index())] {
+          (*kernel)(/*early=*/true);
+        };
+      });
     });
     // The regions of a gathered kernel have been compared one by one.
     const double plain = group.regions.size() == 1 ? time_apart(group, timed[0].first) : infinity;
     Tuned tuned;
-    for (const auto& [time, tactic] : timed) {
-      const auto fault =
-          fault_of(group, [&, own = tactic](Rehearsal& on) { kernel_for(on, own)(); });
-      if (!fault) return {tactic, {}, time > plain, {}, tuned.fault};
+    for (const auto& [took, tactic] : timed) {
+      const auto fault = workshop_->on_device([&, own = tactic](Sampler& sampler) {
+        return fault_of_kernel(sampler, *program_, group, own, conditions.is_exact);
+      });
+      if (!fault) return {tactic, {}, took, took > plain, {}, tuned.fault};
       tuned.fault = *fault;
     }
     return tuned;
@@ -64,13 +77,19 @@ class Tuner {
   [[gnu::cold]] Tuned tune_library(const Group& group, const LibraryForm& form) {
     const auto best = fastest_algorithm(group, form);
     if (!best) return {.obstacle = "has no algorithm for these tensors"};
-    const auto fault = fault_of(
-        group, [&](Rehearsal& on) { LibraryCall{form, on.device(), &on}.enqueue(best->second); });
+    const auto fault = workshop_->on_device([&](Sampler& sampler) {
+      return inaccuracy(sampler, *program_, group, [&](Rehearsal& on) {
+        LibraryCall{form, on.device(), on}.enqueue(best->second);
+      });
+    });
     if (fault) return {.fault = *fault};
     // Its captured nodes would take the layout from its neighbours too.
     return {.algorithm = best->second,
+            .microseconds = best->first,
             .slower = best->first > (form.call->captured ? 1.1 : 1) * time_apart(group, 0)};
   }
+
+  TuningConditions conditions;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -86,26 +105,25 @@ class Tuner {
     return workshop_->on_device([&](Sampler& sampler) {
       const auto account = finally([&, start = Clock::now()] { spent_ += Clock::now() - start; });
       Rehearsal rehearsal{sampler, *program_, group, Sample::ordinary, 0};
-      return work(rehearsal);
+      return work(sampler, rehearsal);
     });
   }
 
-  std::optional<std::string> fault_of(const Group& group, Candidate candidate) {
-    return workshop_->on_device(
-        [&](Sampler& sampler) { return inaccuracy(sampler, *program_, group, candidate); });
+  double time(const Group& group, Binder bind) {
+    return rehearse(group, [&](Sampler& sampler, Rehearsal& on) {
+      return time_on(sampler, on, conditions.eviction, bind);
+    });
   }
 
   /// Some `ways` with their microseconds. One that this card cannot launch, or has no memory for,
   /// leaves the others to choose from. This throws if none is left.
   template <class Way, class Time>
-  std::vector<std::pair<double, Way>> fastest_first(const Group& group,
-                                                    const std::vector<Way>& ways,
+  std::vector<std::pair<double, Way>> fastest_first(const std::vector<Way>& ways,
                                                     const Time& time_of) {
     std::vector<std::pair<double, Way>> timed;
     for (std::size_t i = 0; i < ways.size() && (timed.empty() || has_time()); ++i) {
       try {
-        timed.emplace_back(rehearse(group, [&](Rehearsal& on) { return time_of(on, ways[i]); }),
-                           ways[i]);
+        timed.emplace_back(time_of(ways[i]), ways[i]);
       } catch (const std::exception&) {
         if (timed.empty() && i + 1 == ways.size()) throw;
       }
@@ -117,13 +135,20 @@ class Tuner {
   std::optional<std::pair<double, Algorithm>> fastest_algorithm(const Group& group,
                                                                 const LibraryForm& form) {
     constexpr std::size_t most_algorithms = 10;
-    const std::vector<Algorithm> algorithms = rehearse(group, [&](Rehearsal& on) {
-      return LibraryCall{form, on.device(), &on}.algorithms(has_time() ? most_algorithms : 1);
+    const std::vector<Algorithm> algorithms = rehearse(group, [&](Sampler&, Rehearsal& on) {
+      return LibraryCall{form, on.device(), on}.algorithms(has_time() ? most_algorithms : 1);
     });
     if (algorithms.empty()) return std::nullopt;
-    return fastest_first(group, algorithms, [&](Rehearsal& on, const Algorithm& algorithm) {
-      LibraryCall call{form, on.device(), &on};
-      return device_time([&] { call.enqueue(algorithm); });
+    return fastest_first(algorithms, [&](const Algorithm& algorithm) {
+      return rehearse(group, [&](Sampler& sampler, Rehearsal& rehearsal) {
+        // cuDNN is too slow to plan a call for each copy of the weights, which are small anyway.
+        const std::int64_t eviction = is_convolution(*form.call) ? 0 : conditions.eviction;
+        return time_on(sampler, rehearsal, eviction, [&](Rehearsal& on) {
+          return [&, call = std::make_shared<LibraryCall>(form, on.device(), on)] {
+            call->enqueue(algorithm);
+          };
+        });
+      });
     })[0];
   }
 
@@ -142,21 +167,21 @@ class Tuner {
         rest = std::max(rest, (launch_cost + cost_of(statements)) / bytes_in_microsecond);
       }
     }
-    double time = rest;
+    double total = rest;
     for (const Time now : folds) {
-      double own = rehearse(group, [&, &call = *(*program_)[now].call](Rehearsal& on) {
-        const std::vector<c10::IValue> arguments = on.arguments_of(call);
-        return device_time([&] {
+      double own = time(group, [&, &call = *(*program_)[now].call](Rehearsal& on) {
+        return [&call, arguments = on.arguments_of(call)] {
           std::vector<c10::IValue> stack = arguments;
           call.run(stack);
-        });
+        };
       });
       const std::optional<LibraryForm> form = library_form(*program_, {now});
-      if (form && to_beat > rest + (quickest_call * static_cast<double>(folds.size())))
+      if (form && !conditions.is_exact &&
+          to_beat > rest + (quickest_call * static_cast<double>(folds.size())))
         quietly([&] { own = std::min(own, fastest_algorithm(group, *form).value().first); });
-      time += own;
+      total += own;
     }
-    return time;
+    return total;
   }
 
   Workshop* workshop_;

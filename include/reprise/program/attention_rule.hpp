@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/codegen/folds.hpp"
 #include "reprise/program/reduction.hpp"
 #include "reprise/torch/operators.hpp"
 
@@ -52,12 +53,17 @@ struct Attention {
   /// The result for `arguments` of any dtype. A row that sees no key gives zeros.
   [[nodiscard]] at::Tensor computed(const std::vector<c10::IValue>& arguments) const {
     const auto turned = [&](const at::Tensor& x) { return heads_first ? x : x.transpose(1, 2); };
-    at::Tensor scores =
-        turned(arguments[0].toTensor()).matmul(turned(arguments[1].toTensor()).mT()) * scale;
+    const at::Tensor queries = turned(arguments[0].toTensor());
+    // Heads that share their keys and values count as more rows.
+    const auto times = [](const at::Tensor& x, const at::Tensor& shared) {
+      const at::Tensor stacked = x.reshape({x.size(0), shared.size(1), -1, x.size(3)});
+      return stacked.matmul(shared).reshape({x.size(0), x.size(1), x.size(2), -1});
+    };
+    at::Tensor scores = times(queries, turned(arguments[1].toTensor()).mT()) * scale;
     if (bias != 0) scores = scores + arguments[bias].toTensor();
     if (causal)
       scores = scores + at::full_like(scores, -std::numeric_limits<double>::infinity()).triu(1);
-    return turned(at::_safe_softmax(scores, -1).matmul(turned(arguments[2].toTensor())));
+    return turned(times(at::_safe_softmax(scores, -1), turned(arguments[2].toTensor())));
   }
 
   bool heads_first;
@@ -68,20 +74,33 @@ struct Attention {
   bool plain = true;
 };
 
-/// The loop is over the batch, the heads, the queries and the features of the values.
+/// The loop is over the batch, the heads of the keys, the heads of the queries that share one of
+/// those, the queries, and the features of the values.
 inline Statements attention_statements(const Call& call) {
   const Attention how{call};
-  if (!how.plain || call.arguments[0].tensors[0].sizes.size() != 4) return {};
+  // The kernel looks for the highest score before it scales them.
+  if (!how.plain || !(how.scale > 0) || call.arguments[0].tensors[0].sizes.size() != 4) return {};
+  const std::int64_t key_heads = how.by_head(call.arguments[1].tensors.at(0)).sizes[1];
+  const auto grouped = [&](Strided of) {
+    const std::size_t missing = 4 - of.sizes.size();
+    of.sizes.insert(of.sizes.begin(), missing, 1);
+    of.strides.insert(of.strides.begin(), missing, 0);
+    const std::int64_t sharing = ceil_div(of.sizes[1], key_heads);
+    of.sizes.insert(of.sizes.begin() + 1, of.sizes[1] / sharing);
+    of.sizes[2] = sharing;
+    of.strides.insert(of.strides.begin() + 1, of.strides[1] * sharing);
+    return of;
+  };
   const auto tensor = [&](const CallArgument& argument) {
-    return how.by_head(argument.tensors.at(0));
+    return grouped(how.by_head(argument.tensors.at(0)));
   };
   const Strided query = tensor(call.arguments[0]);
   const Strided key = tensor(call.arguments[1]);
   const Strided value = tensor(call.arguments[2]);
-  const Along extents{key.sizes[3], key.sizes[2], 1};
+  const Along extents{key.sizes[4], key.sizes[3], 1};
   // The kernels align a causal mask differently otherwise.
-  if ((how.causal && query.sizes[2] != key.sizes[2]) || query.sizes[1] != key.sizes[1] ||
-      value.sizes[1] != key.sizes[1]) {
+  if ((how.causal && query.sizes[3] != key.sizes[3]) || query.sizes[1] != key_heads ||
+      value.sizes[1] != key_heads || value.sizes[2] != 1) {
     return {};
   }
 
@@ -95,10 +114,10 @@ inline Statements attention_statements(const Call& call) {
     return statement.load(of, along, extents);
   };
   const Strided* bias = how.bias != 0 ? &call.arguments[how.bias].tensors.at(0) : nullptr;
-  std::vector<std::uint32_t> operands{each(query, 1, 0), each(key, 1, 2), each(value, 0, 2),
-                                      statement.number(how.scale, at::kFloat),
-                                      bias != nullptr ? each(*bias, 0, bias->sizes.empty() ? 0 : 1)
-                                                      : statement.number(0, at::kFloat)};
+  std::vector<std::uint32_t> operands{
+      each(query, 1, 0), each(key, 1, 2), each(value, 0, 2),
+      statement.number(how.scale, at::kFloat),
+      bias != nullptr ? each(grouped(*bias), 0, 1) : statement.number(0, at::kFloat)};
   if (how.causal) operands.push_back(statement.coordinate(0, 1, 1, {0, -1, 0}, extents[1]));
   Statements statements;
   statement.store(

@@ -1,7 +1,8 @@
 #pragma once
 
 // Convolutions are fastest where the channels of a pixel are neighbours. An image that only
-// operations with rules ever see can have that layout within its own block.
+// operations with rules ever see can have that layout within its own block. The same goes for a
+// transposed matrix whose rows a norm reads: its columns count as channels.
 
 #include <algorithm>
 #include <cstddef>
@@ -10,7 +11,8 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/program/program.hpp"
+#include "reprise/program/library_form.hpp"
+#include "reprise/program/storages.hpp"
 
 namespace reprise::detail {
 
@@ -51,103 +53,81 @@ inline std::int64_t plane_of(const Strided& tensor) {
 
 class ChannelsLast {
  public:
-  /// `is_free` tells whether an operation works with any strides.
-  ChannelsLast(const Program& program, c10::function_ref<bool(Time)> is_free) : program_(&program) {
-    LastUses others;
-    for (auto now = static_cast<Time>(program.size()); now-- > 0;) {
-      const Operation& operation = program[now];
-      for (const Range block : operation.freed) others.free(block);
-      if (operation.fence || operation.task.barrier) others.use_all(now + 1);
-      if (operation.dead) continue;
-      if (!is_free(now)) {
-        for (const auto* ranges : {&operation.task.reads, &operation.task.writes}) {
-          for (const Range range : *ranges) others.use(range, now + 1);
-        }
-        continue;
-      }
-      operation.call->for_each_tensor([&](const Strided& tensor) {
-        if (tensor.range().empty()) return;
-        Storage& storage = storages_[tensor.storage];
-        const Range range = tensor.range();
-        storage.range = storage.uses.empty() ? range
-                                             : Range{std::min(storage.range.begin, range.begin),
-                                                     std::max(storage.range.end, range.end)};
-        storage.uses.emplace_back(now, &tensor);
-        storage.is_private = others.of(storage.range) == 0;
-      });
-    }
-  }
+  /// `is_free` is as for `storages_of`.
+  ChannelsLast(const Program& program, c10::function_ref<bool(Time)> is_free)
+      : program_(&program), storages_(storages_of(program, is_free)) {}
 
-  /// From the images of each operation that is a `seed`, it spreads to those that meet them.
-  std::map<const void*, Planes> choose(c10::function_ref<bool(const Call&)> seed) && {
-    for (const auto& [id, storage] : storages_) {
-      for (const auto& [now, tensor] : storage.uses) {
-        if (seed(*(*program_)[now].call)) waiting_.push_back(tensor);
-      }
+  /// It starts from the images of convolutions, and from what a norm would read across its rows.
+  /// From there it spreads to the storages that meet those.
+  std::map<const void*, Planes> choose() && {
+    for (const Operation& operation : *program_) {
+      if (operation.dead || !operation.restated || operation.statements.empty()) continue;
+      const Call& call = *operation.call;
+      if (is_convolution(call))
+        call.for_each_tensor([&](const Strided& tensor) { add_image(tensor); });
+      if (call.find("normalized_shape") == nullptr) continue;
+      const Strided& in = call.arguments[0].tensors[0];
+      if (in.sizes.size() > 1 && in.strides.end()[-2] == 1 && in.strides.back() > 1)
+        waiting_.push_back({&in, in.sizes.back(), in.strides.back()});
     }
-    // No decision may depend on where storages lie.
-    std::ranges::sort(waiting_, {}, [&](const Strided* tensor) { return time_of(*tensor); });
     while (!waiting_.empty()) {
-      const Strided& tensor = *waiting_.back();
+      const Wish wish = waiting_.back();
       waiting_.pop_back();
-      consider(tensor);
+      consider(wish);
     }
     return std::move(chosen_);
   }
 
  private:
-  struct Storage {
-    Range range;
-    /// The latest first.
-    std::vector<std::pair<Time, const Strided*>> uses;
-    /// Nothing else uses it from its first use on, and it dies.
-    bool is_private = false;
+  /// The storage of `tensor` is to be taken for such planes.
+  struct Wish {
+    const Strided* tensor;
+    std::int64_t channels;
+    std::int64_t pixels;
   };
 
-  [[nodiscard]] Time time_of(const Strided& tensor) const {
-    const auto& uses = storages_.at(tensor.storage).uses;
-    return std::ranges::find(uses, &tensor, &std::pair<Time, const Strided*>::second)->first;
-  }
-
-  /// Whether its first operation reads none of it, and writes all.
-  [[nodiscard]] bool starts_afresh(const void* id, const Storage& storage) const {
-    std::int64_t stored = 0;
-    for (const Loop& loop : (*program_)[storage.uses.back().first].statements) {
-      const auto reads = [&](const Term& term) { return term.view.storage == id; };
-      if (std::ranges::any_of(loop.terms, reads)) return false;
-      for (const Store& store : loop.stores)
-        stored += store.view.storage == id ? loop.elements() * store.view.item() : 0;
+  static bool are_alike(const Strided& a, const Strided& b) {
+    for (std::size_t d = 0; a.sizes == b.sizes && d < a.sizes.size(); ++d) {
+      if (a.sizes[d] > 1 && a.strides[d] != b.strides[d]) return false;
     }
-    return stored >= static_cast<std::int64_t>(storage.range.size());
+    return a.sizes == b.sizes;
   }
 
-  void consider(const Strided& tensor) {
+  void add_image(const Strided& tensor) {
     const std::int64_t pixels = plane_of(tensor);
-    if (pixels == 0 || tensor.range().empty() || chosen_.contains(tensor.storage)) return;
-    const Storage& storage = storages_.at(tensor.storage);
+    const auto storage = storages_.find(tensor.storage);
+    if (pixels == 0 || tensor.range().empty() || storage == storages_.end()) return;
     const auto elements =
-        static_cast<std::int64_t>(storage.range.size() / c10::elementSize(tensor.dtype));
-    const Planes planes{storage.range,
-                        (tensor.sizes[0] > 1 ? tensor.strides[0] : elements) / pixels, pixels};
+        static_cast<std::int64_t>(storage->second.range.size() / c10::elementSize(tensor.dtype));
+    waiting_.push_back(
+        {&tensor, (tensor.sizes[0] > 1 ? tensor.strides[0] : elements) / pixels, pixels});
+  }
+
+  void consider(const Wish& wish) {
+    const Strided& tensor = *wish.tensor;
+    if (tensor.range().empty() || chosen_.contains(tensor.storage)) return;
+    const StorageUses& storage = storages_.at(tensor.storage);
+    const Planes planes{storage.range, wish.channels, wish.pixels};
     const auto follows = [&](const auto& use) {
       return use.second->dtype == tensor.dtype && planes.moved(*use.second);
     };
-    if (planes.channels < 2 || !storage.is_private || !starts_afresh(tensor.storage, storage) ||
-        !std::ranges::all_of(storage.uses, follows)) {
+    if (planes.channels < 2 || !storage.is_private || !std::ranges::all_of(storage.uses, follows))
       return;
-    }
     chosen_.emplace(tensor.storage, planes);
     for (const auto& [now, own] : storage.uses) {
-      if (plane_of(*own) != pixels) continue;
-      (*program_)[now].call->for_each_tensor([&](const Strided& other) {
-        if (other.sizes.size() == own->sizes.size()) waiting_.push_back(&other);
+      (*program_)[now].call->for_each_tensor([&, &own = *own](const Strided& other) {
+        if (plane_of(own) == planes.pixels && other.sizes.size() == own.sizes.size()) {
+          add_image(other);
+        } else if (are_alike(own, other)) {
+          waiting_.push_back({&other, planes.channels, planes.pixels});
+        }
       });
     }
   }
 
   const Program* program_;
-  std::map<const void*, Storage> storages_;
-  std::vector<const Strided*> waiting_;
+  std::map<const void*, StorageUses> storages_;
+  std::vector<Wish> waiting_;
   std::map<const void*, Planes> chosen_;
 };
 

@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "reprise/codegen/source.hpp"
+#include "reprise/codegen/launch.hpp"
 #include "reprise/program/passes.hpp"
 
 namespace reprise::detail {
@@ -50,9 +50,9 @@ inline std::optional<Relocations> fold_copies(const Program& program, const Sche
 
       const FusedLaunch launch = schedule[g].launch();
       std::size_t stored = 0;
-      for (const FusedLaunch::Address& address : launch.addresses) {
+      for (const Parameters::Address& address : launch.addresses) {
         if (!hits(address.range) || (address.stored > 0) != outputs) continue;
-        if (!buffer.contains(address.range)) return std::nullopt;
+        if (address.is_mapped || !buffer.contains(address.range)) return std::nullopt;
         found[g].push_back({address.word, i, address.range.begin - buffer.begin});
         stored += address.stored;
       }

@@ -113,7 +113,7 @@ inline Statements batch_norm_statements(const Call& call, std::size_t way) {
   const bool channels_last = strides.size() > 3 && strides[1] == 1 && strides.back() > 1;
   // Adding zero takes the sign off a zero.
   const std::string_view formula =
-      !cudnn                        ? "mad(scale * (x - mean), inverse, bias)"
+      !cudnn                        ? "normalized(x, mean, scale, inverse, bias)"
       : channels_last == (way == 0) ? "mad(x, scale * inverse, mad(-mean * scale, inverse, bias))"
                                     : "mad(scale * (x - mean), inverse, bias) + 0";
   const std::uint32_t value =

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "reprise/codegen/fold_source.hpp"
+#include "reprise/codegen/kernel.hpp"
 #include "reprise/program/library_form.hpp"
 #include "reprise/program/program.hpp"
 #include "reprise/program/region.hpp"
@@ -26,6 +27,10 @@ struct Group {
   Tactic tactic{};
   /// How a library does its work, if one does.
   Algorithm algorithm{};
+  /// How long that takes, if it has been timed.
+  double microseconds = 0;
+  /// How far its loops have moved each renamed storage, which the program's calls do not show.
+  std::map<const void*, std::uintptr_t> shifts{};
 
   [[nodiscard]] bool folds() const {
     return std::ranges::any_of(regions, [](const Region& part) { return has_folds(part.loops); });
@@ -42,6 +47,12 @@ struct Group {
     std::uint64_t sum = mix(digest_of(loops()), form ? form->call->digest() : 0);
     for (const Time member : operations()) sum = mix(sum, digest_of(program[member].name));
     return sum;
+  }
+
+  /// Where a tensor of one of its calls really is.
+  [[nodiscard]] std::uintptr_t address_of(const Strided& tensor) const {
+    const auto shift = shifts.find(tensor.storage);
+    return tensor.address + (shift != shifts.end() ? shift->second : 0);
   }
 
   [[nodiscard]] FusedLaunch launch() const { return plan_launch(loops(), tactic); }
@@ -115,6 +126,7 @@ class Fuser {
  private:
   static constexpr std::size_t most_waiting = 64;
   static constexpr std::size_t most_operations = 256;
+  static constexpr Time look_ahead = 5;
 
   struct Waiting {
     Region region;
@@ -165,13 +177,18 @@ class Fuser {
                                            const Operation& operation, Time now) const {
     Region region;
     for (const Region& part : earlier) region.join(part);
-    const double apart = cost_of(region.loops) + cost_of(operation.statements) +
-                         (launch_cost * static_cast<double>(earlier.size()));
+    const double before =
+        cost_of(region.loops) + (launch_cost * static_cast<double>(earlier.size()));
+    const std::size_t stored = region.stored_bytes();
+    const bool ends_product = has_dots(region.loops);
     if (region.operations.size() >= most_operations || !region.add(operation.statements, now) ||
         region.loops.empty() || !fits_kernel(region.loops) ||
-        (!earlier.empty() && cost_of(region.loops) > apart) || !legal_(region.loops)) {
+        (!earlier.empty() && !pays(region, before, now)) || !legal_(region.loops)) {
       return std::nullopt;
     }
+    // The reduction can compute this on its way, which saves storing it.
+    if (ends_product && region.stored_bytes() > stored && leads_to_reduction(now))
+      return std::nullopt;
     const auto for_library = [&](Time member) { return (*program_)[member].library; };
     if (std::ranges::any_of(region.operations, for_library) &&
         (!for_library(region.operations[0]) || !library_form(*program_, region.operations) ||
@@ -179,6 +196,44 @@ class Fuser {
       return std::nullopt;
     }
     return region;
+  }
+
+  /// Whether the `region` that ends at `now` is no slower than its last operation apart from the
+  /// rest, which costs `before`. It may get there only with the next few operations, as a rotary
+  /// embedding does: it needs each result twice, until its two halves meet again.
+  [[nodiscard]] bool pays(const Region& region, double before, Time now) const {
+    if (cost_of(region.loops) <= before + cost_of((*program_)[now].statements)) return true;
+    if (!has_folds(region.loops) || has_folds((*program_)[now].statements)) return false;
+    Region together = region;
+    Region rest;
+    for (Time next = now; next < std::min<std::size_t>(now + look_ahead, program_->size());
+         ++next) {
+      const Operation& operation = (*program_)[next];
+      if (operation.dead || operation.statements.empty() || has_folds(operation.statements) ||
+          !rest.add(operation.statements, next) ||
+          (next > now && !together.add(operation.statements, next)))
+        return false;
+      if (cost_of(together.loops) <= before + cost_of(rest.loops)) return true;
+    }
+    return false;
+  }
+
+  /// Whether a reduction reads an operand or the result of the pointwise operation at `now`,
+  /// directly or through the next few operations.
+  [[nodiscard]] bool leads_to_reduction(Time now) const {
+    if (has_folds((*program_)[now].statements)) return false;
+    const Task& task = (*program_)[now].task;
+    std::vector<Range> results = task.writes;
+    results.insert(results.end(), task.reads.begin(), task.reads.end());
+    for (Time next = now + 1; next < std::min<std::size_t>(now + look_ahead, program_->size());
+         ++next) {
+      const Operation& operation = (*program_)[next];
+      if (operation.dead || !meet(operation.task.reads, results)) continue;
+      if (operation.statements.empty() || has_dots(operation.statements)) return false;
+      if (has_folds(operation.statements)) return !has_attention(operation.statements[0]);
+      results.insert(results.end(), operation.task.writes.begin(), operation.task.writes.end());
+    }
+    return false;
   }
 
   void emit(Region region) {
@@ -233,8 +288,18 @@ inline std::vector<std::size_t> stretches_of(const Program& program) {
   return stretches;
 }
 
-/// Orders the groups by the length of the longest chain of conflicts before each, and gives the
-/// small ones of equal depth one kernel. None if there are no such groups.
+/// The address of the left operand of a region that is one product, or 0.
+inline std::uintptr_t left_operand_of(const Region& region) {
+  const bool is_product = !region.loops.empty() && std::ranges::all_of(region.loops, needs_tiles) &&
+                          std::ranges::all_of(region.loops, suits_pipeline);
+  if (!is_product) return 0;
+  const Loop& loop = region.loops[0];
+  return loop.terms[folds_of(loop)[0]->operands[0]].view.address;
+}
+
+/// Orders the groups by the length of the longest chain of conflicts before each. Those of equal
+/// depth share a kernel if they are small, or if they are products with one left operand, as the
+/// projections of an attention are. None if there are no such groups.
 inline std::optional<Schedule> gather(const Program& program, const Schedule& schedule) {
   const std::vector<std::size_t> stretches = stretches_of(program);
   std::vector<std::pair<std::size_t, std::size_t>> depths;  // With the stretch in front.
@@ -254,24 +319,28 @@ inline std::optional<Schedule> gather(const Program& program, const Schedule& sc
                    [&](auto a, auto b) { return depths[a] < depths[b]; });
 
   Schedule gathered;
-  std::optional<std::pair<std::size_t, std::size_t>> host;  // In `gathered` and in `schedule`.
+  // For a depth and a left operand, the group that others may join.
+  std::map<std::pair<std::pair<std::size_t, std::size_t>, std::uintptr_t>, std::size_t> hosts;
   for (const std::size_t i : order) {
     const Region& region = schedule[i].regions.front();
     // A product of this size leaves much of the card idle.
     const double most = has_folds(region.loops) ? 8 * launch_cost : launch_cost;
-    const bool small =
-        !region.loops.empty() && cost_of(region.loops) < most && !schedule[i].library(program);
-    if (small && host && depths[host->second] == depths[i]) {
-      Group& group = gathered[host->first];
+    const bool is_ours = !region.loops.empty() && !schedule[i].library(program);
+    const bool small = is_ours && cost_of(region.loops) < most;
+    const std::uintptr_t left = is_ours && schedule[i].generated ? left_operand_of(region) : 0;
+    const auto joins = [&](std::uintptr_t key) {
+      const auto host = hosts.find({depths[i], key});
+      if (host == hosts.end()) return false;
+      Group& group = gathered[host->second];
       std::vector<Loop> loops = group.loops();
       loops.insert(loops.end(), region.loops.begin(), region.loops.end());
-      if (fits_kernel(loops)) {
-        group.regions.push_back(region);
-        group.generated = true;
-        continue;
-      }
-    }
-    if (small) host = {gathered.size(), i};
+      if (!fits_kernel(loops)) return false;
+      group.regions.push_back(region);
+      return group.generated = true;
+    };
+    if ((left != 0 && joins(left)) || (small && joins(0))) continue;
+    if (left != 0) hosts[{depths[i], left}] = gathered.size();
+    if (small) hosts[{depths[i], 0}] = gathered.size();
     gathered.push_back(schedule[i]);
   }
   if (gathered.size() == schedule.size()) return std::nullopt;

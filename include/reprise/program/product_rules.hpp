@@ -140,7 +140,7 @@ inline Statements convolution_statements(const Call& call) {
   };
   const Strided out = grouped(call.results[0].tensors.at(0), 1);
   const Window window{call, {weight.sizes[2], weight.sizes[3]}};
-  const Along extents = window.extents(channels);
+  Along extents = window.extents(channels);
   const at::ScalarType compute = compute_dtype(in.dtype);
 
   Statement statement{out};
@@ -150,6 +150,8 @@ inline Statements convolution_statements(const Call& call) {
                   {window.load(statement, grouped(in, 1).narrow(2, 0, 1), out,
                                operands.empty() ? Range{} : in.range(), channels, in.strides[1]),
                    statement.load(by_channel(weight), weight_along, extents)});
+  // The channels of a pixel may be too few for one load, as in the patches of a picture.
+  if (channels * c10::elementSize(in.dtype) % 16 != 0) statement.join_inner_indices(extents);
   std::uint32_t value = statement.fold(dot_for(in.dtype, call.tf32), compute, extents, operands,
                                        call.habits.skips_padding ? 1 : 0);
   if (const Strided* bias = tensor_named(call, "bias")) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "reprise/codegen/loop.hpp"
+#include "reprise/torch/sharing.hpp"
 #include "reprise/trace/call.hpp"
 #include "reprise/trace/dependencies.hpp"
 
@@ -34,7 +35,7 @@ struct Operation {
   std::vector<NodeId> entries{};
   std::vector<NodeId> exits{};
   std::shared_ptr<const Call> call{};
-  /// Which of the rules for `call` gave the statements.
+  /// Which of the rules for `call` gave the statements, or which order of its sums.
   std::size_t rule = 0;
   bool dead = false;
   /// It cannot run ahead: it draws, or has indices that may be valid only where a predicate holds.
@@ -118,6 +119,27 @@ inline void find_last_uses(Program& program) {
     if (task.barrier) uses.use_all(now);
     for (const auto* ranges : {&task.reads, &task.writes}) {
       for (const Range range : *ranges) uses.use(range, now);
+    }
+  }
+}
+
+/// Marks the loads of memory that nothing in the program writes. `program` has been through
+/// `find_last_uses`, and the graph has no raw launch.
+inline void find_constants(Program& program) {
+  std::vector<Range> ranges;
+  for (const Operation& operation : program) {
+    if (operation.task.barrier) return;
+    if (operation.dead) continue;
+    ranges.insert(ranges.end(), operation.task.writes.begin(), operation.task.writes.end());
+    ranges.insert(ranges.end(), operation.scratch.begin(), operation.scratch.end());
+  }
+  const RangeSet written{std::move(ranges)};
+  for (Operation& operation : program) {
+    for (Loop& loop : operation.statements) {
+      for (Term& term : loop.terms) {
+        if (term.kind == Term::Kind::load)
+          term.view.is_constant = !written.overlaps(range_of(loop.shape, term.view));
+      }
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -79,8 +80,23 @@ class Reduction : public Statement {
   std::uint32_t sum(std::uint32_t value) { return fold(Fold::sum, sums_in_, extents_, value); }
   std::uint32_t mean(std::uint32_t value, double fewer = 0) {
     const double divisor = std::max(0.0, static_cast<double>(count()) - fewer);
+    // Dividing doubles is slow, and the difference is far below the last place of a float.
+    if (compute_ != at::kDouble && sums_in_ == at::kDouble) {
+      return apply("sum * share", sums_in_,
+                   {{"sum", sum(value)}, {"share", number(1 / divisor, sums_in_)}});
+    }
     return apply("sum / count", sums_in_,
                  {{"sum", sum(value)}, {"count", number(divisor, sums_in_)}});
+  }
+  /// The mean and the variance as libtorch's layer norm finds them. Unless it `centres` the values,
+  /// they are 0 and the mean square, as in its RMS norm.
+  std::array<std::uint32_t, 2> running_moments(const Strided& in, bool centres) {
+    const std::uint32_t both =
+        centres ? fold(Fold::moments, at::ScalarType::Undefined, extents_, each(in))
+                : fold(Fold::squares, compute_, extents_, each(in));
+    const std::uint32_t squares = centres ? pick(both, 1, compute_) : both;
+    return {centres ? pick(both, 0, compute_) : number(0, compute_),
+            (*this)("sum / count", {{"sum", squares}, {"count", number(count(), compute_)}})};
   }
   /// In two passes, which a large mean does not disturb.
   std::uint32_t variance(const Strided& in, double fewer = 0) {

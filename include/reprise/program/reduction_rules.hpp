@@ -34,6 +34,11 @@ inline Statements reduce_statements(const Call& call) {
     r.store(name.starts_with("std") ? r("sqrt(v)", {{"v", spread}}) : spread, statements);
   } else if (order != nullptr) {
     r.store(r("sqrt(v)", {{"v", r.sum(r("x * x", {{"x", r.each(in)}}))}}), statements);
+  } else if (name == "mean" && call.habits.order != 0) {
+    const auto outputs = static_cast<float>(c10::multiply_integers(first.sizes));
+    const float share = outputs / static_cast<float>(c10::multiply_integers(in.sizes));
+    r.store(r("sum * share", {{"sum", r.sum(r.each(in))}, {"share", r.number(share, at::kFloat)}}),
+            statements);
   } else if (name == "sum" || name == "mean") {
     r.store(name == "sum" ? r.sum(r.each(in)) : r.mean(r.each(in)), statements);
   } else {
@@ -114,30 +119,39 @@ inline Statements norm_statements(const Call& call) {
     in = reshaped(in, {in.sizes[0], channels[0], channels[1], call.find("HxW")->host.toInt()});
     results[0] = reshaped(results[0], in.sizes);
   }
-  const auto parameter = [&](Reduction& r, std::string_view name, int otherwise) {
+  const auto parameter = [&](Reduction& r, std::string_view name, double otherwise) {
     const Strided* given = tensor_named(call, name);
     if (given == nullptr) return r.number(otherwise, r.compute());
     return r.load(group == nullptr ? *given : reshaped(*given, channels));
   };
+  const bool is_exact = call.habits.order != 0;
   const auto mean = [&](Reduction& r) {
+    if (is_exact) return r.running_moments(in, centres)[0];
     return centres ? r.mean(r.each(in)) : r.number(0, r.compute());
   };
   const std::string_view square = call.habits.spreads_infinity ? "x * x + (x - x)" : "x * x";
   const auto inverse = [&](Reduction& r) {
     const CallArgument& eps = *call.find("eps");
     const double smallest = r.compute() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
-    return r("rsqrt(v + eps)",
-             {{"v", centres ? r.variance(in) : r.mean(r(square, {{"x", r.each(in)}}))},
-              {"eps", r.number(eps.is_none() ? smallest : eps.number(), r.compute())}});
+    const std::uint32_t variance = is_exact  ? r.running_moments(in, centres)[1]
+                                   : centres ? r.variance(in)
+                                             : r.mean(r(square, {{"x", r.each(in)}}));
+    return r(
+        "rsqrt(v + eps)",
+        {{"v", variance}, {"eps", r.number(eps.is_none() ? smallest : eps.number(), r.compute())}});
   };
 
   Statements statements;
   Reduction r{results[0], axes, {in}};
-  r.store(r("weight * (inverse * (x - mean)) + bias", {{"x", r.load(in)},
-                                                       {"mean", mean(r)},
-                                                       {"inverse", inverse(r)},
-                                                       {"weight", parameter(r, "weight", 1)},
-                                                       {"bias", parameter(r, "bias", 0)}}),
+  // Adding no bias keeps the sign of a zero, and so does adding -0.
+  const std::string_view formula = tensor_named(call, "weight") != nullptr
+                                       ? "mad(weight, inverse * (x - mean), bias)"
+                                       : "mad(inverse, x - mean, bias)";
+  r.store(r(formula, {{"x", r.load(in)},
+                      {"mean", mean(r)},
+                      {"inverse", inverse(r)},
+                      {"weight", parameter(r, "weight", 1)},
+                      {"bias", parameter(r, "bias", -0.0)}}),
           statements);
   for (std::size_t i = 1; i < results.size(); ++i) {
     Reduction saved{with_axes(results[i], axes), axes, {in}};

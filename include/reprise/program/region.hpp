@@ -10,9 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/codegen/folds.hpp"
-#include "reprise/codegen/launch_plan.hpp"
-#include "reprise/codegen/loop.hpp"
+#include "reprise/codegen/kernel.hpp"
 
 namespace reprise::detail {
 
@@ -55,6 +53,7 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
     if (operands > max_kernel_operands || loop.terms.size() > most_terms_in_loop) return false;
     terms += loop.terms.size();
     words += 1 + (folds ? operands : parameter_words(loop.shape.size(), operands));
+    if (Passes::of(loop)) words += TensorMap::words * (1 + (2 * folds_of(loop).size()));
   }
   return loops.size() <= max_loops && terms <= most_terms && words <= max_parameter_words;
 }
@@ -147,6 +146,14 @@ struct Region {
       for (const Store& store : loop.stores) ranges.push_back(range_of(loop.shape, store.view));
     }
     return ranges;
+  }
+
+  [[nodiscard]] std::size_t stored_bytes() const {
+    std::int64_t bytes = 0;
+    for (const Loop& loop : loops) {
+      for (const Store& store : loop.stores) bytes += loop.elements() * store.view.item();
+    }
+    return static_cast<std::size_t>(bytes);
   }
 
  private:

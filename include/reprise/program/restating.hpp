@@ -1,7 +1,7 @@
 #pragma once
 
-// From a program with eager's bits to one for fast numerics: products and reductions get
-// statements, and images and weights the layouts that suit those.
+// Gives the products and reductions of a program statements, and its images and weights the layouts
+// that suit those.
 
 #include <algorithm>
 #include <cstddef>
@@ -15,6 +15,7 @@
 #include "reprise/program/channels_last.hpp"
 #include "reprise/program/library_form.hpp"
 #include "reprise/program/lift.hpp"
+#include "reprise/program/orders.hpp"
 #include "reprise/program/region.hpp"
 #include "reprise/torch/sharing.hpp"
 
@@ -43,6 +44,11 @@ inline Repack imagined_copies(RangeSet constants) {
 
 /// What is tried for an operation, from the first to the last resort.
 enum class Means : std::uint8_t { generated, library, captured };
+
+/// Whether the operation may get tensors with other layouts or addresses.
+inline bool is_restatable(const Operation& operation, Means means) {
+  return means != Means::captured && !operation.statements.empty();
+}
 
 /// Gives `operation` the statements of `call`, which is its own with other strides or none.
 inline void restate(Operation& operation, std::shared_ptr<const Call> call) {
@@ -96,64 +102,84 @@ inline std::optional<at::DimVector> packed_strides(const Call& call, const Strid
   return strides;
 }
 
-/// Whether the libraries' kernels are sure to be faster than a generated one: a large product fills
-/// the card with theirs, and they spread a few long sums over many blocks.
-inline bool is_too_large(const Loop& loop) {
-  constexpr double most_multiplications = 4e9;
+/// Whether the libraries' kernels are sure to be faster than a generated one. A large product fills
+/// the card with theirs, which only a pipeline can match. They also spread a few long sums over
+/// many blocks.
+inline bool is_too_large(const Loop& loop, bool may_be_pipelined) {
   constexpr std::int64_t longest_sum = 1 << 18;
   constexpr std::int64_t enough_sums = 32;
-  const auto elements = static_cast<double>(loop.elements());
-  return std::ranges::any_of(folds_of(loop), [&](const Term* fold) {
-    const std::int64_t terms =
-        fold->is_attention() ? 2 * fold->view.extents[1] : count_of(fold->view.extents);
-    if (fold->is_attention() || needs_tiles(loop))
-      return elements * static_cast<double>(terms) > most_multiplications;
-    return terms > longest_sum && count_of(loop.shape, outer_dimensions(loop)) < enough_sums;
+  if (has_attention(loop) || needs_tiles(loop))
+    return multiplications_of(loop) > (may_be_pipelined && Passes::of(loop) ? 2e11 : 4e9);
+  return count_of(loop.shape, outer_dimensions(loop)) < enough_sums &&
+         std::ranges::any_of(
+             folds_of(loop),
+             [](const Term* fold) { return count_of(fold->view.extents) > longest_sum; });
+}
+
+/// What `restated` has to go by.
+struct Restating {
+  Card card;
+  /// Sums have to be taken in libtorch's order. `Operation::rule` says which of its `orders_of`.
+  bool is_exact = false;
+  Repack repack{};
+};
+
+/// The operation with statements for its folds, if it is to have any.
+inline std::optional<Operation> with_folds(const Program& program, Time now, Means means,
+                                           const Restating& how) {
+  Operation operation = program[now];
+  const auto call = std::make_shared<Call>(*operation.call);
+  if (how.is_exact) {
+    const Orders orders = orders_of(*call, how.card);
+    if (operation.rule >= orders.size()) return std::nullopt;
+    call->habits.order = orders[operation.rule];
+  }
+  restate(operation, call);
+  const auto is_large = [&](const Loop& loop) {
+    return is_too_large(loop, how.card.has_pipelines());
+  };
+  operation.library =
+      means == Means::library || std::ranges::any_of(operation.statements, is_large);
+  // cuDNN's kernels for the new layout multiply the padding.
+  const auto suits_library = [&] {
+    return !how.is_exact && has_folds(operation.statements) && library_form(program, {now}) &&
+           !call->habits.skips_padding;
+  };
+  if (operation.statements.empty() || (operation.library && !suits_library())) return std::nullopt;
+
+  if (how.is_exact && !has_folds(operation.statements)) return std::nullopt;
+  if (!how.repack || !has_dots(operation.statements) ||
+      (operation.library && !is_convolution(*call))) {
+    return operation;  // cuBLASLt takes either layout.
+  }
+  displace(operation, [&](Strided& tensor, std::size_t position) {
+    const auto strides =
+        position == factors_of(*call)[1] ? packed_strides(*call, tensor) : std::nullopt;
+    const std::optional<Strided> copy = strides ? how.repack(tensor, *strides) : std::nullopt;
+    if (copy) tensor = *copy;
+    return copy.has_value();
   });
+  return operation;
 }
 
 /// An operation that stays as it was captured keeps the layouts of the tensors that it uses.
-inline Program restated(Program program, const std::vector<Means>& means,
-                        const Repack& repack = {}) {
+inline Program restated(Program program, const std::vector<Means>& means, const Restating& how) {
+  bool any = false;
   for (Time now = 0; now < program.size(); ++now) {
-    Operation& operation = program[now];
+    const Operation& operation = program[now];
     if (means[now] == Means::captured || operation.ahead || !operation.call ||
         fold_rule(operation.call->name) == nullptr)
       continue;
-    Operation tried = operation;
-    restate(tried, operation.call);
-    tried.library =
-        means[now] == Means::library || std::ranges::any_of(tried.statements, is_too_large);
-    // cuDNN's kernels for the new layout multiply the padding.
-    const auto suits_library = [&] {
-      return has_folds(tried.statements) && library_form(program, {now}) &&
-             !operation.call->habits.skips_padding;
-    };
-    if (tried.statements.empty() || (tried.library && !suits_library())) continue;
-    operation = std::move(tried);
-    const auto has_dot = [](const Loop& loop) {
-      return std::ranges::any_of(loop.terms, [](const Term& term) { return term.is_dot(); });
-    };
-    if (!repack || std::ranges::none_of(operation.statements, has_dot) ||
-        (operation.library && !is_convolution(*operation.call))) {
-      continue;  // cuBLASLt takes either layout.
+    if (std::optional<Operation> changed = with_folds(program, now, means[now], how)) {
+      program[now] = *std::move(changed);
+      any = true;
     }
-    const std::shared_ptr<const Call> call = operation.call;
-    displace(operation, [&](Strided& tensor, std::size_t position) {
-      const auto strides =
-          position == factors_of(*call)[1] ? packed_strides(*call, tensor) : std::nullopt;
-      const std::optional<Strided> copy = strides ? repack(tensor, *strides) : std::nullopt;
-      if (copy) tensor = *copy;
-      return copy.has_value();
-    });
   }
+  if (!any) return program;
   find_last_uses(program);
 
-  const auto is_free = [&](Time now) {
-    return means[now] != Means::captured && !program[now].statements.empty();
-  };
-  const std::map<const void*, Planes> images =
-      ChannelsLast{program, is_free}.choose(is_convolution);
+  const auto is_free = [&](Time now) { return is_restatable(program[now], means[now]); };
+  const std::map<const void*, Planes> images = ChannelsLast{program, is_free}.choose();
   for (Time now = 0; now < program.size() && !images.empty(); ++now) {
     if (!is_free(now) || program[now].dead) continue;
     displace(program[now], [&](Strided& tensor, std::size_t /*position*/) {

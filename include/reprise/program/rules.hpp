@@ -26,6 +26,9 @@ inline constexpr std::string_view rule_helpers = R"cuda(
 namespace reprise::snippet {
 template <class T, class A> T stored(A a) { return convert<T>(a); }
 template <class T, class A> T stored(Number<A> a) { return convert<T>(a.value); }
+inline void trap_unless(bool holds) {
+  if (!holds) __trap();
+}
 template <class M> M mad(M a, M b, M c) {
   if constexpr (floating<M>) return ::fma(a, b, c); else return a * b + c;
 }
@@ -41,6 +44,25 @@ template <class T> T lowest(T a, T b) {
   const auto x = widen(a), y = widen(b);
   if constexpr (floating<decltype(widen(a))>) return x != x ? a : y != y ? b : convert<T>(fmin(x, y));
   else return y < x ? b : a;
+}
+// Newer cards have one instruction for each of those two, which gives one NaN for all. Sums do not
+// keep the bits of a NaN either, so these serve in kernels with folds.
+namespace any_nan {
+template <class T> T highest(T a, T b) { return snippet::highest(a, b); }
+template <class T> T lowest(T a, T b) { return snippet::lowest(a, b); }
+#if __CUDA_ARCH__ >= 800
+#define REPRISE_EXTREME(name, T, member, form, kind)          \
+  inline T name(T a, T b) {                                   \
+    asm(form " %0, %0, %1;" : "+" kind(a member) : kind(b member)); \
+    return a;                                                 \
+  }
+REPRISE_EXTREME(highest, float, , "max.NaN.f32", "f")
+REPRISE_EXTREME(highest, Half, .bits, "max.NaN.f16", "h")
+REPRISE_EXTREME(highest, BFloat16, .bits, "max.NaN.bf16", "h")
+REPRISE_EXTREME(lowest, float, , "min.NaN.f32", "f")
+REPRISE_EXTREME(lowest, Half, .bits, "min.NaN.f16", "h")
+REPRISE_EXTREME(lowest, BFloat16, .bits, "min.NaN.bf16", "h")
+#endif
 }
 template <class M> M ramp(M x) {
   const M up = x + 3 < 0 ? M(0) : x + 3;
@@ -78,6 +100,33 @@ template <class M> M floor_quotient(M a, M b) {
 }
 template <class M> M gelu_angle(M x) {
   return M(0.7978845608028654) * (x + M(0.044715) * (x * x * x));
+}
+template <class M> M gelu(M x) { return x * M(0.5) * (1 + erf(x * M(0.7071067811865476))); }
+template <class M> M gelu_tanh(M x) { return M(0.5) * x * (1 + tanh(gelu_angle(x))); }
+template <class M> M silu(M x) { return x / (1 + exp(-x)); }
+template <class M> M normalized(M x, M mean, M scale, M inverse, M bias) {
+  return mad(scale * (x - mean), inverse, bias);
+}
+// These take half the instructions, and are right to about six digits. They stand in for the four
+// above where the results have 16 bits, and need not have eager's.
+namespace brief {
+inline float normalized(float x, float mean, float scale, float inverse, float bias) {
+  return fma(x, scale * inverse, bias - mean * (scale * inverse));
+}
+inline float two_to(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+inline float one_over(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+inline float silu(float x) { return x * one_over(1 + two_to(x * -1.44269504f)); }
+inline float gelu_tanh(float x) {
+  return x * one_over(1 + two_to(x * (-2.30220820f - 0.10294324f * x * x)));
+}
+// The tail of the normal distribution is formula 26.2.17 of Abramowitz and Stegun.
+inline float gelu(float x) {
+  const float t = one_over(1 + 0.2316419f * fabsf(x));
+  const float density = two_to(x * x * -0.72134752f - 1.32574806f);
+  const float series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  const float tail = density * t * series;
+  return x * (x > 0 ? 1 - tail : tail);
+}
 }
 template <class M> M gelu_tanh_slope(M x) {
   const M t = ::tanh(gelu_angle(x));
@@ -216,11 +265,11 @@ inline std::span<const Rule> pointwise_rules() {
       {"elu", "", "self > 0 ? self * scale : expm1(self * input_scale) * (alpha * scale)"},
       {"elu_backward", "is_result=0", "self_or_result <= 0 ? grad_output * input_scale * (alpha * scale) * exp(self_or_result * input_scale) : grad_output * scale"},
       {"elu_backward", "is_result=1", "self_or_result <= 0 ? grad_output * input_scale * (self_or_result + product(alpha, scale)) : grad_output * scale"},
-      {"gelu", "approximate=none", "self * M(0.5) * (1 + erf(self * M(0.7071067811865476)))"},
-      {"gelu", "approximate=tanh", "M(0.5) * self * (1 + tanh(gelu_angle(self)))"},
+      {"gelu", "approximate=none", "gelu(self)"},
+      {"gelu", "approximate=tanh", "gelu_tanh(self)"},
       {"gelu_backward", "approximate=none", "grad_output * gelu_slope(self)"},
       {"gelu_backward", "approximate=tanh", "grad_output * gelu_tanh_slope(self)"},
-      {"silu", "", "self / (1 + exp(-self))"},
+      {"silu", "", "silu(self)"},
       {"silu_backward", "", "grad_output * sigmoid(self) * (1 + self * (1 - sigmoid(self)))"},
       {"mish", "", "self * tanh(log1p(exp(self)))"},
       {"mish_backward", "", "grad_output * mish_slope(self)"},

@@ -13,8 +13,9 @@
 namespace reprise::detail {
 
 /// A long formula gives NaN for nearly any special value, and a logarithm for half the ordinary
-/// ones, so each kind hides what another shows.
-enum class Sample : std::uint8_t { ordinary, positive, special };
+/// ones, so each kind hides what another shows. With `cancelling` values, the terms of each product
+/// cancel. What is left is rounding alone, so any other order of the sum shows at once.
+enum class Sample : std::uint8_t { ordinary, positive, special, cancelling };
 
 /// `count` values on the CPU. No generator of libtorch's is drawn from.
 inline at::Tensor sample_values(at::ScalarType dtype, Sample kind, std::int64_t count,

@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "reprise/codegen/source.hpp"
+#include "reprise/codegen/formulas.hpp"
+#include "reprise/codegen/launch_plan.hpp"
 #include "reprise/trace/call.hpp"
 
 namespace reprise::detail {
@@ -44,6 +45,19 @@ class Statement {
     view.along = along;
     return loop_.add(
         {Term::Kind::coordinate, at::kInt, std::move(view), static_cast<std::uint64_t>(limit)});
+  }
+
+  /// Makes the first two indices of a fold with these `extents` one, if all terms so far allow it.
+  void join_inner_indices(Along& extents) {
+    const auto continues = [&](const Term& term) {
+      return term.view.along[1] == term.view.along[0] * extents[0];
+    };
+    if (!std::ranges::all_of(loop_.terms, continues)) return;
+    extents = {extents[0] * extents[1], 1, extents[2]};
+    for (Term& term : loop_.terms) {
+      term.view.along[1] = 0;
+      if (term.kind == Term::Kind::load) term.view.extents = extents;
+    }
   }
 
   /// It adds in `dtype`. `habit` is what `Term::bits` says of this kind of fold.
@@ -91,9 +105,14 @@ class Statement {
 
   std::uint32_t add(Term term) { return loop_.add(std::move(term)); }
 
+  /// One of several `results` that come as one.
+  std::uint32_t pick(std::uint32_t results, std::size_t index, at::ScalarType dtype) {
+    return picked(loop_, results, index, dtype);
+  }
+
   /// Stores one of the `results` of an `Elementwise`.
   void store_result(const Strided& to, std::uint32_t results, std::size_t index) {
-    loop_.stores.push_back({view_of(to), picked(loop_, results, index, to.dtype)});
+    loop_.stores.push_back({view_of(to), pick(results, index, to.dtype)});
   }
 
   /// Adds the loop to `statements`, unless it has no elements.

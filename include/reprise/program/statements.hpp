@@ -25,7 +25,7 @@ inline std::string_view family_of(std::string_view name) {
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }
 
-/// The rule of an operator that adds many numbers, and so rounds otherwise than libtorch. Or null.
+/// The rule of an operator that adds many numbers, whose order decides its bits. Or null.
 inline const FoldRule* fold_rule(std::string_view name) {
   const std::string_view family = family_of(name);
   for (const std::span<const FoldRule> rules :
@@ -36,12 +36,22 @@ inline const FoldRule* fold_rule(std::string_view name) {
   return nullptr;
 }
 
-/// Rules that change the rounding count only for `fast` numerics.
-inline bool has_rule(std::string_view name, bool fast) {
+inline bool has_rule(std::string_view name) {
   const std::string_view family = family_of(name);
   const auto fits = [&](const Rule& rule) { return rule.name == family; };
   return layout_rule(family) != nullptr || std::ranges::any_of(pointwise_rules(), fits) ||
-         (fast && fold_rule(name) != nullptr);
+         fold_rule(name) != nullptr;
+}
+
+/// Notes that what `statements` compute comes from an operator of this `family`.
+inline Statements attributed(Statements statements, std::string_view family) {
+  while (family.starts_with('_')) family.remove_prefix(1);
+  for (Loop& loop : statements) {
+    for (Term& term : loop.terms) {
+      if (!term.operands.empty()) term.origin = family;
+    }
+  }
+  return statements;
 }
 
 /// Has the sums in float64 that give a result in float32 add in float32. What is done once for each
@@ -69,9 +79,14 @@ inline Statements fold_statements(const Call& call) {
   };
   if (!std::ranges::all_of(call.arguments, suits) || !suits(call.results.at(0))) return {};
   Statements statements = rule->statements(call);
-  if (!call.habits.wide_sums && call.arguments[0].tensors.at(0).dtype != at::kDouble)
-    narrow_sums(statements);
-  return statements;
+  const bool widens = call.habits.wide_sums && call.habits.order == 0;
+  if (!widens && call.arguments[0].tensors.at(0).dtype != at::kDouble) narrow_sums(statements);
+  for (Loop& loop : statements) {
+    for (Term& term : loop.terms) {
+      if (term.kind == Term::Kind::fold) term.order = call.habits.order;
+    }
+  }
+  return attributed(std::move(statements), rule->name);
 }
 
 /// An `Elementwise` may write its first output over an input of its second, so all its outputs are
@@ -93,7 +108,7 @@ inline Statements elementwise_statements(const Call& call) {
   }
   Statements statements;
   statement.finish(statements);
-  return statements;
+  return attributed(std::move(statements), "elementwise");
 }
 
 /// What `call` computes, by the `choice`th rule that fits it. Empty if there is none.
@@ -113,12 +128,13 @@ inline Statements statements_of(const Call& call, std::size_t choice) {
   if (call.results.empty() || !call.results[0].is_tensor()) return {};
   const std::string_view family = family_of(call.name);
   if (const LayoutRule* rule = layout_rule(family)) {
-    return choice < rule->ways ? rule->statements(call, choice) : Statements{};
+    return choice < rule->ways ? attributed(rule->statements(call, choice), rule->name)
+                               : Statements{};
   }
   for (const Rule& rule : pointwise_rules()) {
     if (rule.name != family || call.results.size() != 1) continue;
     auto statements = apply_rule(rule, call);
-    if (statements && choice-- == 0) return *std::move(statements);
+    if (statements && choice-- == 0) return attributed(*std::move(statements), rule.name);
   }
   return {};
 }

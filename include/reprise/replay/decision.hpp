@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "reprise/codegen/device_code.hpp"
+#include "reprise/codegen/templates/memory.hpp"
 #include "reprise/core/once.hpp"
 #include "reprise/cuda/marks.hpp"
 #include "reprise/kernel/device_function.hpp"
@@ -76,7 +76,7 @@ static_assert(sizeof(Decision) == 94 * 8, "the source below has the same fields"
 inline constexpr const char* decision_kernel_name = "reprise_decide";
 
 inline std::string decision_source() {
-  return std::string{copy_kernel::shared_source} + R"cuda(
+  return std::string{copy_kernel::shared_source} + std::string{early_start_support} + R"cuda(
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);
 struct Decision {
   const unsigned char* predicate;
@@ -89,8 +89,8 @@ struct Decision {
   long long copying_blocks;
 };
 __global__ void reprise_decide(const __grid_constant__ Decision d) {
-)cuda" + std::string{early_start} +
-         R"cuda(  if (blockIdx.x > 0) return run(d.table, blockIdx.x - 1, gridDim.x - 1, threadIdx.x);
+  await_inputs();
+  if (blockIdx.x > 0) return run(d.table, blockIdx.x - 1, gridDim.x - 1, threadIdx.x);
   if (threadIdx.x > 0) return;
   const long long done = d.count != nullptr && !d.starts ? *d.count + 1 : 0;
   bool yes = d.predicate == nullptr || *d.predicate != 0;

@@ -119,8 +119,7 @@ class Liveness {
   static bool is_dropped(const Owner& owner) {
     const auto holders = owner.tensor.use_count();
     if (holders != 1 || !owner.requires_grad) return holders == 0;
-    const at::Tensor tensor{owner.tensor.lock()};
-    return !tensor.defined() || torch::autograd::impl::try_get_grad_accumulator(tensor);
+    return has_gradient_accumulator(*owner.tensor._unsafe_get_target());
   }
 
   [[noreturn, gnu::cold]] void stale(std::size_t index, const char* what) const {

@@ -71,6 +71,13 @@ inline void bump_version(const at::Tensor& tensor) {
   if (impl->version_counter().enabled()) impl->bump_version();
 }
 
+/// Whether a node that accumulates the gradient of `leaf` is alive. This takes no new reference to
+/// the tensor, because that would lock Python's interpreter if the tensor is known to it.
+inline bool has_gradient_accumulator(const c10::TensorImpl& leaf) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(leaf.autograd_meta());
+  return meta != nullptr && !meta->grad_accumulator_.expired();
+}
+
 /// A node that throws `message` in a backward pass. One that asks for certain gradients runs it
 /// only if those are among its `sources`, or lie behind them.
 inline NodePointer refusing_node(const char* message, c10::ArrayRef<at::Tensor> sources = {}) {

@@ -97,6 +97,8 @@ struct Habits {
   std::int64_t causal_block = 0;
   /// Sums of floats are taken in float64.
   bool wide_sums = true;
+  /// If this is not 0, sums are taken in this order, as `Term::order` describes it.
+  std::uint16_t order = 0;
 };
 
 struct Call {

@@ -330,7 +330,7 @@ class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
     if (builder_.hooks->logs_calls())
       call.begin([&] { return call_of(op, facts, arguments); }, facts.view);
     if (facts.barrier) frame.step.barrier = facts.name;
-    frame.step.unordered |= facts.unordered && !takes_integers(arguments, facts);
+    frame.step.unordered |= adds_in_no_fixed_order(facts, arguments);
     if (facts.base_name == "_cudnn_init_dropout_state") {
       builder_.hook([&] { builder_.record.rnn_dropout_rebuilt = true; });
     }
@@ -370,11 +370,17 @@ class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
     call.end(results);
   }
 
-  /// Sums of integers are exact in any order.
-  static bool takes_integers(c10::ArrayRef<c10::IValue> arguments, const OperatorFacts& facts) {
-    return !facts.base_name.empty() && !arguments.empty() && arguments[0].isTensor() &&
-           arguments[0].toTensor().defined() &&
-           c10::isIntegralType(arguments[0].toTensor().scalar_type(), true);
+  /// Whether the bits of this call's results may differ from one run to the next.
+  static bool adds_in_no_fixed_order(const OperatorFacts& facts,
+                                     c10::ArrayRef<c10::IValue> arguments) {
+    // cuDNN's kernel for a single query varies, though so rarely that a few runs may not show it.
+    if (facts.base_name == "_scaled_dot_product_cudnn_attention")
+      return arguments[0].toTensor().size(-2) == 1;
+    if (!facts.unordered) return false;
+    // Sums of integers are exact in any order.
+    return facts.base_name.empty() || arguments.empty() || !arguments[0].isTensor() ||
+           !arguments[0].toTensor().defined() ||
+           !c10::isIntegralType(arguments[0].toTensor().scalar_type(), true);
   }
 
   /// Makes two steps of one, so that weight gradients can run beside input gradients.

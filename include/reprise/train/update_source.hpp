@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "reprise/codegen/device_code.hpp"
+#include "reprise/codegen/templates/formulas.hpp"
 #include "reprise/train/update.hpp"
 
 namespace reprise::detail {

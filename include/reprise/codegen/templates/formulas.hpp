@@ -1,7 +1,7 @@
 #pragma once
 
-// The CUDA source that surrounds formulas. It includes no header, so it compiles wherever NVRTC
-// runs. source.hpp puts the pieces together.
+// The CUDA source that every formula can use. Like all files in this folder it includes no header,
+// so it compiles wherever NVRTC runs.
 
 #include <string_view>
 
@@ -53,7 +53,9 @@ template <class To, class From> To convert(From from) {
     const float wide = float(widen(from));
     BFloat16 to;
 #if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(wide));
+    uint32_t pair;  // The instruction for a single number runs on a slower unit.
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(wide));
+    to.bits = pair;
 #else
     const uint32_t bits = __float_as_uint(wide);
     to.bits = wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -119,63 +121,6 @@ template <class A, class B> auto pow(A base, B exponent) {
 }
 }
 }
-)cuda";
-
-/// What the code of a loop uses.
-inline constexpr std::string_view loop_support = R"cuda(
-namespace reprise {
-// word[0] counts the packs, word[1] the elements. Each dimension but the last then has its size
-// and a reciprocal, and each operand its address or value and a stride in bytes per dimension.
-template <class Index, int Rank> struct Position { Index along[Rank]; };
-template <class Stored, int Width> struct alignas(sizeof(Stored) * Width) Pack {
-  Stored at[Width];
-  Stored operator[](int e) const { return at[e % Width]; }
-};
-
-template <int Width, class Index, int Rank>
-void locate(Position<Index, Rank>& position, const uint64_t* word, Index pack) {
-#pragma unroll
-  for (int d = 0; d < Rank - 1; ++d) {
-    const Index size = word[2 + 2 * d];
-    const Index outer = sizeof(Index) == 4 ? __umul64hi(pack * 2, word[3 + 2 * d]) : pack / size;
-    position.along[d] = pack - outer * size;
-    pack = outer;
-  }
-  position.along[Rank - 1] = pack;
-  position.along[0] *= Width;
-}
-
-template <class P, class Index, int Rank>
-P& memory(const uint64_t* operand, const Position<Index, Rank>& position, int64_t shift = 0) {
-  uint64_t at = operand[0] + shift;
-#pragma unroll
-  for (int d = 0; d < Rank; ++d) at += position.along[d] * operand[1 + d];
-  return *static_cast<P*>(__cvta_global_to_generic(at));
-}
-
-template <class A> Number<A> number(uint64_t word) {
-  if constexpr (same<A, float>) return {__uint_as_float(uint32_t(word))};
-  else if constexpr (same<A, double>) return {__longlong_as_double(word)};
-  else return {A(word)};
-}
-
-// The compiler cannot tell that `zero` is 0, so it merges no arithmetic across this.
-template <class A> A sealed(A a, uint32_t zero) {
-  if constexpr (same<A, float>) return __uint_as_float(__float_as_uint(a) ^ zero);
-  else if constexpr (same<A, double>) return __longlong_as_double(__double_as_longlong(a) ^ zero);
-  else if constexpr (same<A, int32_t> || same<A, int64_t>) return a ^ A(zero);
-  else return a;
-}
-}
-)cuda";
-
-/// From this architecture on, a kernel may be launched while the one before it is still running.
-inline constexpr int early_start_architecture = 90;
-
-/// Waits for the kernel before, and then lets the next one be launched.
-inline constexpr std::string_view early_start = R"cuda(#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 )cuda";
 
 }  // namespace reprise::detail

@@ -1,0 +1,96 @@
+#pragma once
+
+// Describes a loop without folds to templates/pointwise.hpp.
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "reprise/codegen/emitter.hpp"
+#include "reprise/codegen/launch_plan.hpp"
+
+namespace reprise::detail {
+
+/// The members of the struct for `loop`. Only its terms count, and not its views. The operands of
+/// `variant` are its loads and numbers, and then its stores.
+inline std::string describe_pointwise(Loop loop, const KernelVariant& variant, Formulas& formulas,
+                                      bool starts_early) {
+  Emitter::Words words;
+  std::size_t operand = 0;
+  // The view that the emitter gets only tells whether the operand moves within a pack.
+  const auto take = [&](View& view, std::vector<std::size_t>& places) {
+    places.push_back(parameter_words(variant.rank, operand));
+    view = {.dtype = variant.dtypes.at(operand)};
+    view.strides = {variant.reach.at(operand++) == Reach::packed ? view.item() : 0};
+  };
+  for (Term& term : loop.terms) {
+    if (term.kind == Term::Kind::apply) words.of_terms.push_back(0);
+    if (term.kind != Term::Kind::apply) take(term.view, words.of_terms);
+  }
+  for (Store& store : std::exchange(loop.stores, {})) {
+    if (variant.reach.at(operand) == Reach::unused) {
+      ++operand;
+      continue;
+    }
+    take(store.view, words.of_stores);
+    loop.stores.push_back(std::move(store));
+  }
+
+  Emitter emit{loop, formulas, std::move(words)};
+  const bool has_remainder = variant.rank == 1 && variant.width > 1;
+  emit.type("Index", variant.wide ? "uint64_t" : "uint32_t");
+  emit.type("At", c10::str("Indices<", int{variant.rank}, ", Index>"));
+  emit.constants({{"threads", elementwise_threads}});
+  emit.flags({{"has_remainder", has_remainder}, {"starts_early", starts_early}});
+  const auto packs = [&](std::string_view name, std::int64_t width, std::int64_t batch) {
+    emit.structure(name, [&] {
+      emit.constants({{"width", width}, {"batch", batch}});
+      emit.stores({}, emit.load_set("Loads", loads_for(loop, stored_terms(loop)), {{width, 0}}));
+    });
+  };
+  packs("Packs", variant.width, variant.unroll);
+  if (has_remainder) packs("Remainder", 1, 1);
+  return std::move(emit).finish("", 0, 0).members;
+}
+
+/// The elements for each thread. A small kernel ends sooner on many threads, and a large one
+/// moves memory faster in packs, as long as its operands fit into registers.
+inline std::int64_t share_of(std::int64_t elements, std::size_t operands) {
+  const std::int64_t wanted = elements <= (1 << 16) ? 1 : elements <= (1 << 21) ? 4 : 16;
+  return std::min<std::int64_t>(wanted, std::bit_floor(96 / operands));
+}
+
+/// For one loop of a kernel that has `elements` in all.
+inline PlannedLoop plan_pointwise(const Loop& loop, std::int64_t elements, Formulas& formulas) {
+  std::vector<PlannedOperand> operands;
+  std::vector<Parameters::Address> addresses;
+  const auto add = [&](const View& view, bool stores) {
+    addresses.push_back({parameter_words(loop.shape.size(), operands.size()),
+                         range_of(loop.shape, view),
+                         stores ? static_cast<std::size_t>(loop.elements() * view.item()) : 0});
+    operands.push_back(
+        {view.dtype, Reach::packed, view.address, {view.strides.begin(), view.strides.end()}});
+  };
+  for (const Term& term : loop.terms) {
+    if (term.kind == Term::Kind::load) add(term.view, false);
+    if (term.kind == Term::Kind::number) operands.push_back({term.dtype, Reach::number, term.bits});
+  }
+  const std::size_t inputs = operands.size();
+  bool aligned = true;
+  for (const Store& store : loop.stores) {
+    add(store.view, true);
+    aligned = aligned && store.view.step % 16 == 0;
+  }
+  const ElementwisePlan plan = plan_elementwise(at::kFloat, loop.shape, operands, inputs,
+                                                aligned ? share_of(elements, operands.size()) : 1);
+  return {{{plan.words.begin(), plan.words.end()}, std::move(addresses)},
+          "pointwise",
+          describe_pointwise(loop, plan.variant, formulas, /*starts_early=*/true),
+          plan.blocks};
+}
+
+}  // namespace reprise::detail

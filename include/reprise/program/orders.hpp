@@ -1,0 +1,78 @@
+#pragma once
+
+// The orders in which libtorch's kernels are likely to add. A generated kernel that adds in the
+// same order has the same bits, so exact numerics can use it. Only a check on the card shows
+// whether it does. The numbers are those of `Term::order`.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "reprise/codegen/card.hpp"
+#include "reprise/program/library_form.hpp"
+#include "reprise/program/statements.hpp"
+
+namespace reprise::detail {
+
+using Orders = std::vector<std::uint16_t>;
+
+/// The threads that libtorch gives each row, where a sum or a mean runs over the last dimension of
+/// a dense tensor of floats. There are none if it shares out a row in another way.
+inline Orders row_orders(const Call& call) {
+  constexpr std::int64_t block = 512;
+  constexpr std::int64_t shortest = 64;
+  const Strided& in = call.arguments[0].tensors[0];
+  const CallArgument* dtype = call.find("dtype");
+  if (in.dtype != at::kFloat || in.sizes.empty() || (dtype != nullptr && !dtype->is_none()))
+    return {};
+  const Reduction::Axes axes = axes_of(call, in);
+  const std::int64_t length = in.sizes.back();
+  const std::int64_t elements = c10::multiply_integers(in.sizes);
+  if (!axes.back() || std::ranges::count(axes, true) > 1 || length < shortest || length % 4 != 0 ||
+      in.strides.back() != 1 || in.address % 16 != 0 ||
+      std::cmp_not_equal(in.range().size(), 4 * elements))
+    return {};
+  const auto power = [](std::int64_t n) {
+    return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(n)));
+  };
+  const std::int64_t height = std::min<std::int64_t>(16, power(elements / length));
+  const std::int64_t width = std::min(block / height, power(length >= 128 ? length / 4 : length));
+  // With longer rows, further warps join in.
+  if (height > 1 && ceil_div(length, width) >= std::min<std::int64_t>(16 * height, 256)) return {};
+  if (ceil_div(length, width) >= 256) return {};
+  return {static_cast<std::uint16_t>(width)};
+}
+
+/// The threads that libtorch gives each row of a layer norm or an RMS norm, if it loads in runs.
+inline Orders norm_orders(const Call& call) {
+  const Strided& in = call.arguments[0].tensors[0];
+  const at::DimVector shape = call.find("normalized_shape")->host.toDimVector();
+  const bool suits = in.dtype != at::kDouble && shape.size() == 1 && shape[0] % 4 == 0;
+  return suits ? Orders{128} : Orders{};
+}
+
+/// The orders worth trying for a call with folds, the likeliest first. Only its arguments count.
+inline Orders orders_of(const Call& call, const Card& card) {
+  const FoldRule* rule = fold_rule(call.name);
+  if (rule == nullptr || !call.arguments[0].is_tensor() ||
+      call.arguments[0].tensors[0].range().empty())
+    return {};
+  const bool has_pipeline =
+      card.has_pipelines() && c10::isReducedFloatingType(call.arguments[0].tensors[0].dtype);
+  if (rule->statements == product_statements && has_pipeline) return {64};
+  if (rule->name == "cudnn_convolution" && has_pipeline) {
+    const at::DimVector& sizes = call.arguments[1].tensors.at(0).sizes;
+    const bool has_taps = c10::multiply_integers(sizes) > sizes[0] * sizes[1];
+    if (sizes[1] > 32) return has_taps ? Orders{64, 32} : Orders{64};
+    return sizes[1] % 8 == 0 ? Orders{32} : Orders{64};
+  }
+  if (rule->name == "sum" || rule->name == "mean") return row_orders(call);
+  if (rule->name == "native_layer_norm" || rule->name == "_fused_rms_norm")
+    return norm_orders(call);
+  if (rule->statements == pooling_statements) return {1};
+  return {};
+}
+
+}  // namespace reprise::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+// The passes that lead from a captured program to a schedule, in their order.
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "reprise/program/passes.hpp"
+#include "reprise/program/placement.hpp"
+#include "reprise/program/renaming.hpp"
+#include "reprise/program/restating.hpp"
+#include "reprise/program/sharing_results.hpp"
+
+namespace reprise::detail {
+
+struct PlanningRules {
+  Restating restating;
+  /// The graph has kernels that no operation stands for, which could write any tensor.
+  bool has_raw_launches = false;
+  Legality legal = is_legal;
+};
+
+struct Planned {
+  Program program;
+  Renaming renaming{};
+  /// Its addresses are those of the program, so some of them are not real yet.
+  Schedule schedule{};
+};
+
+/// `means` has an entry for each operation. There is room for the storages of the schedule, and for
+/// those of its gathered form.
+inline Planned planned(const Program& captured, const std::vector<Means>& means,
+                       const PlanningRules& rules) {
+  constexpr int most_tries = 4;
+  Program with_folds = restated(captured, means, rules.restating);
+  find_last_uses(with_folds);
+  std::set<const void*> homeless;
+  for (int tries = 1;; ++tries) {
+    Planned plan{with_folds};
+    if (tries < most_tries) plan.renaming = rename(plan.program, means, homeless);
+    share_results(plan.program, plan.renaming);
+    if (!rules.has_raw_launches) find_constants(plan.program);
+    if (!plan.renaming.empty()) share_index_checks(plan.program);
+    plan.schedule = fuse(plan.program, rules.legal);
+    const auto has_room = [&](const std::optional<Schedule>& schedule) {
+      return !schedule || placed(plan.program, *schedule, plan.renaming, homeless);
+    };
+    if (plan.renaming.empty() ||
+        (has_room(plan.schedule) && has_room(gather(plan.program, plan.schedule))))
+      return plan;
+  }
+}
+
+}  // namespace reprise::detail
