@@ -12,6 +12,7 @@
 
 #include "reprise/codegen/launch.hpp"
 #include "reprise/cuda/driver_api.hpp"
+#include "reprise/torch/extent.hpp"
 
 namespace reprise::detail {
 
