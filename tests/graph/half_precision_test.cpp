@@ -41,8 +41,9 @@ Tensor weight(at::IntArrayRef sizes, at::ScalarType dtype) {
 }
 
 /// Captures with the default numerics, and compares with eager calls on other inputs.
-Report check_bits(const Body& body, const Tensors& example) {
-  auto exec = captured(body, example);
+Report check_bits(const Body& body, const Tensors& example,
+                  const reprise::CaptureOptions& options = {}) {
+  auto exec = captured(body, example, options);
   INFO(c10::str(exec.report()));
   CHECK_FALSE(exec.report().fast);
   for (const double scale : {1.0, 30.0, 0.0}) {
@@ -95,6 +96,103 @@ GPU_TEST("convolutions with batch norm and pooling keep eager's bits in kernels 
   INFO(c10::str(report));
   CHECK(fuses(report, "aten::max_pool2d_with_indices"));
   CHECK_EQ(fuses(report, "aten::cudnn_convolution"), has_pipelines());
+}
+
+GPU_TEST("a block of a UNet keeps eager's bits although its channels come first") {
+  const Forced forced;
+  const Tensors w{weight({128, 128, 3, 3}, at::kHalf), weight({128, 128, 3, 3}, at::kHalf),
+                  at::randn({128}, gpu(at::kHalf))};
+  const Body block = [&](const Tensors& in) {
+    Tensor x = in[0];
+    for (const int i : {0, 1})
+      x = at::conv2d(at::silu(at::group_norm(x, 32, w[2], w[2])), w[i], w[2], 1, 1);
+    return Tensors{at::upsample_nearest2d(x + in[0], {96, 160})};
+  };
+  // Without spare memory, the second weight is copied over the first.
+  for (const std::size_t memory : {std::size_t{0}, std::size_t{1} << 28U}) {
+    const Report report = check_bits(block, {at::randn({2, 128, 48, 40}, gpu(at::kHalf))},
+                                     {.overlap_memory = memory});
+    INFO(c10::str(report));
+    CHECK(fuses(report, "aten::native_group_norm"));
+    CHECK(fuses(report, "aten::upsample_nearest2d"));
+    CHECK_EQ(fuses(report, "aten::cudnn_convolution"), has_pipelines());
+  }
+}
+
+GPU_TEST("graphs that share their spare memory copy a weight anew in each call") {
+  const Forced forced;
+  const Tensor filters = weight({128, 128, 3, 3}, at::kHalf);
+  const auto body = [&](const Tensor& x) { return at::conv2d(x, filters, {}, 1, 1).relu(); };
+  auto net = reprise::graphed<Tensor>(body);
+  const auto images = [](std::int64_t batch) {
+    return at::randn({batch, 128, 48, 40}, gpu(at::kHalf));
+  };
+  for (const std::int64_t batch : {4, 16, 8}) or_throw(net.prepare({images(batch)}));
+  INFO(c10::str(net.report().value()));
+  CHECK_EQ(fuses(net.report().value(), "aten::cudnn_convolution"), has_pipelines());
+  for (const std::int64_t batch : {4, 8, 16, 4}) {
+    filters.mul_(-1.25);
+    const Tensor x = images(batch);
+    CHECK(test::same(or_throw(net(x)), body(x)));
+  }
+  CHECK_EQ(net.stats().eager_calls, 0);
+}
+
+GPU_TEST("convolutions whose operands need padding follow eager mode") {
+  const Forced forced;
+  const auto dtype = at::kHalf;
+  const Tensors w{weight({64, 3, 7, 7}, dtype), weight({96, 3, 14, 14}, dtype),
+                  weight({60, 58, 3, 3}, dtype), weight({384, 48, 64}, dtype)};
+  const Body layers = [&](const Tensors& in) {
+    return Tensors{at::conv2d(in[0], w[0], {}, 2, 3), at::conv2d(in[0], w[1], {}, 14),
+                   at::conv2d(in[1], w[2], {}, 1, 1), at::conv1d(in[2], w[3], {}, 1, 32, 1, 8)};
+  };
+  const Tensors example{at::randn({40, 3, 168, 154}, gpu(dtype)),
+                        at::randn({24, 58, 29, 31}, gpu(dtype)),
+                        at::randn({1, 384, 499}, gpu(dtype))};
+  check_bits(layers, example);
+
+  auto exec = captured(layers, example, test::fast);
+  INFO(c10::str(exec.report()));
+  CHECK_EQ(fuses(exec.report(), "aten::zero_"), has_pipelines());
+  const Tensors own = or_throw(exec(example));
+  const Tensors eager = layers(example);
+  for (std::size_t i = 0; i < own.size(); ++i) CHECK(test::close(own[i], eager[i], 1e-2));
+}
+
+GPU_TEST("softmax and depthwise convolutions keep eager's bits in kernels of our own") {
+  const Forced forced;
+  const Tensor filters = weight({32, 1, 3, 3}, at::kFloat);
+  const Body body = [&](const Tensors& in) {
+    Tensors results{at::hardswish(at::conv2d(in[0], filters, {}, 1, 1, 1, 32))};
+    for (std::size_t i = 1; i < in.size(); ++i) {
+      results.push_back((in[i] * 0.125).softmax(-1));
+      results.push_back(in[i].log_softmax(-1));
+    }
+    return results;
+  };
+  const Report report =
+      check_bits(body, {at::randn({2, 32, 19, 21}, gpu()), at::randn({70, 5}, gpu()),
+                        at::randn({9, 1000}, gpu()), at::randn({12, 197, 197}, gpu(at::kHalf))});
+  INFO(c10::str(report));
+  for (const char* name : {"aten::_conv_depthwise2d", "aten::_softmax", "aten::_log_softmax"})
+    CHECK(fuses(report, name));
+  CHECK_EQ(c10::str(report).find("another order"), std::string::npos);
+}
+
+GPU_TEST("a change of layout keeps every element at any size and alignment") {
+  const Forced forced;
+  const Body turn = [](const Tensors& in) {
+    Tensors results;
+    for (const Tensor& x : in) {
+      const Tensor turned = x.narrow(2, 1, x.size(2) - 1).transpose(1, 2);
+      results.push_back(turned.contiguous());
+      results.push_back(results.back().sin() + turned.to(at::kDouble));
+    }
+    return results;
+  };
+  check_bits(turn, {at::randn({3, 36, 778}, gpu(at::kHalf)),
+                    at::randn({2, 1024, 1501}, gpu(at::kBFloat16)), at::randn({5, 8, 900}, gpu())});
 }
 
 GPU_TEST("sums and norms of rows of any length keep eager's bits in kernels of our own") {

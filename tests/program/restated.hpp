@@ -14,7 +14,7 @@
 
 #include "program/lifted.hpp"
 #include "reprise/codegen/tactics.hpp"
-#include "reprise/program/restating.hpp"
+#include "reprise/program/operand_copies.hpp"
 #include "support/folds.hpp"
 
 namespace test::fast_programs {
@@ -48,10 +48,11 @@ inline Tensor attend(const Tensor& x, const Tensor& keys, const std::optional<Te
 }
 
 struct Fast {
+  /// With a capacity for `copies`, the operands of convolutions may be copied.
   explicit Fast(
       const std::function<Tensor()>& body, const Repack& repack = {},
       Means means = Means::generated, const std::function<void(Program&)>& settle = [](Program&) {},
-      bool is_exact = false) {
+      bool is_exact = false, std::optional<std::size_t> copies = {}) {
     torch::Library library{torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__};
     library.impl("cudnn_convolution", convolve_on_cpu);
     library.impl("_efficient_attention_forward",
@@ -59,8 +60,10 @@ struct Fast {
     const test::Distinct distinct;
     program = test::Lifter::program_of(body);
     settle(program);
-    program =
-        restated(program, std::vector<Means>(program.size(), means), {hopper, is_exact, repack});
+    if (copies) program = with_room_for_copies(std::move(program), hopper);
+    const std::vector<Means> all(program.size(), means);
+    program = restated(program, all, {hopper, is_exact, repack});
+    add_operand_copies(program, all, is_exact, copies.value_or(0));
     find_last_uses(program);
     find_constants(program);
     schedule = fuse(program);

@@ -113,6 +113,24 @@ TEST_CASE("a kernel claims a whole processor unless that parts it from a neighbo
   CHECK_EQ(spread(120, true), 1);
 }
 
+TEST_CASE("blocks pair up for a long sum and keep small weights for all their tiles") {
+  const auto likeliest = [](std::int64_t rows, std::int64_t terms, std::int64_t columns) {
+    Statement statement{{nullptr, 1U << 20U, at::kHalf, {rows, columns}, {columns, 1}}};
+    const Along sum{terms, 1, 1};
+    const auto x =
+        statement.load({nullptr, 1U << 28U, at::kHalf, {rows, 1}, {terms, 1}}, {1, 0, 0}, sum);
+    const auto w =
+        statement.load({nullptr, 1U << 29U, at::kHalf, {columns}, {terms}}, {1, 0, 0}, sum);
+    Statements loops;
+    statement.store(statement.fold(Fold::dot, at::kFloat, sum, {x, w}), loops);
+    return plan_launch(loops, pipeline_tactics(loops, hopper, 1).at(0)).source;
+  };
+  CHECK_NE(likeliest(2048, 3072, 768).find("is_paired = true"), std::string::npos);
+  CHECK_NE(likeliest(2048, 256, 768).find("is_paired = false"), std::string::npos);
+  CHECK_NE(likeliest(200000, 256, 64).find("keeps_right = true"), std::string::npos);
+  CHECK_NE(likeliest(20000, 4096, 256).find("keeps_right = false"), std::string::npos);
+}
+
 TEST_CASE("only Hopper gets pipelines and only for operands that are aligned") {
   const auto pipelines = [](const std::string& name, const Card& card) {
     return pipeline_tactics(Fast{use_named(name), at::kHalf}.schedule[0].loops(), card, 4).size();
@@ -182,7 +200,7 @@ void check_compiles(const std::vector<Loop>& loops, const Tactic& tactic, const 
 
 /// The likeliest tactic of each kind, whether or not an estimate would choose it. On a card with
 /// few processors, the blocks of small products take several tiles too.
-std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card) {
+std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card, bool is_exact = false) {
   std::vector<Tactic> tactics;
   std::set<std::vector<std::int64_t>> kinds;
   const auto add = [&](const Tactic& tactic, std::vector<std::int64_t> kind) {
@@ -193,7 +211,16 @@ std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card) {
     for (const Tactic& tactic : tactics_for(loops, card, 200)) {
       const std::int64_t shares = tactic.cluster() > 1 ? 1 : 0;
       if (const auto& own = tactic.pipeline) {
-        add(tactic, {0, shares, own->tiles_in_block > 1 ? 1 : 0, own->groups > 1 ? 1 : 0});
+        add(tactic, {0, own->cluster > 1 ? 1 : 0, own->tiles_in_block > 1 ? 1 : 0,
+                     own->groups > 1 ? 1 : 0});
+        Tactic paired = tactic;
+        paired.pipeline->is_paired = true;
+        const auto fits = [&](const Loop& loop) {
+          const std::optional<Passes> passes = Passes::of(loop);
+          return !passes || PipelineLayout::of(loop, *passes, *paired.pipeline);
+        };
+        if (own->cluster == 1 && std::ranges::all_of(loops, fits))
+          add(paired, {3, own->tiles_in_block > 1 ? 1 : 0});
       } else if (const auto& tiling = tactic.attention) {
         add(tactic, {1, shares, tiling->is_pipelined ? 1 : 0, tiling->layers > 1 ? 1 : 0});
       } else if (tactic.tiling) {
@@ -203,7 +230,7 @@ std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card) {
       }
     }
   }
-  if (tactics.empty() || !card.clusters || std::ranges::any_of(loops, has_attention))
+  if (tactics.empty() || !card.clusters || std::ranges::any_of(loops, has_attention) || is_exact)
     return tactics;
   if (!std::ranges::any_of(loops, needs_tiles)) {
     tactics.push_back({128, {1 << 20, 4, 2}});
@@ -264,7 +291,8 @@ TEST_CASE("NVRTC compiles attention for Hopper") {
 }
 
 /// Checks the groups with folds of each program with `many_tactics`, and gives those tactics.
-std::vector<Tactic> check_tactics(const std::vector<std::pair<std::string, Fast>>& programs) {
+std::vector<Tactic> check_tactics(const std::vector<std::pair<std::string, Fast>>& programs,
+                                  bool is_exact = false) {
   struct Trial {
     const std::pair<std::string, Fast>* program;
     const Group* group;
@@ -277,7 +305,7 @@ std::vector<Tactic> check_tactics(const std::vector<std::pair<std::string, Fast>
   for (const auto& program : programs) {
     for (const Group& group : program.second.schedule) {
       if (!group.folds()) continue;
-      for (const Tactic& tactic : many_tactics(group.loops(), card))
+      for (const Tactic& tactic : many_tactics(group.loops(), card, is_exact))
         trials.push_back({&program, &group, tactic});
     }
   }
@@ -289,8 +317,9 @@ std::vector<Tactic> check_tactics(const std::vector<std::pair<std::string, Fast>
   std::vector<Tactic> tactics;
   for (const auto& [program, group, tactic] : trials) {
     INFO(program->first, " as tactic ", tactics.size(), " with ", tactic.threads, " threads");
-    CHECK_EQ(fault_of_kernel(sampler, program->second.program, *group, tactic, false).value_or(""),
-             "");
+    CHECK_EQ(
+        fault_of_kernel(sampler, program->second.program, *group, tactic, is_exact).value_or(""),
+        "");
     tactics.push_back(tactic);
   }
   return tactics;
@@ -324,7 +353,11 @@ GPU_TEST("every kind of pipeline is as accurate as libtorch") {
     const auto stays = [](const Tactic& each) {
       return each.pipeline && each.pipeline->tiles_in_block > 1;
     };
+    const auto is_paired = [](const Tactic& each) {
+      return each.pipeline && each.pipeline->is_paired;
+    };
     CHECK_EQ(std::ranges::any_of(tactics, stays), card_of(0).has_pipelines());
+    CHECK_EQ(std::ranges::any_of(tactics, is_paired), card_of(0).has_pipelines());
   }
 }
 
@@ -340,6 +373,34 @@ GPU_TEST("every tactic for attention is as accurate as libtorch") {
   programs.emplace_back("wide heads", attention_in(at::kBFloat16, 65, 130, 256, learn));
   const auto is_pipelined = [](const Tactic& each) { return each.attention.value().is_pipelined; };
   CHECK_EQ(std::ranges::any_of(check_tactics(programs), is_pipelined), card_of(0).has_pipelines());
+}
+
+GPU_TEST("every tactic for a group norm in libtorch's order has its bits") {
+  std::vector<std::pair<std::string, Fast>> programs;
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+    for (const Shape& sizes :
+         {Shape{3, 24, 3, 3}, {3, 24, 9, 7}, {2, 40, 33, 35}, {1, 32, 64, 64}}) {
+      const Tensor x = at::ones(sizes, dtype);
+      const Tensor gains = at::ones({2, sizes[1]}, dtype);
+      for (const bool has_channels_last : {false, true}) {
+        Fast fast{[&] { return at::group_norm(x, 8, gains[0], gains[1]); },
+                  {},
+                  Means::generated,
+                  learn,
+                  /*is_exact=*/true};
+        const Planes planes{Strided::of(x).range(), sizes[1], sizes[2] * sizes[3]};
+        displace(fast.program.at(0), [&](Strided& tensor, std::size_t position) {
+          if (position == 0 && has_channels_last) tensor = planes.moved(tensor).value();
+          return position == 0;
+        });
+        fast.schedule = fuse(fast.program);
+        programs.emplace_back(
+            c10::str(c10::IntArrayRef{sizes}, " in ", dtype, has_channels_last ? ", last" : ""),
+            fast);
+      }
+    }
+  }
+  check_tactics(programs, /*is_exact=*/true);
 }
 
 GPU_TEST("every tactic for a window is as accurate as libtorch") {

@@ -14,6 +14,7 @@
 #include "reprise/codegen/spreading.hpp"
 #include "reprise/optimize/kernel_check.hpp"
 #include "reprise/optimize/library_call.hpp"
+#include "reprise/program/operand_copies.hpp"
 #include "reprise/program/splice.hpp"
 #include "reprise/replay/cuda_executable.hpp"
 #include "reprise/store/store.hpp"
@@ -35,13 +36,23 @@ struct Chain {
 };
 
 /// The `captured` chain of `program`, following a `schedule` whose kernels have been compiled and
-/// tuned. Its `owner` keeps those kernels, and the workspaces of libraries.
+/// tuned. Its `owner` keeps those kernels, the workspaces of libraries, and the spare memory.
 [[gnu::cold]] inline Chain rewritten(const Chain& captured, const Program& program,
-                                     const Schedule& schedule, CudaExecutable& owner) {
+                                     Schedule schedule, CudaExecutable& owner) {
   const c10::Device device = owner.input.device;
+  if (const std::size_t bytes = spare_bytes(program); bytes > 0) {
+    owner.spare = owner.pool()->spare(bytes);
+    for (Group& group : schedule) {
+      for (Region& region : group.regions) {
+        for (Loop& loop : region.loops) move_to_spare_memory(loop, owner.spare->range.begin);
+      }
+    }
+  }
+
   Spliced spliced = splice(captured.graph->topology(), program, schedule);
   const auto labels = std::make_shared<std::vector<std::string>>();
-  for (const NodeId origin : spliced.origins) labels->push_back((*captured.labels)[origin]);
+  for (const NodeId origin : spliced.origins)
+    labels->push_back(origin != no_node ? (*captured.labels)[origin] : "");
 
   std::vector<FusedLaunch> launches(schedule.size());
   for (std::size_t i = 0; i < schedule.size(); ++i) {
@@ -78,14 +89,16 @@ struct Chain {
     ++(like != fusions.end() ? *like : fusions.emplace_back(Fusion{names, 0, std::string{library}}))
           .kernels;
   }
+  const auto is_dropped = [](const Operation& each) {
+    return each.dead && !each.ahead && !each.is_added;
+  };
   return {std::make_shared<const Graph>(
               captured.graph->rebuilt(spliced.topology, spliced.origins, kernels, starts_early)),
           std::move(spliced.tasks),
           labels,
           std::move(fusions),
-          static_cast<std::size_t>(std::ranges::count_if(program, &Operation::dead) -
-                                   std::ranges::count_if(program, &Operation::ahead)),
-          schedule,
+          static_cast<std::size_t>(std::ranges::count_if(program, is_dropped)),
+          std::move(schedule),
           std::ranges::any_of(program, [](auto& each) { return each.restated && !each.dead; })};
 }
 

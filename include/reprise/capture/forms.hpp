@@ -103,8 +103,13 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
       made.push_back(form.form);
     }
     const std::chrono::milliseconds limit{effort.is_in_call ? 20 : 40};
-    stored =
-        kernel_store().keep(key, DryRun{warm_up, *draft.executable, example}.time(made, limit));
+    DryRun dry_run{warm_up, *draft.executable, example};
+    std::vector<Samples> samples = dry_run.time(made, limit);
+    // On a busy GPU a few calls may all be slow. A verdict against fusion lasts, so it needs more.
+    const bool times_fusion = forms.back().chain == 0 && forms[0].chain != 0;
+    if (times_fusion && fusion_loses(samples[0], samples.back()))
+      samples = dry_run.time(made, 10 * limit);
+    stored = kernel_store().keep(key, samples);
   }
   draft.count(stored->provenance);
   return std::move(stored->value);

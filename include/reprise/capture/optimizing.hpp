@@ -63,7 +63,8 @@ inline Optimizer::Wishes wishes_of(const Draft& draft, const Plan& plan, Repack 
   return {.fast = plan.fast,
           .gathers = plan.overlap != Overlap::on,
           .has_raw_launches = draft.attribution.unattributed > 0,
-          .repack = std::move(repack)};
+          .repack = std::move(repack),
+          .spare_capacity = plan.spare_capacity};
 }
 
 /// Starts to fill the store with what `draft` needs. The work shares no memory with the graph.
@@ -111,13 +112,16 @@ inline Optimizer::Wishes wishes_of(const Draft& draft, const Plan& plan, Repack 
   for (const std::string& what : optimizer.failed_checks()) failed_check_for_testing()(what);
   draft.program = std::move(optimizer).take_program();
   for (const Schedule& schedule : schedules) {
-    if (schedule.size() == draft.program.size() &&
+    const auto is_captured = [](const Operation& each) { return !each.is_added; };
+    if (std::ssize(schedule) == std::ranges::count_if(draft.program, is_captured) &&
         std::ranges::none_of(schedule, &Group::generated))
       continue;
     try {
       Chain chain = rewritten(draft.chains[0], draft.program, schedule, *draft.executable);
       chain.fast = plan.fast && chain.is_restated;
       draft.chains.push_back(std::move(chain));
+    } catch (const c10::OutOfMemoryError& thrown) {
+      throw Setback{Cause::out_of_memory, {Errc::out_of_memory, thrown.what_without_backtrace()}};
     } catch (const Exception& thrown) {
       // A library's call may lack its workspace, and the driver may refuse a kernel.
       throw Setback{plan.fast ? Cause::fast_failed : Cause::kernel_refused, thrown.error()};
@@ -147,6 +151,7 @@ inline Optimizer::Wishes wishes_of(const Draft& draft, const Plan& plan, Repack 
   Report& report = draft.report();
   for (const Range segment : draft.executable->workspaces.segments())
     report.pool_bytes += segment.size();
+  if (draft.executable->spare) report.pool_bytes += draft.executable->spare->range.size();
   if (plan.fast && any_fused(warm_up.last().record.steps)) {
     report.notes.emplace_back(
         "not fused: the kernels that TorchScript made; call "

@@ -58,6 +58,8 @@ struct Plan {
   bool state_named = false;
   /// Otherwise they are still being compiled, and plain copies serve.
   bool has_copy_kernels = true;
+  /// The memory for the copies of operands that may be made ahead of their use.
+  std::size_t spare_capacity = 0;
   /// The report starts from this: what earlier passes timed, and why `overlap` is off.
   Report known{};
   std::array<int, 9> setbacks{};
@@ -101,7 +103,8 @@ inline Plan first_plan(const CaptureOptions& options, std::size_t steps, bool ca
             .freeze = options.fuse && options.freeze,
             .verify = options.verify && can_undo,
             .can_undo = can_undo,
-            .state_named = !options.state.empty()};
+            .state_named = !options.state.empty(),
+            .spare_capacity = options.overlap_memory / 4};
   // With overlap on and no verifying the graph is never launched, which collectives rely on.
   plan.time = options.overlap == Overlap::automatic || plan.verify;
   if (options.overlap == Overlap::off) {

@@ -212,7 +212,7 @@ class AttentionPlanner {
     const std::array names{"queries", "keys", "values"};
     for (std::size_t i = 0; i < maps.size(); ++i) {
       emit_.line("static void copy_", names.at(i),
-                 "(const uint64_t* word, const At& at, uint32_t to, Barrier done) { Copy{word + ",
+                 "(const uint64_t* word, const At& at, uint32_t to, Barrier done) { Copy<>{word + ",
                  emit_.add_map(operands_.fold->operands[i], maps.at(i).map), ", to, done}.box(",
                  c10::Join(", ", maps.at(i).coordinates), "); }");
     }
@@ -224,6 +224,7 @@ class AttentionPlanner {
                      {"barriers_offset", layout_.barriers_offset},
                      {"maps", std::ssize(maps)},
                      {"first_map", emit_.parameters.maps[0].word}});
+    emit_.flags({{"is_paired", false}});
     const at::ScalarType dtype = operands_.view(0).dtype;
     Wgmma{.dtype = dtype, .columns = tiling_.warp_keys, .adds = false}.describe(emit_,
                                                                                 "start_scores");

@@ -412,6 +412,10 @@ class Emitter {
 
   void load(std::uint32_t term, const Patch& patch) {
     const View& view = loop.terms[term].view;
+    if (!has_fixed_strides_ && patch.along.step_of(view) != 0) {
+      return line("in", term, "[0] = spaced_words<", run_of(view, patch), ">(",
+                  address_of_run(term, patch, 0), ", word[", words_.of_terms[term] + 1, "], ok);");
+    }
     for (std::int64_t r = 0; r < patch.beside.width_of(view); ++r) {
       line("in", term, "[", r, "] = words<", run_of(view, patch), ", ", patch.along.step_of(view),
            ">(", address_of_run(term, patch, r), ", ", view.bounds.empty() ? "ok" : "inside", ");");

@@ -65,6 +65,8 @@ struct TileLayout {
     load_registers = registers_for(loop, of_every_line, {axis}) + (batch * each);
   }
 
+  /// The tiles that lie side by side.
+  [[nodiscard]] std::int64_t across() const { return ceil_div(columns, tile_columns); }
   [[nodiscard]] std::int64_t lines() const { return by_rows ? tile_columns : tile_rows; }
   [[nodiscard]] std::int64_t own_lines() const { return ceil_div(lines(), cluster); }
   [[nodiscard]] std::int64_t length() const { return by_rows ? tile_rows : tile_columns; }

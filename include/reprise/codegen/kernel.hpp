@@ -46,7 +46,7 @@ struct Tactic {
 
   [[nodiscard]] std::int64_t cluster() const {
     return tiling      ? tiling->cluster
-           : pipeline  ? pipeline->cluster
+           : pipeline  ? (pipeline->is_paired ? 2 : pipeline->cluster)
            : attention ? attention->cluster
                        : rows.cluster;
   }
@@ -56,8 +56,8 @@ struct Tactic {
 inline bool has_tactic(const Loop& loop) {
   if (has_attention(loop)) return as_attention(loop).has_value();
   const std::vector<const Term*> folds = folds_of(loop);
-  const auto is_ordered_dot = [](const Term* fold) { return fold->is_dot() && fold->order != 0; };
-  if (std::ranges::any_of(folds, is_ordered_dot)) return suits_pipeline(loop);
+  const auto needs_pipeline = [](const Term* fold) { return fold->needs_pipeline(); };
+  if (std::ranges::any_of(folds, needs_pipeline)) return suits_pipeline(loop);
   const auto has_other_order = [&](const Term* fold) { return fold->order != folds[0]->order; };
   if (!needs_tiles(loop)) return std::ranges::none_of(folds, has_other_order);
   const std::optional<Matrix> matrix = as_matrix(loop);

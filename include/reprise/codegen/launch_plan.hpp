@@ -29,6 +29,7 @@ inline std::size_t parameter_words(std::size_t rank, std::size_t operands) {
 enum class Reach : std::uint8_t {
   packed,  ///< `width` neighbours in one load or store.
   single,  ///< One element, which stands for the whole pack.
+  spaced,  ///< `width` elements that lie apart, each in a load of its own.
   number,
   unused,
 };
@@ -75,12 +76,14 @@ inline std::uint64_t number_bits(const at::Scalar& number, at::ScalarType comput
 
 struct PlannedOperand {
   at::ScalarType dtype = at::kFloat;
-  /// `packed` for any tensor; the plan settles how it is reached.
+  /// For a tensor this is `spaced` or `packed`. The plan may turn the latter into `single`.
   Reach reach = Reach::unused;
   /// An address, or the bits of a number.
   std::uint64_t word = 0;
   /// In bytes, for each dimension of the loop.
   c10::SmallVector<std::int64_t, 4> strides{};
+
+  [[nodiscard]] bool is_tensor() const { return reach == Reach::packed || reach == Reach::spaced; }
 };
 
 struct ElementwisePlan {
@@ -125,7 +128,7 @@ inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef 
   std::size_t widest = 1;
   std::size_t streams = 0;
   for (std::size_t i = 0; i < operands.size(); ++i) {
-    if (operands[i].reach != Reach::packed) continue;
+    if (!operands[i].is_tensor()) continue;
     widest = std::max(widest, c10::elementSize(operands[i].dtype));
     streams += i < inputs ? 1 : 0;
   }
@@ -157,7 +160,7 @@ inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef 
   }
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const PlannedOperand& operand = operands[i];
-    const bool tensor = operand.reach == Reach::packed;
+    const bool tensor = operand.is_tensor();
     const bool repeated = tensor && width > 1 && operand.strides[0] == 0;
     plan.variant.dtypes.at(i) = operand.dtype;
     plan.variant.reach.at(i) = repeated ? Reach::single : operand.reach;

@@ -27,9 +27,20 @@ inline constexpr Time forever = std::numeric_limits<Time>::max();
 /// How the values for all the indices of a fold become one. A dot is the sum of the products of two
 /// operands, which a `tf32_dot` may round to TF32 first.
 /// An attention runs over features and keys, and takes a query, a key, a value, a scale and a bias.
-/// `squares` and `moments` are how libtorch's RMS norm and layer norm add. The latter gives a mean
-/// and a sum of squared deviations, which come as one result.
-enum class Fold : std::uint8_t { sum, max, min, squares, moments, attention, dot, tf32_dot };
+/// The four kinds from `lane_sum` on are how libtorch's softmax, RMS norm, layer norm and group
+/// norm add. The last two give a mean and a sum of squared deviations, which come as one result.
+enum class Fold : std::uint8_t {
+  sum,
+  max,
+  min,
+  lane_sum,
+  squares,
+  moments,
+  group_moments,
+  attention,
+  dot,
+  tf32_dot,
+};
 
 struct Term {
   enum class Kind : std::uint8_t {
@@ -61,7 +72,8 @@ struct Term {
   bool is_index = false;
   Fold fold = Fold::sum;
   /// If this is not 0, a fold has to take its values in the order of libtorch's kernel. For a dot
-  /// it is the number of channels in each step. For other folds it is the number of threads.
+  /// on tensor cores it is the number of channels in each step. Otherwise it is the number of
+  /// threads.
   std::uint16_t order = 0;
   /// The operator that the term comes from. It goes into the kernel's name.
   std::string_view origin{};
@@ -69,6 +81,8 @@ struct Term {
   [[nodiscard]] bool has_view() const { return kind == Kind::load || kind == Kind::coordinate; }
   [[nodiscard]] bool is_attention() const { return fold == Fold::attention; }
   [[nodiscard]] bool is_dot() const { return kind == Kind::fold && fold >= Fold::dot; }
+  /// It has to add as the tensor cores do in libtorch's kernel, which only a pipeline does.
+  [[nodiscard]] bool needs_pipeline() const { return is_dot() && order > 1; }
   /// Where a coordinate is out of range, its first operand counts as zero.
   [[nodiscard]] bool multiplies_padding() const { return is_dot() && bits == 0; }
   [[nodiscard]] bool equals(const Term& other) const {

@@ -28,6 +28,9 @@ struct Pipeline {
   std::int64_t tiles_in_block = 1;
   /// The shared memory that a block may take.
   std::int64_t budget = 1 << 16;
+  /// Two blocks with the same rows take turns to copy the left operand for both. That needs a
+  /// `cluster` of 1.
+  bool is_paired = false;
 
   [[nodiscard]] std::int64_t warps() const { return (4 * groups) + helpers + 1; }
 };
@@ -45,15 +48,17 @@ struct Passes {
     all.sides = {ordered(matrix->rows, left.strides), ordered(matrix->columns, right.strides),
                  ordered(matrix->batch(), loop)};
     all.item = left.item();
-    const std::int64_t line = lead.view.extents[0] * all.item <= 64 ? 64 : 128;
-    all.depth = lead.order != 0 ? lead.order : line / all.item;
+    all.depth = (lead.view.extents[0] * all.item <= 64 ? 64 : 128) / all.item;
     bool shares_left = true;
     for (const std::uint32_t i : all.dots) {
       const Term& dot = loop.terms[i];
       const bool skips_padding = !dot.multiplies_padding() && dot.operands.size() > 2;
-      if ((all.item != 2 && dot.fold != Fold::tf32_dot) || skips_padding) return std::nullopt;
-      // Sums that have one tap are taken in the same order with steps of any depth.
-      if (dot.order != 0 && count_of(dot.view.extents) > dot.view.extents[0]) all.depth = dot.order;
+      if ((all.item != 2 && dot.fold != Fold::tf32_dot) || skips_padding || dot.order == 1)
+        return std::nullopt;
+      // Sums with one tap or few channels are taken in the same order with steps of any depth.
+      const Along& extents = dot.view.extents;
+      if (dot.order != 0 && extents[0] > 32 && count_of(extents) > extents[0])
+        all.depth = dot.order;
       shares_left = shares_left && dot.operands[0] == lead.operands[0] &&
                     dot.view.extents == lead.view.extents &&
                     loop.terms[dot.operands[1]].view.along[0] == right.along[0];
@@ -107,7 +112,8 @@ struct PipelineLayout {
       const PipelineLayout layout{loop, passes, pipeline, height};
       const bool fits = layout.slots >= std::min<std::int64_t>(2, layout.steps) &&
                         layout.shared_bytes() <= pipeline.budget;
-      return fits && layout.fewest_steps > 0 ? std::optional{layout} : std::nullopt;
+      const bool has_partner = !pipeline.is_paired || layout.tile.across() % 2 == 0;
+      return fits && has_partner && layout.fewest_steps > 0 ? std::optional{layout} : std::nullopt;
     }
     return std::nullopt;
   }
@@ -120,6 +126,9 @@ struct PipelineLayout {
   std::int64_t steps = 0;
   std::int64_t fewest_steps = INT32_MAX;
   std::int64_t left_bytes;
+  std::int64_t right_bytes;
+  /// All tiles of a block have the same right operand, which then stays behind the ring.
+  bool keeps_right = false;
   std::int64_t slot_bytes;
   std::int64_t slots = 0;
   /// How many tiles of sums may wait for the helpers.
@@ -131,10 +140,11 @@ struct PipelineLayout {
   PipelineLayout(const Loop& loop, const Passes& passes, const Pipeline& pipeline,
                  std::int64_t height)
       : tile(layout_for(loop, passes, pipeline, height)),
-        tiles_at_once(ceil_div(tile.tiles, pipeline.tiles_in_block)),
+        tiles_at_once(
+            round_up(ceil_div(tile.tiles, pipeline.tiles_in_block), 2 - (tile.across() % 2))),
         left_bytes(round_up(height * passes.line_bytes(), 1024)),
-        slot_bytes(left_bytes +
-                   round_up(passes.stack * pipeline.columns * passes.line_bytes(), 1024)) {
+        right_bytes(round_up(passes.stack * pipeline.columns * passes.line_bytes(), 1024)),
+        slot_bytes(left_bytes + right_bytes) {
     constexpr std::int64_t most_slots = 32;
     for (std::int64_t pass = 0; pass < passes.count(); ++pass) {
       const std::int64_t own = passes.steps(loop.terms[passes.dots[pass * passes.stack]]);
@@ -144,13 +154,21 @@ struct PipelineLayout {
     const bool is_single = tiles_at_once == tile.tiles;
     const bool overlays = is_single && passes.count() == 1;
     const std::int64_t staging = 4 * std::ssize(passes.dots) * tile.area();
-    const std::int64_t room = pipeline.budget - barrier_bytes;
+    std::int64_t room = pipeline.budget - barrier_bytes;
+    keeps_right = !is_single && passes.count() == 1 && passes.sides.batch.empty() &&
+                  tiles_at_once % tile.across() == 0 &&
+                  (steps * right_bytes) + (2 * staging) + (4 * left_bytes) <= room;
+    const std::int64_t kept_bytes = keeps_right ? steps * right_bytes : 0;
+    if (keeps_right) slot_bytes = left_bytes;
+    room -= kept_bytes;
+
     if (!is_single &&
         (2 * staging) + (std::clamp<std::int64_t>(steps + 1, 2, 4) * slot_bytes) <= room)
       stagings = 2;
     slots = std::min({most_slots, steps * pipeline.tiles_in_block,
                       (room - (overlays ? 0 : stagings * staging)) / slot_bytes});
-    staging_offset = overlays ? 0 : slots * slot_bytes;
+    staging_offset = overlays ? 0 : (slots * slot_bytes) + kept_bytes;
+
     // The tensor cores read 64 rows even where the tile has fewer, and those have to exist.
     const std::int64_t read =
         ((slots - 1) * slot_bytes) + (64 * pipeline.groups * passes.line_bytes());
@@ -197,6 +215,7 @@ class PipelinePlanner {
                      {"tiles_at_once", layout_.tiles_at_once},
                      {"line_bytes", passes_.line_bytes()},
                      {"left_bytes", layout_.left_bytes},
+                     {"right_bytes", layout_.right_bytes},
                      {"slot_bytes", layout_.slot_bytes},
                      {"slots", layout_.slots},
                      {"stagings", layout_.stagings},
@@ -204,6 +223,7 @@ class PipelinePlanner {
                      {"barriers_offset", layout_.barriers_offset},
                      {"maps", std::ssize(emit_.parameters.maps)},
                      {"first_map", emit_.parameters.maps[0].word}});
+    emit_.flags({{"is_paired", pipeline_.is_paired}, {"keeps_right", layout_.keeps_right}});
     return std::move(emit_).finish("pipeline", layout_.tiles_at_once * pipeline_.cluster,
                                    layout_.shared_bytes());
   }
@@ -217,10 +237,10 @@ class PipelinePlanner {
     const auto is_constant = [&](std::uint32_t dot) {
       return emit_.loop.terms[emit_.loop.terms[dot].operands[1]].view.is_constant;
     };
-    const std::int64_t lines = layout_.tile.tile_rows + (passes_.stack * pipeline_.columns);
     emit_.constants({{"number", number},
                      {"steps", passes_.steps(lead)},
-                     {"bytes", lines * passes_.line_bytes()}});
+                     {"left_bytes", layout_.tile.tile_rows * passes_.line_bytes()},
+                     {"right_bytes", passes_.stack * pipeline_.columns * passes_.line_bytes()}});
     // Like cuDNN, this takes all taps of some channels before it goes on to the next channels.
     emit_.placement("place_taps", {{"at.k[1]", extents[1]},
                                    {"at.k[2]", extents[2]},
@@ -246,8 +266,9 @@ class PipelinePlanner {
       const std::size_t word = emit_.add_map(dot.operands[side], found.map);
       is_transposed = found.is_transposed;
       for (std::int64_t done = 0; done < count; done += is_transposed ? 64 : count) {
-        emit_.line("Copy{word + ", word, ", to + ", (first_line + done) * passes_.line_bytes(),
-                   ", done}.", found.map.windows ? "pixels(" : "box(", done, " + ",
+        emit_.line("Copy<", side == 0 && pipeline_.is_paired, ">{word + ", word, ", to + ",
+                   (first_line + done) * passes_.line_bytes(), ", done}.",
+                   found.map.windows ? "pixels(" : "box(", done, " + ",
                    c10::Join(", ", found.coordinates), ");");
       }
     };

@@ -121,23 +121,41 @@ class PipelineRanker {
     return blocks;
   }
 
-  void consider(const Pipeline& pipeline, std::int64_t resident) {
+  void consider(Pipeline pipeline, std::int64_t resident) {
+    constexpr std::int64_t steps_for_pairs = 24;
     const Layouts layouts = layouts_for(pipeline);
-    if (layouts.empty()) return;
-    const std::int64_t blocks = blocks_of(layouts, pipeline);
-    double cycles = 0;
-    for (std::size_t i = 0; i < layouts.size(); ++i) {
-      const std::int64_t registers = registers_of(products_[i], layouts[i], pipeline);
-      if (card_.resident_blocks(pipeline.warps(), registers, pipeline.budget) < resident) return;
-      cycles = std::max(cycles, cycles_of(products_[i], layouts[i], pipeline, blocks, resident));
-    }
+    const std::optional<double> cycles = cycles_of(layouts, pipeline, resident);
+    if (!cycles) return;
+
+    // The gain of pairs shows in a graph, and hardly in a rehearsal. So the estimate decides on
+    // them, and they do not change which tiles are timed.
+    Pipeline paired = pipeline;
+    paired.is_paired = pipeline.cluster == 1 && layouts[0].steps >= steps_for_pairs;
+    if (paired.is_paired &&
+        cycles_of(layouts_for(paired), paired, resident).value_or(*cycles) < *cycles)
+      pipeline = paired;
     ranking_.add(
-        cycles,
+        *cycles,
         {pipeline.groups, pipeline.columns, pipeline.cluster, pipeline.tiles_in_block > 1 ? 1 : 0},
         {.threads = 32 * pipeline.warps(),
          .rows = {512 * card_.processors},
          .pipeline = pipeline,
          .resident = resident});
+  }
+
+  /// Of the slowest product. This gives nothing if the `resident` blocks do not fit.
+  [[nodiscard]] std::optional<double> cycles_of(const Layouts& layouts, const Pipeline& pipeline,
+                                                std::int64_t resident) const {
+    const std::int64_t blocks = blocks_of(layouts, pipeline);
+    std::optional<double> cycles;
+    for (std::size_t i = 0; i < layouts.size(); ++i) {
+      const std::int64_t registers = registers_of(products_[i], layouts[i], pipeline);
+      if (card_.resident_blocks(pipeline.warps(), registers, pipeline.budget) < resident)
+        return std::nullopt;
+      cycles = std::max(cycles.value_or(0),
+                        cycles_of(products_[i], layouts[i], pipeline, blocks, resident));
+    }
+    return cycles;
   }
 
   /// About how many a thread takes, either as a multiplier or in the epilogue.
@@ -165,10 +183,11 @@ class PipelineRanker {
     const std::int64_t columns = product.passes.stack * pipeline.columns;
     const double instructions = real(pipeline.groups * product.passes.line_bytes() / 32);
     const bool has_all_slots = layout.slots >= layout.steps * pipeline.tiles_in_block;
-    const double step =
-        std::max({together * instructions * real(std::max(columns / 2, 16 + (columns / 4))) * 0.94,
-                  together * real(layout.slot_bytes) / 63, 245.0,
-                  has_all_slots ? 0 : 1630 / real(layout.slots)});
+    const std::int64_t copied =
+        layout.slot_bytes - (pipeline.is_paired ? layout.left_bytes / 2 : 0);
+    const double step = std::max(
+        {together * instructions * real(std::max(columns / 2, 16 + (columns / 4))) * 0.94,
+         together * real(copied) / 63, 245.0, has_all_slots ? 0 : 1630 / real(layout.slots)});
     const double sum = (step * real(layout.steps)) + (staged / 16);
 
     const std::int64_t waits =
@@ -177,9 +196,9 @@ class PipelineRanker {
         (together * real(tile.own_lines() * tile.length()) * product.instructions / 100) +
         real((200 * tile.rounds()) + (730 * waits));
 
-    const double block = sum + epilogue +
-                         (real(pipeline.tiles_in_block - 1) * std::max(sum, epilogue + 850)) +
-                         (pipeline.cluster > 1 ? 2400 + (staged / 12) : 0);
+    const double block =
+        sum + epilogue + (real(pipeline.tiles_in_block - 1) * std::max(sum, epilogue + 850)) +
+        (pipeline.cluster > 1 ? 2400 + (staged / 12) : 0) + (pipeline.is_paired ? 1800 : 0);
     // A block that leaves no room for one of the next kernel's keeps that from starting early.
     const double start =
         (3100 * std::sqrt(waves)) + (layout.shared_bytes() > card_.shared_share(2) ? 850 : 0);

@@ -21,11 +21,12 @@ inline std::string describe_pointwise(Loop loop, const KernelVariant& variant, F
                                       bool starts_early) {
   Emitter::Words words;
   std::size_t operand = 0;
-  // The view that the emitter gets only tells whether the operand moves within a pack.
+  // The view that the emitter gets only tells how the operand moves within a pack.
   const auto take = [&](View& view, std::vector<std::size_t>& places) {
     places.push_back(parameter_words(variant.rank, operand));
     view = {.dtype = variant.dtypes.at(operand)};
-    view.strides = {variant.reach.at(operand++) == Reach::packed ? view.item() : 0};
+    const Reach reach = variant.reach.at(operand++);
+    view.strides = {view.item() * (reach == Reach::spaced ? 2 : reach == Reach::packed ? 1 : 0)};
   };
   for (Term& term : loop.terms) {
     if (term.kind == Term::Kind::apply) words.of_terms.push_back(0);
@@ -64,16 +65,51 @@ inline std::int64_t share_of(std::int64_t elements, std::size_t operands) {
   return std::min<std::int64_t>(wanted, std::bit_floor(96 / operands));
 }
 
+/// If the loop changes the layout of a tensor, this is the dimension along which the elements that
+/// it loads are neighbours.
+inline std::optional<std::size_t> crossing_dimension(const Loop& loop) {
+  constexpr std::int64_t fewest_elements = 1 << 14;
+  if (loop.shape[0] % 4 != 0 || loop.elements() < fewest_elements) return std::nullopt;
+  for (const Term& term : loop.terms) {
+    const Shape& strides = term.view.strides;
+    if (term.kind != Term::Kind::load || strides[0] <= term.view.item()) continue;
+    const auto* const dense = std::ranges::find(strides, term.view.item());
+    if (dense != strides.end()) return dense - strides.begin();
+  }
+  return std::nullopt;
+}
+
+/// Reorders such a loop so that a warp uses whole sectors of memory on both sides. Its threads
+/// store one sector of 32 bytes, and then go on along the `crossing` dimension.
+inline void walk_across(Loop& loop, std::size_t crossing) {
+  const std::int64_t run = width_for(loop.shape[0], 32 / loop.stores[0].view.item());
+  if (run < loop.shape[0]) {
+    loop.split(0, run);
+    ++crossing;
+  }
+  const auto to_second_place = [crossing](Shape& numbers) {
+    std::rotate(numbers.begin() + 1, numbers.begin() + crossing, numbers.begin() + crossing + 1);
+  };
+  to_second_place(loop.shape);
+  loop.for_each_view([&](View& view) { to_second_place(view.strides); });
+}
+
 /// For one loop of a kernel that has `elements` in all.
-inline PlannedLoop plan_pointwise(const Loop& loop, std::int64_t elements, Formulas& formulas) {
+inline PlannedLoop plan_pointwise(Loop loop, std::int64_t elements, Formulas& formulas) {
+  const std::optional<std::size_t> crossing = crossing_dimension(loop);
+  if (crossing) walk_across(loop, *crossing);
+
   std::vector<PlannedOperand> operands;
   std::vector<Parameters::Address> addresses;
   const auto add = [&](const View& view, bool stores) {
     addresses.push_back({parameter_words(loop.shape.size(), operands.size()),
                          range_of(loop.shape, view),
                          stores ? static_cast<std::size_t>(loop.elements() * view.item()) : 0});
-    operands.push_back(
-        {view.dtype, Reach::packed, view.address, {view.strides.begin(), view.strides.end()}});
+    const bool is_spaced = crossing && !stores && view.strides[0] > view.item();
+    operands.push_back({view.dtype,
+                        is_spaced ? Reach::spaced : Reach::packed,
+                        view.address,
+                        {view.strides.begin(), view.strides.end()}});
   };
   for (const Term& term : loop.terms) {
     if (term.kind == Term::Kind::load) add(term.view, false);

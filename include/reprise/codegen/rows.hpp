@@ -55,6 +55,12 @@ inline c10::ArrayRef<std::uint32_t> coordinates_of(const Term& fold) {
 /// run, and merge their warps before their lanes.
 inline bool imitates_sum(const Term& fold) { return fold.fold == Fold::sum && fold.order > 1; }
 
+/// The blocks that share out a fold in libtorch's order, where a kernel has clusters of this size.
+/// Only the long rows of a group norm are worth that.
+inline std::int64_t blocks_in_team(const Term& fold, std::int64_t cluster) {
+  return fold.fold == Fold::group_moments && fold.order > 32 ? cluster : 1;
+}
+
 /// Whether one walk over the indices serves both folds.
 inline bool walk_alike(const Term& a, const Term& b) {
   return a.view.extents == b.view.extents && a.order == b.order &&
@@ -101,9 +107,14 @@ struct Teams {
     const std::int64_t longest = ceil_div(traffic.longest, cluster);
     const std::int64_t fill = tactic.fill / cluster;
 
-    interleaved = count > 1 && traffic.order <= 1 && traffic.along_rows >= traffic.along_folds;
-    runs_along_folds = !interleaved || traffic.has_short_runs;
-    if (interleaved) {
+    interleaved = count > 1 && traffic.along_rows >= traffic.along_folds;
+    runs_along_folds = !interleaved || traffic.has_short_runs || traffic.order > 1;
+    if (traffic.order > 1) {
+      const Term& lead = *folds_of(loop)[0];
+      cluster = blocks_in_team(lead, cluster);
+      group = traffic.order / cluster;
+      interleaved = interleaved && lead.fold == Fold::group_moments;
+    } else if (interleaved) {
       const std::int64_t fewest_teams = traffic.has_short_runs ? 4 : 8;
       const std::int64_t most =
           largest_group < threads ? 1
@@ -121,8 +132,8 @@ struct Teams {
       group = std::min(
           {largest_group, power(packs), power(std::max(least, fill * rows.width / count))});
     }
-    if (traffic.order != 0) group = traffic.order;
-    if (traffic.order != 0 || group < cluster) cluster = 1;
+    if (traffic.order == 1) group = 1;
+    if (group < cluster) cluster = 1;
     units = count / rows.width;
   }
 
@@ -134,8 +145,10 @@ struct Teams {
   [[nodiscard]] Patch patch_for(const Term& fold) const {
     const Along& extents = fold.view.extents;
     if (!runs_along_folds) return {rows};
-    // libtorch loads four elements at once, except in sums over fewer than 128.
-    if (fold.order > 1) return {{imitates_sum(fold) && extents[0] < 128 ? 1 : 4}, rows};
+    // libtorch loads four elements at once in some of its kernels, and one in the others.
+    const bool loads_four = fold.fold == Fold::squares || fold.fold == Fold::moments ||
+                            (imitates_sum(fold) && extents[0] >= 128);
+    if (fold.order > 1) return {{loads_four ? 4 : 1}, rows};
     return {{width_for(extents[0], std::min(pack, ceil_div(count_of(extents), size()) + 1))}, rows};
   }
 
@@ -211,7 +224,7 @@ class RowsPlanner {
                      {"cluster", teams_.cluster},
                      {"units", teams_.units},
                      {"rows_in_unit", teams_.rows.width}});
-    emit_.flags({{"interleaved", teams_.interleaved}});
+    emit_.flags({{"interleaved", teams_.interleaved}, {"has_fixed_tree", has_fixed_tree()}});
     emit_.placement("place_row", ordered(teams_.outer, loop_));
     declare_folds();
     declare_kept();
@@ -229,6 +242,11 @@ class RowsPlanner {
   }
 
   [[nodiscard]] const Term& lead(std::size_t pass) const { return loop_.terms[passes_[pass][0]]; }
+
+  /// The threads of a team have to meet as those of libtorch's group norm do.
+  [[nodiscard]] bool has_fixed_tree() const {
+    return !passes_.empty() && lead(0).fold == Fold::group_moments;
+  }
 
   [[nodiscard]] std::int64_t width_of(std::size_t pass) const {
     return teams_.runs_along_folds ? teams_.patch_for(lead(pass)).along.width : 1;
@@ -256,7 +274,7 @@ class RowsPlanner {
       for (const Terms& pass : passes_) {
         for (const std::uint32_t i : pass) {
           const at::ScalarType dtype = loop_.terms[i].dtype;
-          const bool is_moments = loop_.terms[i].fold == Fold::moments;
+          const bool is_moments = dtype == at::ScalarType::Undefined;
           emit_.line("Run<", is_moments ? "Moments" : device_type_name(dtype), ", ", results_of(i),
                      "> fold", i, ";");
           emit_.results[i] = c10::str("folds.fold", i);
@@ -330,6 +348,7 @@ class RowsPlanner {
   [[nodiscard]] std::string_view way_of(std::uint32_t i) const {
     const Fold fold = loop_.terms[i].fold;
     if (fold == Fold::moments) return "Moments";
+    if (fold == Fold::group_moments) return "GroupMoments";
     return fold == Fold::max ? "Max" : fold == Fold::min ? "Min" : "Sum";
   }
 
@@ -384,7 +403,8 @@ class RowsPlanner {
       const auto dim = static_cast<std::size_t>(std::countr_one(teams_.outer));
       const std::int64_t widest = std::max<std::int64_t>(4, teams_.pack);
       width = width_for(loop_.shape[dim], std::min(widest, ceil_div(count, teams_.size()) + 1));
-      if (!kept_.members.empty() && loop_.shape[dim] % width_of(0) == 0 && rounds_of(0) <= 8) {
+      if (!kept_.members.empty() && loop_.shape[dim] % width_of(0) == 0 && rounds_of(0) <= 8 &&
+          !has_fixed_tree()) {
         for (const std::uint32_t i : loads) {
           if (const auto twin = kept_twin(loop_.terms[i].view)) kept.members[i] = *twin;
         }

@@ -24,10 +24,12 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
   std::int64_t longest = 1;
   bool has_few_rows = false;
   bool has_many_dots = false;
+  const Term* group_norm = nullptr;
   for (const Loop& loop : loops) {
     const std::int64_t rows = count_of(loop.shape, outer_dimensions(loop));
     for (const Term* fold : folds_of(loop)) {
       threads = std::max<std::int64_t>(threads, fold->order);
+      if (fold->fold == Fold::group_moments && fold->order > 32) group_norm = fold;
       const std::int64_t length = count_of(fold->view.extents);
       if (rows < 8 * card.processors && fold_cost(loop) > 4e5) {
         has_few_rows = true;
@@ -35,6 +37,12 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
       }
       has_many_dots |= fold->is_dot() && rows * length > 16 * full;
     }
+  }
+  if (group_norm != nullptr && card.clusters) {
+    std::vector<Tactic> tactics{
+        {512, {full}}, {256, {full, 1, 8}}, {512, {full, 1, 8}}, {256, {full, 1, 2}}};
+    if (count_of(group_norm->view.extents) >= 4096) std::swap(tactics[0], tactics[1]);
+    return tactics;
   }
   if (threads > 1) return {{std::max<std::int64_t>(threads, 128), {full}}};
 
@@ -65,6 +73,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
     return std::ranges::any_of(
         loops, [&](const Loop& loop) { return std::ranges::any_of(folds_of(loop), holds); });
   };
+  const auto is_ordered_dot = [](const Term* fold) { return fold->is_dot() && fold->order != 0; };
   const auto has_several_rows = [](const Loop& loop) {
     const std::optional<Matrix> matrix = as_matrix(loop);
     return matrix && matrix->narrower_side(loop.shape) > 1;
@@ -72,7 +81,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
 
   if (std::ranges::any_of(loops, has_attention)) {
     add(attention_tactics(loops, card, most));
-  } else if (any_fold([](const Term* fold) { return fold->is_dot() && fold->order != 0; })) {
+  } else if (any_fold([](const Term* fold) { return fold->needs_pipeline(); })) {
     add(pipeline_tactics(loops, card, most));
   } else if (std::ranges::any_of(loops, needs_tiles)) {
     const bool is_small = std::ranges::all_of(loops, suits_small_tiles);
@@ -81,7 +90,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
       add(tile_tactics(loops, card, tactics.empty() ? most : most / 2));
   } else {
     add(row_tactics(loops, card));
-    if (std::ranges::any_of(loops, has_several_rows)) {
+    if (std::ranges::any_of(loops, has_several_rows) && !any_fold(is_ordered_dot)) {
       add(pipeline_tactics(loops, card, most / 2));
       add(tile_tactics(loops, card, most / 2));
     }
@@ -89,7 +98,9 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
   // A sum in libtorch's order needs whole teams of its own size.
   std::erase_if(tactics, [&](const Tactic& tactic) {
     return any_fold([&](const Term* fold) {
-      return !fold->is_dot() && fold->order != 0 && tactic.threads % fold->order != 0;
+      if (fold->order <= 1 || fold->is_dot()) return false;
+      const std::int64_t blocks = blocks_in_team(*fold, tactic.rows.cluster);
+      return tactic.threads % (fold->order / blocks) != 0;
     });
   });
   return tactics;

@@ -2,6 +2,7 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <map>
@@ -39,6 +40,18 @@ struct Sizing {
   std::size_t held_bytes = 0;
   std::size_t lanes = 0;
   std::size_t pool_bytes = 0;
+};
+
+/// Memory outside any captured run. Nothing in it lasts from one launch to the next.
+struct SpareBlock {
+  SpareBlock(std::size_t bytes, c10::DeviceIndex device) {
+    const c10::DataPtr block = pool.with(device, [&] { return allocator::get()->allocate(bytes); });
+    range = {address_of(block.get()), address_of(block.get()) + bytes};
+  }
+
+  /// It keeps the memory once the block has been freed.
+  ScratchPool pool;
+  Range range;
 };
 
 /// A private pool of the caching allocator, for graphs that never run at the same time.
@@ -88,6 +101,16 @@ class Pool {
     return lanes.size() <= 1 && bytes() <= segment + (lanes.empty() ? 0 : lanes.front().bytes());
   }
 
+  /// A block of at least these `bytes`, which the pool's graphs share where it is large enough.
+  [[nodiscard]] std::shared_ptr<const SpareBlock> spare(std::size_t bytes) {
+    std::shared_ptr<const SpareBlock> block = spare_.lock();
+    if (block && block->range.size() >= bytes) return block;
+    // Growing by half keeps the blocks for ever larger graphs few.
+    bytes = std::max(bytes, block ? block->range.size() / 2 * 3 : 0);
+    spare_ = block = std::make_shared<SpareBlock>(bytes, device_);
+    return block;
+  }
+
   PoolId id = at::cuda::graph_pool_handle();
   BookPool books;
   std::optional<Sizing> sizing;
@@ -105,6 +128,7 @@ class Pool {
   }
 
   c10::DeviceIndex device_ = c10::cuda::current_device();
+  std::weak_ptr<const SpareBlock> spare_;
 };
 
 }  // namespace reprise::detail

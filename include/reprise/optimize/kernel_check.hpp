@@ -46,7 +46,7 @@ using Candidate = c10::function_ref<void(Rehearsal&)>;
 [[gnu::cold]] inline bool gives_same_bits(Sampler& sampler, const Program& program,
                                           const Group& group, Candidate candidate) {
   const std::vector<Loop> loops = group.loops();
-  const int kinds = has_dots(loops) ? 4 : 3;
+  const int kinds = can_cancel(loops) ? 4 : 3;
   bool same = true;
   for (int round = 0; same && round < rounds_for(loops, kinds); ++round) {
     Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % kinds), round};

@@ -43,12 +43,13 @@ class Optimizer {
     /// The graph has kernels that no operation stands for, which could write any tensor.
     bool has_raw_launches = false;
     Repack repack{};
+    std::size_t spare_capacity = 0;
     Legality legal = legality_for_testing();
     std::optional<Means> forced = means_for_testing();
   };
 
   Optimizer(Program program, Wishes wishes, const Platform& platform, Workshop& workshop)
-      : captured_(std::move(program)),
+      : captured_(with_room_for_copies(std::move(program), platform.card)),
         wishes_(std::move(wishes)),
         means_(captured_.size(), wishes_.forced.value_or(Means::generated)),
         platform_(&platform),
@@ -141,8 +142,10 @@ class Optimizer {
 
   /// Makes `program_`, and a schedule in which each of its restated operations has a kernel.
   Schedule plan() {
-    const PlanningRules rules{
-        {platform_->card, !wishes_.fast, wishes_.repack}, wishes_.has_raw_launches, wishes_.legal};
+    const PlanningRules rules{{platform_->card, !wishes_.fast, wishes_.repack},
+                              wishes_.has_raw_launches,
+                              wishes_.legal,
+                              wishes_.spare_capacity};
     for (;;) {
       auto [program, renaming, fused] = planned(captured_, means_, rules);
       program_ = std::move(program);
@@ -332,9 +335,20 @@ class Optimizer {
     if (!wishes_.fast && !has_choice && !tuned->fault.empty()) return {Verdict::differs, {}};
     if (!tuned->obstacle.empty()) note(kernel_for(group), " ", tuned->obstacle);
     if (!tuned->fault.empty()) note_failed_check(kernel_for(group), " ", tuned->fault);
-    const bool loses = tuned->slower && by_speed;
+    const bool loses = by_speed && tuned->microseconds + time_of_copies(group) > tuned->rival;
     if (loses) note(kernel_for(group), " was not the fastest");
     return {has_choice && !loses ? Verdict::fine : Verdict::rejected, *tuned};
+  }
+
+  /// An estimate for the copies that have been added for the group, in microseconds.
+  [[nodiscard]] double time_of_copies(const Group& group) const {
+    double bytes = 0;
+    for (const Time member : group.operations()) {
+      for (const Operation& added : added_before(program_, member)) {
+        for (const Range range : added.task.reads) bytes += 2 * static_cast<double>(range.size());
+      }
+    }
+    return bytes / bytes_in_microsecond;
   }
 
   /// A product with one term has no fold, but need not have eager's bits either.
@@ -367,6 +381,11 @@ class Optimizer {
     for (std::size_t i = 0; i < singles.size(); ++i) {
       if (verdicts[i] == Verdict::fine) continue;
       Operation& operation = captured_[singles[i].last()];
+      if (operation.is_added) {
+        means_[singles[i].last()] = Means::captured;
+        note_failed_check("a copy for a convolution did not give libtorch's bits");
+        continue;
+      }
       const at::ScalarType dtype = singles[i].regions[0].loops.back().stores[0].view.dtype;
       choose_rule(operation, operation.rule + 1);
       if (operation.statements.empty())

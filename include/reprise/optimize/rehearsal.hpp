@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "reprise/core/once.hpp"
+#include "reprise/optimize/operand_samples.hpp"
 #include "reprise/program/passes.hpp"
 #include "reprise/program/samples.hpp"
 #include "reprise/program/statements.hpp"
@@ -217,7 +218,13 @@ class Rehearsal {
     }
     for (const Loop& loop : region.loops) {
       for (const Term& term : loop.terms) {
-        if (term.view.is_constant) extents.at(term.view.storage).is_constant = true;
+        if (term.kind != Term::Kind::load) continue;
+        Extent& extent = extents.at(term.view.storage);
+        extent.is_constant |= term.view.is_constant;
+        // A convolution may read the zeros around its operands.
+        const Range read = range_of(loop.shape, term.view);
+        extent.range = {std::min(extent.range.begin, read.begin - (read.begin % 256)),
+                        std::max(extent.range.end, read.end)};
       }
       for (const Term* fold : folds_of(loop)) {
         const void* weight = fold->is_dot() ? loop.terms[fold->operands[1]].view.storage : nullptr;
@@ -236,24 +243,13 @@ class Rehearsal {
       const Operation& operation = (*program_)[now];
       if (const CallArgument* index = operation.call->find("index"))
         memory.tensor(index->tensors[0]).fill_(round_ % 2);
-      if (kind_ == Sample::cancelling && has_dots(operation.statements))
-        make_terms_cancel(*operation.call, memory);
+      const auto tensor_for = [&](const Strided& like) { return memory.tensor(like); };
+      if (kind_ == Sample::cancelling && can_cancel(operation.statements))
+        make_terms_cancel(*operation.call, tensor_for);
+      if (operation.call->padded_channels != 0)
+        pad_operands(*operation.call, tensor_for, /*with_nan=*/kind_ == Sample::special);
     }
     return memory;
-  }
-
-  /// Mirrors both factors along their sum, one of them with the opposite sign. They are scaled so
-  /// that the error of rounding is about as large as a bias.
-  static void make_terms_cancel(const Call& call, Memory& memory) {
-    constexpr double scale = 64;
-    for (const std::size_t side : {0, 1}) {
-      Strided like = call.arguments[factors_of(call).at(side)].tensors[0];
-      for (std::size_t d = 0; d < like.sizes.size(); ++d)
-        like.sizes[d] = like.strides[d] == 0 ? 1 : like.sizes[d];
-      const at::Tensor factor = memory.tensor(like);
-      const std::int64_t dim = is_convolution(call) ? 1 : side == 0 || factor.dim() == 1 ? -1 : -2;
-      factor.copy_(factor.add(factor.flip(dim), side == 0 ? 1 : -1) * scale);
-    }
   }
 
   void place_loops() {

@@ -30,8 +30,8 @@ struct Tuned {
   std::optional<Tactic> tactic{};
   std::optional<Algorithm> algorithm{};
   double microseconds = 0;
-  /// The next `Means` is faster still.
-  bool slower = false;
+  /// The microseconds with the next `Means`.
+  double rival = infinity;
   /// The reason why no candidate could be tried.
   std::string obstacle{};
   /// How a candidate has failed its check.
@@ -68,7 +68,7 @@ class Tuner {
       const auto fault = workshop_->on_device([&, own = tactic](Sampler& sampler) {
         return fault_of_kernel(sampler, *program_, group, own, conditions.is_exact);
       });
-      if (!fault) return {tactic, {}, took, took > plain, {}, tuned.fault};
+      if (!fault) return {tactic, {}, took, plain, {}, tuned.fault};
       tuned.fault = *fault;
     }
     return tuned;
@@ -86,7 +86,7 @@ class Tuner {
     // Its captured nodes would take the layout from its neighbours too.
     return {.algorithm = best->second,
             .microseconds = best->first,
-            .slower = best->first > (form.call->captured ? 1.1 : 1) * time_apart(group, 0)};
+            .rival = (form.call->captured ? 1.1 : 1) * time_apart(group, 0)};
   }
 
   TuningConditions conditions;
@@ -155,7 +155,6 @@ class Tuner {
   /// The time of libtorch's kernels for the folds, and an estimate for one that does the rest.
   /// A library's call counts instead where it could be what gets below the time `to_beat`.
   double time_apart(const Group& group, double to_beat) {
-    constexpr double bytes_in_microsecond = 2e6;
     constexpr double quickest_call = 8;
     double rest = 0;
     std::vector<Time> folds;

@@ -5,6 +5,7 @@
 #include <c10/core/WrapDimMinimal.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -54,6 +55,29 @@ inline Statements roll_statements(const Call& call, std::size_t /*way*/) {
   Statements statements;
   add_copy(statements, out.narrow(dim, shift, size - shift), in.narrow(dim, 0, size - shift));
   add_copy(statements, out.narrow(dim, 0, shift), in.narrow(dim, size - shift, shift));
+  return statements;
+}
+
+/// By powers of two, for which libtorch's arithmetic in floats picks the expected pixels.
+inline Statements upsample_statements(const Call& call, std::size_t /*way*/) {
+  Strided in = call.arguments[0].tensors.at(0);
+  Strided out = call.results[0].tensors[0];
+  if (call.find("scales_h") == nullptr || out.range().empty()) return {};
+  for (const auto& [dim, name] : {std::pair{3, "scales_w"}, {2, "scales_h"}}) {
+    const std::int64_t factor = out.sizes[dim] / in.sizes[dim];
+    const CallArgument& scale = *call.find(name);
+    if (factor * in.sizes[dim] != out.sizes[dim] ||
+        !std::has_single_bit(static_cast<std::uint64_t>(factor)) ||
+        (!scale.is_none() && scale.number().toDouble() != static_cast<double>(factor)))
+      return {};
+    out.sizes[dim] = factor;
+    out.sizes.insert(out.sizes.begin() + dim, in.sizes[dim]);
+    out.strides.insert(out.strides.begin() + dim, out.strides[dim] * factor);
+    in.sizes.insert(in.sizes.begin() + dim + 1, 1);
+    in.strides.insert(in.strides.begin() + dim + 1, 0);
+  }
+  Statements statements;
+  add_copy(statements, out, in);
   return statements;
 }
 
@@ -140,6 +164,7 @@ inline const LayoutRule* layout_rule(std::string_view family) {
       {"copy", copy_statements},
       {"cat", cat_statements},
       {"roll", roll_statements},
+      {"upsample_nearest2d", upsample_statements},
       {"index_copy", index_copy_statements},
       {"cudnn_batch_norm", batch_norm_statements, 2},
       {"native_batch_norm", batch_norm_statements},

@@ -53,6 +53,39 @@ inline Orders norm_orders(const Call& call) {
   return suits ? Orders{128} : Orders{};
 }
 
+/// The threads that libtorch gives each group of a group norm.
+inline Orders group_norm_orders(const Call& call) {
+  const std::int64_t pixels = call.find("HxW")->host.toInt();
+  const std::int64_t channels = call.find("C")->host.toInt() / call.find("group")->host.toInt();
+  if (pixels == 1 || call.arguments[0].tensors[0].dtype == at::kDouble) return {};
+  return channels * pixels < 512 ? Orders{32} : Orders{512};
+}
+
+/// libtorch gives each row of a softmax a warp or a part of one, if the row is short and dense.
+inline Orders softmax_orders(const Call& call) {
+  constexpr std::int64_t longest = 2048;
+  const Strided& in = call.arguments[0].tensors[0];
+  if (in.dtype == at::kDouble || in.sizes.empty() || !axes_of(call, in).back() ||
+      in.sizes.back() < 2 || in.sizes.back() > longest)
+    return {};
+  // In 16 bits another order changes few results, so it takes many of them for a check to tell.
+  const at::ScalarType result = call.find("half_to_float")->host.toBool() ? at::kFloat : in.dtype;
+  const std::int64_t fewest = result == at::kHalf ? 1 << 16 : result == at::kBFloat16 ? 1 << 19 : 0;
+  if (c10::multiply_integers(in.sizes) < fewest) return {};
+  return {std::bit_ceil(static_cast<std::uint16_t>(std::min<std::int64_t>(32, in.sizes.back())))};
+}
+
+/// A depthwise convolution takes one tap after another. The others use tensor cores.
+inline Orders convolution_orders(const Call& call, bool has_pipeline) {
+  const Strided& in = call.arguments[0].tensors[0];
+  const at::DimVector& sizes = call.arguments[1].tensors.at(0).sizes;
+  if (sizes[1] == 1 && sizes[0] == in.sizes[1])
+    return in.dtype != at::kDouble ? Orders{1} : Orders{};
+  if (!has_pipeline) return {};
+  const bool has_taps = c10::multiply_integers(sizes) > sizes[0] * sizes[1];
+  return has_taps && sizes[1] > 32 ? Orders{64, 32} : Orders{64};
+}
+
 /// The orders worth trying for a call with folds, the likeliest first. Only its arguments count.
 inline Orders orders_of(const Call& call, const Card& card) {
   const FoldRule* rule = fold_rule(call.name);
@@ -62,12 +95,9 @@ inline Orders orders_of(const Call& call, const Card& card) {
   const bool has_pipeline =
       card.has_pipelines() && c10::isReducedFloatingType(call.arguments[0].tensors[0].dtype);
   if (rule->statements == product_statements && has_pipeline) return {64};
-  if (rule->name == "cudnn_convolution" && has_pipeline) {
-    const at::DimVector& sizes = call.arguments[1].tensors.at(0).sizes;
-    const bool has_taps = c10::multiply_integers(sizes) > sizes[0] * sizes[1];
-    if (sizes[1] > 32) return has_taps ? Orders{64, 32} : Orders{64};
-    return sizes[1] % 8 == 0 ? Orders{32} : Orders{64};
-  }
+  if (rule->statements == convolution_statements) return convolution_orders(call, has_pipeline);
+  if (rule->statements == softmax_statements) return softmax_orders(call);
+  if (rule->name == "native_group_norm") return group_norm_orders(call);
   if (rule->name == "sum" || rule->name == "mean") return row_orders(call);
   if (rule->name == "native_layer_norm" || rule->name == "_fused_rms_norm")
     return norm_orders(call);

@@ -165,7 +165,9 @@ class Fuser {
       for (Region& region : needed) emit(std::move(region));
       if (!operation.statements.empty()) grown = grow({}, operation, now);
     }
-    if (grown) {
+    if (grown && operation.is_added && operation.name == "aten::copy_") {
+      emit(*std::move(grown));  // Its reader would otherwise go back to the original.
+    } else if (grown) {
       waiting_.push_back({{}, grown->reads(), grown->writes()});
       waiting_.back().region = *std::move(grown);
     } else {
@@ -298,8 +300,9 @@ inline std::uintptr_t left_operand_of(const Region& region) {
 }
 
 /// Orders the groups by the length of the longest chain of conflicts before each. Those of equal
-/// depth share a kernel if they are small, or if they are products with one left operand, as the
-/// projections of an attention are. None if there are no such groups.
+/// depth share a kernel if they are small, if they are copies that the optimizer has added, or if
+/// they are products with one left operand, as the projections of an attention are. This gives
+/// nothing if there are no such groups.
 inline std::optional<Schedule> gather(const Program& program, const Schedule& schedule) {
   const std::vector<std::size_t> stretches = stretches_of(program);
   std::vector<std::pair<std::size_t, std::size_t>> depths;  // With the stretch in front.
@@ -319,15 +322,19 @@ inline std::optional<Schedule> gather(const Program& program, const Schedule& sc
                    [&](auto a, auto b) { return depths[a] < depths[b]; });
 
   Schedule gathered;
-  // For a depth and a left operand, the group that others may join.
+  // For a depth and a kin, the group that others may join. The kin is 0 for small groups, 1 for
+  // copies, and otherwise the address of a left operand.
   std::map<std::pair<std::pair<std::size_t, std::size_t>, std::uintptr_t>, std::size_t> hosts;
   for (const std::size_t i : order) {
     const Region& region = schedule[i].regions.front();
     // A product of this size leaves much of the card idle.
     const double most = has_folds(region.loops) ? 8 * launch_cost : launch_cost;
     const bool is_ours = !region.loops.empty() && !schedule[i].library(program);
-    const bool small = is_ours && cost_of(region.loops) < most;
-    const std::uintptr_t left = is_ours && schedule[i].generated ? left_operand_of(region) : 0;
+    const bool is_copy = program[region.operations[0]].is_added && !has_folds(region.loops);
+    const bool small = is_ours && !is_copy && cost_of(region.loops) < most;
+    const std::uintptr_t kin = is_copy                            ? 1
+                               : is_ours && schedule[i].generated ? left_operand_of(region)
+                                                                  : 0;
     const auto joins = [&](std::uintptr_t key) {
       const auto host = hosts.find({depths[i], key});
       if (host == hosts.end()) return false;
@@ -338,8 +345,8 @@ inline std::optional<Schedule> gather(const Program& program, const Schedule& sc
       group.regions.push_back(region);
       return group.generated = true;
     };
-    if ((left != 0 && joins(left)) || (small && joins(0))) continue;
-    if (left != 0) hosts[{depths[i], left}] = gathered.size();
+    if ((kin != 0 && joins(kin)) || (small && joins(0))) continue;
+    if (kin != 0) hosts[{depths[i], kin}] = gathered.size();
     if (small) hosts[{depths[i], 0}] = gathered.size();
     gathered.push_back(schedule[i]);
   }

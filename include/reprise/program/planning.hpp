@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/program/operand_copies.hpp"
 #include "reprise/program/passes.hpp"
 #include "reprise/program/placement.hpp"
 #include "reprise/program/renaming.hpp"
@@ -21,6 +22,8 @@ struct PlanningRules {
   /// The graph has kernels that no operation stands for, which could write any tensor.
   bool has_raw_launches = false;
   Legality legal = is_legal;
+  /// As for `SpareMemory`.
+  std::size_t spare_capacity = 0;
 };
 
 struct Planned {
@@ -36,6 +39,7 @@ inline Planned planned(const Program& captured, const std::vector<Means>& means,
                        const PlanningRules& rules) {
   constexpr int most_tries = 4;
   Program with_folds = restated(captured, means, rules.restating);
+  add_operand_copies(with_folds, means, rules.restating.is_exact, rules.spare_capacity);
   find_last_uses(with_folds);
   std::set<const void*> homeless;
   for (int tries = 1;; ++tries) {

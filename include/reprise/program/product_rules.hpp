@@ -119,11 +119,25 @@ struct Window {
   Pair size, stride, padding, dilation;
 };
 
+/// The image and the weight of a convolution with `padded_channels`, with the zeros around them.
+inline std::array<Strided, 2> padded_operands(const Call& call) {
+  Strided image = call.arguments[0].tensors.at(0);
+  Strided weight = call.arguments[1].tensors.at(0);
+  const Window::Pair padding = Window::pair_of(call, "padding", {0, 0});
+  for (std::size_t d = 2; d < 4; ++d)
+    image = image.narrow(d, -padding.at(d - 2), image.sizes[d] + (2 * padding.at(d - 2)));
+  image.sizes[1] = image.sizes[1] / weight.sizes[1] * call.padded_channels;
+  weight.sizes[1] = call.padded_channels;
+  return {image, weight};
+}
+
 /// The loop is over images, groups, the channels of a group, rows and columns.
 inline Statements convolution_statements(const Call& call) {
-  const Strided& in = call.arguments[0].tensors.at(0);
-  const Strided& weight = call.arguments[1].tensors.at(0);
+  std::array operands_of_call{call.arguments[0].tensors.at(0), call.arguments[1].tensors.at(0)};
+  const auto& [in, weight] = operands_of_call;
   if (in.sizes.size() != 4 || call.habits.loses_nan) return {};
+  const bool is_padded = call.padded_channels != 0;
+  if (is_padded) operands_of_call = padded_operands(call);
   const std::int64_t channels = weight.sizes[1];
   const std::int64_t groups = in.sizes[1] / channels;
   const auto grouped = [&](Strided tensor, std::size_t dim) {
@@ -139,7 +153,8 @@ inline Statements convolution_statements(const Call& call) {
     return grouped(tensor, 0);
   };
   const Strided out = grouped(call.results[0].tensors.at(0), 1);
-  const Window window{call, {weight.sizes[2], weight.sizes[3]}};
+  Window window{call, {weight.sizes[2], weight.sizes[3]}};
+  if (is_padded) window.padding = {};
   Along extents = window.extents(channels);
   const at::ScalarType compute = compute_dtype(in.dtype);
 
@@ -151,7 +166,8 @@ inline Statements convolution_statements(const Call& call) {
                                operands.empty() ? Range{} : in.range(), channels, in.strides[1]),
                    statement.load(by_channel(weight), weight_along, extents)});
   // The channels of a pixel may be too few for one load, as in the patches of a picture.
-  if (channels * c10::elementSize(in.dtype) % 16 != 0) statement.join_inner_indices(extents);
+  if (channels * c10::elementSize(in.dtype) % 16 != 0 || (is_padded && channels == 8))
+    statement.join_inner_indices(extents);
   std::uint32_t value = statement.fold(dot_for(in.dtype, call.tf32), compute, extents, operands,
                                        call.habits.skips_padding ? 1 : 0);
   if (const Strided* bias = tensor_named(call, "bias")) {

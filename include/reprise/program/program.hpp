@@ -46,6 +46,8 @@ struct Operation {
   bool restated = false;
   /// It is for cuBLASLt or cuDNN, so no more can join it than those can do.
   bool library = false;
+  /// The optimizer has added it, so it has no captured nodes. It is dead until it gets a call.
+  bool is_added = false;
 };
 
 using Program = std::vector<Operation>;

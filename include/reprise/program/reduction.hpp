@@ -37,8 +37,10 @@ class Reduction : public Statement {
   using Axes = std::vector<bool>;
 
   /// `operands` are all that `each` will be given, the first with every size. Throws if the axes
-  /// are more than a fold has indices.
-  Reduction(const Strided& out, const Axes& axes, const std::vector<Strided>& operands)
+  /// are more than a fold has indices. The folds follow the layout of the first operand, unless
+  /// they have to take the elements `in_order`, as if it were contiguous.
+  Reduction(const Strided& out, const Axes& axes, const std::vector<Strided>& operands,
+            bool in_order = false)
       : Statement(out),
         axes_(axes),
         compute_(operands[0].dtype == at::kDouble ? at::kDouble : at::kFloat) {
@@ -49,7 +51,9 @@ class Reduction : public Statement {
     for (std::size_t d = 0; d < axes.size(); ++d) {
       if (axes[d] && in.sizes[d] > 1) order.push_back(d);
     }
-    std::ranges::stable_sort(order, {}, [&](std::size_t d) { return in.strides[d]; });
+    std::ranges::stable_sort(order, {}, [&](std::size_t d) {
+      return in_order ? -static_cast<std::int64_t>(d) : in.strides[d];
+    });
     for (const std::size_t d : order) {
       const auto continues = [&](const Strided& tensor) {
         return stride_of(tensor, d) ==
@@ -77,7 +81,9 @@ class Reduction : public Statement {
   std::uint32_t extreme(Fold how, std::uint32_t value) {
     return fold(how, compute_, extents_, value);
   }
-  std::uint32_t sum(std::uint32_t value) { return fold(Fold::sum, sums_in_, extents_, value); }
+  std::uint32_t sum(std::uint32_t value, Fold how = Fold::sum) {
+    return fold(how, sums_in_, extents_, value);
+  }
   std::uint32_t mean(std::uint32_t value, double fewer = 0) {
     const double divisor = std::max(0.0, static_cast<double>(count()) - fewer);
     // Dividing doubles is slow, and the difference is far below the last place of a float.
@@ -88,12 +94,12 @@ class Reduction : public Statement {
     return apply("sum / count", sums_in_,
                  {{"sum", sum(value)}, {"count", number(divisor, sums_in_)}});
   }
-  /// The mean and the variance as libtorch's layer norm finds them. Unless it `centres` the values,
-  /// they are 0 and the mean square, as in its RMS norm.
-  std::array<std::uint32_t, 2> running_moments(const Strided& in, bool centres) {
+  /// The mean and the variance as one of libtorch's norms finds them. With `Fold::squares` they are
+  /// 0 and the mean square.
+  std::array<std::uint32_t, 2> running_moments(const Strided& in, Fold how) {
+    const bool centres = how != Fold::squares;
     const std::uint32_t both =
-        centres ? fold(Fold::moments, at::ScalarType::Undefined, extents_, each(in))
-                : fold(Fold::squares, compute_, extents_, each(in));
+        fold(how, centres ? at::ScalarType::Undefined : compute_, extents_, each(in));
     const std::uint32_t squares = centres ? pick(both, 1, compute_) : both;
     return {centres ? pick(both, 0, compute_) : number(0, compute_),
             (*this)("sum / count", {{"sum", squares}, {"count", number(count(), compute_)}})};

@@ -70,7 +70,8 @@ inline Statements softmax_statements(const Call& call) {
   const Strided& in = call.arguments[0].tensors.at(0);
   Reduction r{call.results[0].tensors.at(0), axes_of(call, in), {in}};
   const std::uint32_t top = r.extreme(Fold::max, r.each(in));
-  const std::uint32_t total = r.sum(r("exp(x - top)", {{"x", r.each(in)}, {"top", top}}));
+  const std::uint32_t total = r.sum(r("exp(x - top)", {{"x", r.each(in)}, {"top", top}}),
+                                    call.habits.order != 0 ? Fold::lane_sum : Fold::sum);
   Statements statements;
   r.store(r(call.name.ends_with("log_softmax") ? "x - top - log(total)" : "exp(x - top) / total",
             {{"x", r.load(in)}, {"top", top}, {"total", total}}),
@@ -101,63 +102,94 @@ inline Reduction::Axes last_axes(const Call& call, const Strided& in) {
 
 /// Layer, group and RMS norm. The results after the first are the mean, if one is taken, and one
 /// over the deviation.
-inline Statements norm_statements(const Call& call) {
-  Strided in = call.arguments[0].tensors.at(0);
-  std::vector<Strided> results;
-  for (const CallArgument& result : call.results) results.push_back(result.tensors.at(0));
-  // With a negative epsilon, rounding decides between a huge result and NaN.
-  if (const CallArgument* eps = call.find("eps"); !eps->is_none() && eps->number().toDouble() < 0)
-    return {};
-  const bool centres = results.size() == 3;
-  const CallArgument* group = call.find("group");
-  Reduction::Axes axes{false, false, true, true};
-  at::DimVector channels;
-  if (group == nullptr) {
-    axes = last_axes(call, in);
-  } else {
-    channels = {group->host.toInt(), in.sizes.at(1) / group->host.toInt(), 1};
-    in = reshaped(in, {in.sizes[0], channels[0], channels[1], call.find("HxW")->host.toInt()});
-    results[0] = reshaped(results[0], in.sizes);
+class Norm {
+ public:
+  explicit Norm(const Call& call)
+      : call_(&call), in_(call.arguments[0].tensors.at(0)), is_exact_(call.habits.order != 0) {
+    for (const CallArgument& result : call.results) results_.push_back(result.tensors.at(0));
+    const CallArgument* group = call.find("group");
+    if (group == nullptr) {
+      axes_ = last_axes(call, in_);
+      kind_ = results_.size() == 3 ? Fold::moments : Fold::squares;
+      return;
+    }
+    channels_ = {group->host.toInt(), in_.sizes.at(1) / group->host.toInt(), 1};
+    in_ = reshaped(in_, {in_.sizes[0], channels_[0], channels_[1], call.find("HxW")->host.toInt()});
+    results_[0] = reshaped(results_[0], in_.sizes);
   }
-  const auto parameter = [&](Reduction& r, std::string_view name, double otherwise) {
-    const Strided* given = tensor_named(call, name);
-    if (given == nullptr) return r.number(otherwise, r.compute());
-    return r.load(group == nullptr ? *given : reshaped(*given, channels));
-  };
-  const bool is_exact = call.habits.order != 0;
-  const auto mean = [&](Reduction& r) {
-    if (is_exact) return r.running_moments(in, centres)[0];
-    return centres ? r.mean(r.each(in)) : r.number(0, r.compute());
-  };
-  const std::string_view square = call.habits.spreads_infinity ? "x * x + (x - x)" : "x * x";
-  const auto inverse = [&](Reduction& r) {
-    const CallArgument& eps = *call.find("eps");
-    const double smallest = r.compute() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
-    const std::uint32_t variance = is_exact  ? r.running_moments(in, centres)[1]
-                                   : centres ? r.variance(in)
-                                             : r.mean(r(square, {{"x", r.each(in)}}));
-    return r(
-        "rsqrt(v + eps)",
-        {{"v", variance}, {"eps", r.number(eps.is_none() ? smallest : eps.number(), r.compute())}});
-  };
 
-  Statements statements;
-  Reduction r{results[0], axes, {in}};
-  // Adding no bias keeps the sign of a zero, and so does adding -0.
-  const std::string_view formula = tensor_named(call, "weight") != nullptr
-                                       ? "mad(weight, inverse * (x - mean), bias)"
-                                       : "mad(inverse, x - mean, bias)";
-  r.store(r(formula, {{"x", r.load(in)},
-                      {"mean", mean(r)},
-                      {"inverse", inverse(r)},
-                      {"weight", parameter(r, "weight", 1)},
-                      {"bias", parameter(r, "bias", -0.0)}}),
-          statements);
-  for (std::size_t i = 1; i < results.size(); ++i) {
-    Reduction saved{with_axes(results[i], axes), axes, {in}};
-    saved.store(i + 1 < results.size() ? mean(saved) : inverse(saved), statements);
+  [[nodiscard]] Statements statements() const {
+    Statements all;
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      Reduction r{with_axes(results_[i], axes_), axes_, {in_}, /*in_order=*/is_exact_group_norm()};
+      r.store(i == 0 ? normalized(r) : i + 1 < results_.size() ? mean(r) : inverse(r), all);
+    }
+    return all;
   }
-  return statements;
+
+ private:
+  [[nodiscard]] bool is_exact_group_norm() const {
+    return is_exact_ && kind_ == Fold::group_moments;
+  }
+
+  /// libtorch's group norm keeps its epsilon and its statistics in the dtype of its input.
+  std::uint32_t as_kept(Reduction& r, std::uint32_t value) const {
+    return is_exact_group_norm() ? r.apply("x_", in_.dtype, {{"x", value}}) : value;
+  }
+
+  std::uint32_t mean(Reduction& r) const {
+    if (is_exact_) return as_kept(r, r.running_moments(in_, kind_)[0]);
+    return kind_ != Fold::squares ? r.mean(r.each(in_)) : r.number(0, r.compute());
+  }
+
+  std::uint32_t variance(Reduction& r) const {
+    if (is_exact_) return r.running_moments(in_, kind_)[1];
+    if (kind_ != Fold::squares) return r.variance(in_);
+    return r.mean(
+        r(call_->habits.spreads_infinity ? "x * x + (x - x)" : "x * x", {{"x", r.each(in_)}}));
+  }
+
+  std::uint32_t inverse(Reduction& r) const {
+    const CallArgument& given = *call_->find("eps");
+    const double smallest = r.compute() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
+    const std::uint32_t eps = r.number(given.is_none() ? smallest : given.number(), r.compute());
+    return as_kept(r, r("rsqrt(v + eps)", {{"v", variance(r)}, {"eps", as_kept(r, eps)}}));
+  }
+
+  std::uint32_t normalized(Reduction& r) const {
+    const Strided* weight = tensor_named(*call_, "weight");
+    const Strided* bias = tensor_named(*call_, "bias");
+    const auto parameter = [&](const Strided* given, double otherwise) {
+      if (given == nullptr) return r.number(otherwise, r.compute());
+      return r.load(channels_.empty() ? *given : reshaped(*given, channels_));
+    };
+    const bool has_shift = is_exact_group_norm() && (weight != nullptr || bias != nullptr);
+    const std::string_view formula =
+        has_shift           ? "mad(inverse * weight, x, bias - product(inverse * weight, mean))"
+        : weight != nullptr ? "mad(weight, inverse * (x - mean), bias)"
+                            : "mad(inverse, x - mean, bias)";
+    // Adding no bias keeps the sign of a zero, and so does adding -0.
+    return r(formula, {{"x", r.load(in_)},
+                       {"mean", mean(r)},
+                       {"inverse", inverse(r)},
+                       {"weight", parameter(weight, 1)},
+                       {"bias", parameter(bias, has_shift ? 0.0 : -0.0)}});
+  }
+
+  const Call* call_;
+  Strided in_;
+  bool is_exact_;
+  std::vector<Strided> results_;
+  /// These three start as those of a group norm, whose input is seen with four dimensions.
+  Fold kind_ = Fold::group_moments;
+  Reduction::Axes axes_{false, false, true, true};
+  at::DimVector channels_;
+};
+
+inline Statements norm_statements(const Call& call) {
+  // With a negative epsilon, rounding decides between a huge result and NaN.
+  const CallArgument& eps = *call.find("eps");
+  return !eps.is_none() && eps.number().toDouble() < 0 ? Statements{} : Norm{call}.statements();
 }
 
 inline Statements layer_norm_backward_statements(const Call& call) {

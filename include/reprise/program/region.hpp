@@ -40,6 +40,14 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
   const bool folds = has_folds(loops);
   if (std::ranges::any_of(loops, has_attention) && std::ranges::any_of(loops, needs_tiles))
     return false;
+  // A group norm in libtorch's order needs more threads than a block with tensor cores has.
+  const auto has_large_teams = [](const Loop& loop) {
+    return std::ranges::any_of(loop.terms, [](const Term& term) { return term.order > 128; });
+  };
+  if (std::ranges::any_of(loops, has_large_teams) &&
+      (has_dots(loops) || std::ranges::any_of(loops, has_attention)))
+    return false;
+
   std::size_t terms = 0;
   std::size_t words = 0;
   for (const Loop& loop : loops) {
@@ -52,7 +60,8 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
         loop.stores.size() + std::count_if(loop.terms.begin(), loop.terms.end(), given);
     if (operands > max_kernel_operands || loop.terms.size() > most_terms_in_loop) return false;
     terms += loop.terms.size();
-    words += 1 + (folds ? operands : parameter_words(loop.shape.size(), operands));
+    const std::size_t rank = loop.shape.size() + (!folds && crossing_dimension(loop) ? 1 : 0);
+    words += 1 + (folds ? operands : parameter_words(rank, operands));
     if (Passes::of(loop)) words += TensorMap::words * (1 + (2 * folds_of(loop).size()));
   }
   return loops.size() <= max_loops && terms <= most_terms && words <= max_parameter_words;
@@ -60,6 +69,7 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
 
 /// A launch takes about as long as moving this many bytes.
 inline constexpr double launch_cost = 4e6;
+inline constexpr double bytes_in_microsecond = 2e6;
 
 /// An estimate of the time that `loops` take, in bytes moved.
 inline double cost_of(const std::vector<Loop>& loops) {

@@ -13,7 +13,7 @@
 namespace reprise::detail {
 
 /// A long formula gives NaN for nearly any special value, and a logarithm for half the ordinary
-/// ones, so each kind hides what another shows. With `cancelling` values, the terms of each product
+/// ones, so each kind hides what another shows. With `cancelling` values, the terms of each sum
 /// cancel. What is left is rounding alone, so any other order of the sum shows at once.
 enum class Sample : std::uint8_t { ordinary, positive, special, cancelling };
 

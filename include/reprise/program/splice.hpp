@@ -2,7 +2,9 @@
 
 // The edges of a captured graph once its operations follow a schedule.
 
+#include <algorithm>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "reprise/cuda/topology.hpp"
@@ -12,7 +14,9 @@ namespace reprise::detail {
 
 struct Spliced {
   Topology topology;
-  /// For each node, the captured one that it is or takes the place of. They keep their order.
+  /// For each node, the captured one that it is or takes the place of. They keep their order,
+  /// so a graph's copy nodes are still its last. The kernels of added operations have `no_node`,
+  /// and come first.
   std::vector<NodeId> origins;
   /// One for each group.
   std::vector<Task> tasks;
@@ -51,6 +55,20 @@ inline Spliced part_of(const Topology& topology, const std::vector<bool>& kept) 
   return part;
 }
 
+/// Renumbers the nodes whose origins are beyond the `captured` ones, from the end to the front.
+inline Spliced with_added_nodes_first(Spliced spliced, std::size_t captured) {
+  std::vector<NodeId>& origins = spliced.origins;
+  const auto added = std::ranges::count_if(origins, [&](NodeId node) { return node >= captured; });
+  std::shift_right(origins.begin(), origins.end(), added);
+  std::fill_n(origins.begin(), added, no_node);
+  const auto move = [&](NodeId& node) {
+    node = static_cast<NodeId>((node + added) % origins.size());
+  };
+  for (Edge& edge : spliced.topology.edges) move(edge.from), move(edge.to);
+  for (Task& task : spliced.tasks) std::ranges::for_each(task.nodes, move);
+  return spliced;
+}
+
 /// Between two fences the groups form a chain. All that led into that stretch or out of it still
 /// does.
 inline Spliced splice(const Topology& captured, const Program& program, const Schedule& schedule) {
@@ -74,10 +92,12 @@ inline Spliced splice(const Topology& captured, const Program& program, const Sc
   for (std::size_t i = 0; i < schedule.size(); ++i) {
     const Group& group = schedule[i];
     const Operation& last = program[group.last()];
-    const std::vector<NodeId> kernel{last.task.nodes.front()};
+    if (last.is_added) kept.push_back(false);
+    const std::vector<NodeId> kernel{last.is_added ? static_cast<NodeId>(wired.nodes++)
+                                                   : last.task.nodes.front()};
     tasks.push_back(group.task(program));
     tasks.back().nodes = group.generated ? kernel : last.task.nodes;
-    if (last.entries.empty()) continue;
+    if (last.entries.empty() && !last.is_added) continue;
     plain[group.last()] = !group.generated;
     for (const NodeId node : tasks.back().nodes) kept[node] = true;
 
@@ -116,7 +136,7 @@ inline Spliced splice(const Topology& captured, const Program& program, const Sc
                                  result.origins.begin());
   }
   result.tasks = std::move(tasks);
-  return result;
+  return with_added_nodes_first(std::move(result), captured.nodes);
 }
 
 }  // namespace reprise::detail

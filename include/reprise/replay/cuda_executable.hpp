@@ -227,6 +227,8 @@ class CudaExecutable final : public Executable {
   std::shared_ptr<Frozen> frozen;
   /// For the calls of libraries that the optimizer has added.
   ScratchPool workspaces;
+  /// For the copies that it has added.
+  std::shared_ptr<const SpareBlock> spare;
   /// Keeps the kernels loaded that the optimizer has added.
   std::set<std::shared_ptr<const DeviceFunction>> generated;
 

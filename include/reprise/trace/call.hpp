@@ -114,6 +114,9 @@ struct Call {
   /// It may multiply floats as TF32.
   bool tf32 = false;
   Habits habits{};
+  /// If this is not 0, both operands of a convolution lie in copies with this many channels in each
+  /// group, and the image has its padding around it. All that those copies add are zeros.
+  std::int64_t padded_channels = 0;
   /// If the optimizer has given some tensors another place or layout, the call as it was.
   std::shared_ptr<const Call> captured{};
 

@@ -21,6 +21,14 @@ inline constexpr std::string_view hopper_support = R"kernel(
     void arrive() const {
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
+    // Arrives at the same barrier in the block `rank` of the cluster.
+    void arrive_in(uint32_t rank) const {
+      asm volatile(
+          "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1;"
+          "  mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(address),
+          "r"(rank)
+          : "memory");
+    }
     void arrive_for_warp() const {
       __syncwarp();
       if (threadIdx.x % 32 == 0) arrive();
@@ -42,18 +50,25 @@ inline constexpr std::string_view hopper_support = R"kernel(
   };
 
   // One copy by the TMA, of a box of the tensor that `map` describes. Elements beyond that are
-  // zeros.
+  // zeros. It may go `ToBoth` blocks of a pair.
+  template <bool ToBoth = false>
   struct Copy {
     const uint64_t* map;
     uint32_t to;
     Barrier done;
 
-#define REPRISE_COPY(rank, mode, coordinates, rest, ...)                                \
-    asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global" mode              \
-                 ".mbarrier::complete_tx::bytes [%0], [%1, {" coordinates "}], [%2]" rest \
-                 ";" ::"r"(to),                                                           \
-                 "l"(map), "r"(done.address), __VA_ARGS__                                 \
+#define REPRISE_COPY_AS(form, operands, ...)                                                 \
+    asm volatile("cp.async.bulk.tensor." form " [%0], [%1, " operands ";" ::"r"(to), "l"(map), \
+                 "r"(done.address), __VA_ARGS__                                                \
                  : "memory")
+#define REPRISE_FORM(rank, mode) rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+#define REPRISE_COPY(rank, mode, coordinates, rest, ...)                 \
+    if constexpr (ToBoth)                                                  \
+      REPRISE_COPY_AS(REPRISE_FORM(rank, mode) ".multicast::cluster",      \
+                      "{" coordinates "}], [%2]" rest ", 3", __VA_ARGS__); \
+    else                                                                   \
+      REPRISE_COPY_AS(REPRISE_FORM(rank, mode), "{" coordinates "}], [%2]" rest, __VA_ARGS__)
+
     void box(int a, int b) const { REPRISE_COPY("2d", "", "%3, %4", "", "r"(a), "r"(b)); }
     void box(int a, int b, int c) const {
       REPRISE_COPY("3d", "", "%3, %4, %5", "", "r"(a), "r"(b), "r"(c));
@@ -72,7 +87,8 @@ inline constexpr std::string_view hopper_support = R"kernel(
   };
 
   // Slots at the start of shared memory, which one thread fills in turn and `L::readers` warps
-  // read. Each thread has its own place in the ring.
+  // read. Each thread has its own place in the ring. If the block `L::is_paired`, a slot is free
+  // only when the readers of both blocks have left it.
   template <class L>
   struct Ring {
     uint32_t base = shared_address(shared_bytes);
@@ -104,11 +120,11 @@ inline constexpr std::string_view hopper_support = R"kernel(
         asm volatile("prefetch.tensormap [%0];" ::"l"(word + L::first_map + 16 * own));
       if (own < 2 * L::slots + spares) {
         barrier(own).initialize(own < L::slots       ? 1
-                                : own < 2 * L::slots ? L::readers
+                                : own < 2 * L::slots ? L::readers * (L::is_paired ? 2 : 1)
                                                      : arrivals(own - 2 * L::slots));
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
       }
-      __syncthreads();
+      L::is_paired ? Cluster<2>::synchronize<0>() : __syncthreads();
     }
 
    private:

@@ -75,22 +75,26 @@ inline constexpr std::string_view memory_support = R"kernel(
     if constexpr (Bytes > 16) load_words<Bytes - 16>(to + 4, at + 16, wanted);
   }
 
-  // Loads elements that are `Step` bytes apart, of which `count` exist. A `Step` of 0 means that
-  // they are neighbours and aligned.
+  // Loads elements that are `step` bytes apart, of which `count` exist.
+  template <class T, int W>
+  Words<T, W> spaced_words(const char* at, int64_t step, bool wanted, int count = W) {
+    Words<T, W> all{};
+#pragma unroll
+    for (int e = 0; e < W; ++e) {
+      uint32_t part;
+      uint32_t* to = sizeof(T) < 4 ? &part : all.at + e * sizeof(T) / 4;
+      load_words<sizeof(T)>(to, at + e * step, wanted && e < count);
+      if constexpr (sizeof(T) < 4) all.at[e * sizeof(T) / 4] |= part << (e * sizeof(T) % 4 * 8);
+    }
+    return all;
+  }
+
+  // The same with a constant `Step`, where 0 means that the elements are neighbours and aligned.
   template <class T, int W, int Step>
   Words<T, W> words(const char* at, bool wanted, int count = W) {
+    if constexpr (Step != 0) return spaced_words<T, W>(at, Step, wanted, count);
     Words<T, W> all{};
-    if constexpr (Step == 0) {
-      load_words<sizeof(T) * W>(all.at, at, wanted);
-    } else {
-#pragma unroll
-      for (int e = 0; e < W; ++e) {
-        uint32_t part;
-        uint32_t* to = sizeof(T) < 4 ? &part : all.at + e * sizeof(T) / 4;
-        load_words<sizeof(T)>(to, at + e * Step, wanted && e < count);
-        if constexpr (sizeof(T) < 4) all.at[e * sizeof(T) / 4] |= part << (e * sizeof(T) % 4 * 8);
-      }
-    }
+    load_words<sizeof(T) * W>(all.at, at, wanted);
     return all;
   }
 

@@ -9,6 +9,10 @@
 // - The *helpers* run the epilogue. If a block has several tiles, they do so while the multipliers
 //   work on the next one. Otherwise the multipliers join them.
 //
+// Copies from the L2 cache bound most large products, and two things save some of them. A block may
+// keep its weights for all its tiles. Two *paired* blocks with the same rows copy each step of
+// those only once.
+//
 // Unless a cluster shares out the sum, its terms are added in their order, as cuBLAS and cuDNN do.
 
 #include <string_view>
@@ -43,6 +47,13 @@ inline constexpr std::string_view pipeline_template = R"kernel(
     return P::steps * rank / L::cluster;
   }
 
+  // Where the right operand of a step goes, if the left one goes into the present slot of `ring`.
+  template <class L>
+  uint32_t right_address(const Ring<L>& ring, uint32_t step) {
+    return L::keeps_right ? ring.base + L::slots * L::slot_bytes + step * L::right_bytes
+                          : ring.address() + L::left_bytes;
+  }
+
   template <class L>
   __forceinline__ void produce(const uint64_t* word, uint32_t first_tile, uint32_t rank) {
     Ring<L> ring;
@@ -61,7 +72,8 @@ inline constexpr std::string_view pipeline_template = R"kernel(
     typename L::At at = corner(first_tile);
     for (Ring<L> ahead; ahead.lap == 0 && int(ahead.slot) < early; ahead.advance()) {
       First::place_step(at, begin + ahead.slot);
-      First::copy_right(word, at, ahead.address() + L::left_bytes, ahead.claim(First::bytes));
+      First::copy_right(word, at, right_address(ahead, ahead.slot),
+                        ahead.claim(First::left_bytes + First::right_bytes));
     }
     await_inputs();
 
@@ -72,13 +84,22 @@ inline constexpr std::string_view pipeline_template = R"kernel(
 #pragma unroll 1
         for (uint32_t step = first_step<L, P>(rank); step < first_step<L, P>(rank + 1); ++step) {
           P::place_step(at, step);
-          if (ring.lap > 0 || int(ring.slot) >= early)
-            P::copy_right(word, at, ring.address() + L::left_bytes, ring.claim(P::bytes));
-          P::copy_left(word, at, ring.address(), ring.filled());
+          if (L::keeps_right && tile != first_tile) {
+            ring.claim(P::left_bytes);
+          } else if (ring.lap > 0 || int(ring.slot) >= early) {
+            P::copy_right(word, at, right_address(ring, step),
+                          ring.claim(P::left_bytes + P::right_bytes));
+          }
+          if (!L::is_paired || (step + first_tile) % 2 == 0)
+            P::copy_left(word, at, ring.address(), ring.filled());
           ring.advance();
         }
       });
     }
+
+    // The other block's readers still arrive here, so this one must not end before they have.
+    for (int slot = 0; slot < L::slots && L::is_paired; ++slot, ring.advance())
+      ring.emptied().await(ring.lap - 1);
   }
 
   // An operand that is transposed has lines of 128 bytes, one for each term of a step.
@@ -94,13 +115,18 @@ inline constexpr std::string_view pipeline_template = R"kernel(
                                 float (&sums)[Count]) {
     const uint32_t steps = first_step<L, P>(rank + 1) - first_step<L, P>(rank);
     Barrier previous{};
+    const auto leave_previous = [&] {
+      const uint32_t lane = threadIdx.x % 32;
+      if (L::is_paired && lane < 2) previous.arrive_in(lane);
+      if (!L::is_paired && lane == 0) previous.arrive();
+    };
     // With plain zeros, the assembler gives each pass registers of its own.
 #pragma unroll
     for (int i = 0; i < Count; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(sums[i])::"memory");
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step, ring.advance()) {
       const uint32_t left = ring.address() + group * 64 * L::line_bytes;
-      const uint32_t right = ring.address() + L::left_bytes;
+      const uint32_t right = right_address(ring, step);
       ring.filled().await(ring.lap);
       begin_wgmma();
 #pragma unroll
@@ -110,11 +136,11 @@ inline constexpr std::string_view pipeline_template = R"kernel(
       }
       end_wgmma();
       await_wgmma<1>();
-      if (step > 0 && threadIdx.x % 32 == 0) previous.arrive();
+      if (step > 0) leave_previous();
       previous = ring.emptied();
     }
     await_wgmma<0>();
-    if (threadIdx.x % 32 == 0) previous.arrive();
+    leave_previous();
     pin<Count>(sums);
   }
 

@@ -59,6 +59,25 @@ inline constexpr std::string_view rows_template = R"kernel(
     }
   };
 
+  // The same values as libtorch's group norm rounds them.
+  struct GroupMoments {
+    static Moments none() { return {}; }
+    static Moments of(float x, Moments before) {
+      const auto [mean, squares, count, unused] = before.values;
+      const float after = __fadd_rn(mean, (x - mean) / (count + 1));
+      return {after, fmaf(x - mean, x - after, squares), count + 1};
+    }
+    static Moments of(Moments own, Moments other) {
+      const auto [mean, squares, count, unused] = own.values;
+      if (other.values[2] == 0) return own;
+      const float both = count + other.values[2], apart = other.values[0] - mean;
+      float share = 0.5f;
+      if (count != other.values[2]) share = other.values[2] / both;
+      return {fmaf(apart, share, mean),
+              fmaf(apart * apart * count, share, __fadd_rn(squares, other.values[1])), both};
+    }
+  };
+
   template <class T>
   T of_lane_apart(T value, int apart) {
     return __shfl_xor_sync(~0u, value, apart);
@@ -104,6 +123,16 @@ inline constexpr std::string_view rows_template = R"kernel(
     const uint32_t member = rank * L::group + local;
     char* room = shared_bytes;
 
+    // Which share of a fold this thread takes. Threads meet first within a warp, then within a
+    // block, and then in the cluster. libtorch has whole warps in one block. With a fixed tree,
+    // each thread stands for the one that has the same place among those meetings.
+    uint32_t share_of_folds() const {
+      if constexpr (!L::has_fixed_tree) return member;
+      constexpr uint32_t whole_warps = ceil_div(size, 32);
+      const uint32_t place = (local % lanes * warps + local / lanes) * L::cluster + rank;
+      return place % whole_warps * 32 + place / whole_warps;
+    }
+
     // Gives every thread the team's results for the folds of the pass `P`, merged in a fixed order.
     template <class P>
     void share(typename L::Folds& folds) {
@@ -126,6 +155,11 @@ inline constexpr std::string_view rows_template = R"kernel(
           auto other = run;
 #pragma unroll
           for (auto& value : other.at) value = of_lane_apart(value, apart * stride);
+          // All lanes get the same bits only if each puts the lower lane's values first.
+          if (L::has_fixed_tree && (threadIdx.x & apart * stride) != 0) {
+            const auto own = run;
+            run = other, other = own;
+          }
           merge<decltype(op)>(run, other);
         }
       });
@@ -207,10 +241,11 @@ inline constexpr std::string_view rows_template = R"kernel(
 #pragma unroll(P::batches <= 3 ? P::batches : 1)
     for (uint32_t first = 0; first < P::batches * P::batch; first += P::batch) {
       typename P::Loads loads[P::batch];
-      for_batch<L, P>(row, team.member, first, [&](int u, const auto& at, bool ok, bool inside) {
-        load_all(loads[u], word, at, ok, inside);
-      });
-      for_batch<L, P>(row, team.member, first, [&](int u, const auto&, bool ok, bool) {
+      for_batch<L, P>(row, team.share_of_folds(), first,
+                      [&](int u, const auto& at, bool ok, bool inside) {
+                        load_all(loads[u], word, at, ok, inside);
+                      });
+      for_batch<L, P>(row, team.share_of_folds(), first, [&](int u, const auto&, bool ok, bool) {
         if (ok) P::add(word, parts, folds, kept[u % L::kept], loads[u]);
       });
     }
@@ -238,7 +273,8 @@ inline constexpr std::string_view rows_template = R"kernel(
     const auto for_kept = [&](auto visit) {
       L::each_pass([&](auto pass) {
         using P = decltype(pass);
-        if constexpr (P::is_first && L::keeps) for_batch<L, P>(row, team.member, 0, visit);
+        if constexpr (P::is_first && L::keeps)
+          for_batch<L, P>(row, team.share_of_folds(), 0, visit);
       });
     };
     typename S::Loads loads[S::batch];
@@ -260,7 +296,7 @@ inline constexpr std::string_view rows_template = R"kernel(
       using P = decltype(pass);
 #pragma unroll
       for (int batch = 0; batch < P::prefetched_batches; ++batch) {
-        for_batch<L, P>(row, team.member, batch * P::batch,
+        for_batch<L, P>(row, team.share_of_folds(), batch * P::batch,
                         [&](int, auto& at, bool ok, bool) { P::prefetch(word, at, ok); });
       }
     });
