@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "reprise/program/library_form.hpp"
@@ -38,22 +39,31 @@ inline bool can_cancel(const std::vector<Loop>& loops) {
       like.sizes[d] = like.strides[d] == 0 ? 1 : like.sizes[d];
     return tensor_for(like);
   };
+  // The middle of an odd number of terms stays, and is so small that adding it rounds.
   const auto mirror = [](const at::Tensor& x, at::IntArrayRef dims, int sign) {
-    x.copy_(x.add(x.flip(dims), sign) * scale);
+    const at::Tensor both = x.add(x.flip(dims), sign);
+    x.copy_(at::where(both == 0, x / scale, both * scale));
   };
 
   const at::Tensor first = operand(0);
-  if (call.find("group") != nullptr) return mirror(first, {-2, -1}, -1);
-  const at::Tensor second = operand(1);
-  if (!is_convolution(call) || second.size(1) > 1) {
-    mirror(first, is_convolution(call) ? 1 : -1, 1);
-    return mirror(second, is_convolution(call) ? 1 : second.dim() == 1 ? -1 : -2, -1);
+  if (call.find("group") != nullptr) {
+    at::DimVector pixels(first.dim() - 2);
+    std::iota(pixels.begin(), pixels.end(), 2);
+    return mirror(first, pixels, -1);
   }
-
-  // With one channel, the taps have to cancel over an even image. So few terms round only if they
-  // differ much in size.
-  first.copy_(first.slice(2, 0, 1).slice(3, 0, 1) * scale);
-  mirror(second.mul_(second.abs().clamp_max(1).pow(4)), {2, 3}, -1);
+  const at::Tensor second = operand(1);
+  if (!is_convolution(call)) {
+    mirror(first, -1, 1);
+    mirror(second, second.dim() == 1 ? -1 : -2, -1);
+  } else if (second.size(1) > 16 || second.size(2) * second.size(3) == 1) {
+    mirror(first, 1, 1);
+    mirror(second, 1, -1);
+  } else {
+    // So few channels would cancel within one instruction, so the taps cancel over an even image.
+    // Short sums round only if their terms differ much in size.
+    first.copy_(first.slice(2, 0, 1).slice(3, 0, 1) * scale);
+    mirror(second.mul_(second.abs().clamp_max(1).pow(4)), {2, 3}, -1);
+  }
 }
 
 /// Puts zeros around the operands of a convolution with `padded_channels`. cuDNN pads such operands

@@ -79,8 +79,10 @@ inline Orders softmax_orders(const Call& call) {
 inline Orders convolution_orders(const Call& call, bool has_pipeline) {
   const Strided& in = call.arguments[0].tensors[0];
   const at::DimVector& sizes = call.arguments[1].tensors.at(0).sizes;
-  if (sizes[1] == 1 && sizes[0] == in.sizes[1])
-    return in.dtype != at::kDouble ? Orders{1} : Orders{};
+  if (sizes[1] == 1 && sizes[0] == in.sizes[1]) {
+    // libtorch's own kernel starts from the bias, which no fold does.
+    return in.dtype != at::kDouble && tensor_named(call, "bias") == nullptr ? Orders{1} : Orders{};
+  }
   if (!has_pipeline) return {};
   const bool has_taps = c10::multiply_integers(sizes) > sizes[0] * sizes[1];
   return has_taps && sizes[1] > 32 ? Orders{64, 32} : Orders{64};
