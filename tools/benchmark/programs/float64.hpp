@@ -18,7 +18,8 @@ class InFloat64 {
   ~InFloat64() { twins().clear(); }
 
  private:
-  static constexpr auto key = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+  /// It lies above autograd, and neither libtorch nor reprise uses it.
+  static constexpr auto key = c10::DispatchKey::DeferredInit;
 
   /// They are kept, since a body may write to its state and then read it.
   static std::map<const void*, std::pair<at::Tensor, at::Tensor>>& twins() {
