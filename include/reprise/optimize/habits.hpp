@@ -80,8 +80,7 @@ class Trial {
     for (const CallArgument& argument : call_->arguments) {
       stack.push_back(argument.host);
       for (const Strided& like : argument.tensors) {
-        const auto options = at::device(device_).dtype(like.dtype);
-        stack.back() = at::empty_strided(like.sizes, like.strides, options).fill_(1);
+        stack.back() = like.empty_on(at::device(device_).dtype(like.dtype)).fill_(1);
       }
     }
     change(stack[position].toTensor());

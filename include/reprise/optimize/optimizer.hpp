@@ -151,7 +151,8 @@ class Optimizer {
       program_ = std::move(program);
       renaming_ = std::move(renaming);
       if (!std::exchange(has_conditions_, true))
-        examiner_.assume({!wishes_.fast, eviction_bytes(program_, platform_->card)});
+        examiner_.assume(
+            {!wishes_.fast, eviction_bytes(program_, platform_->card), platform_->card.processors});
       Schedule schedule = within_budget(std::move(fused));
       if (!give_up_stranded(schedule) && (wishes_.fast || !try_other_orders())) return schedule;
     }

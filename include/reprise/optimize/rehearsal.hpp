@@ -287,7 +287,7 @@ class Rehearsal {
         at::Tensor& tensor = tensors.emplace_back(memory.tensor(like));
         // libtorch's choice of kernel depends on the layout.
         if (captured.strides != like.strides && std::ranges::count(captured.strides, 0) == 0)
-          tensor = at::empty_strided(like.sizes, captured.strides, tensor.options()).copy_(tensor);
+          tensor = captured.empty_on(tensor.options()).copy_(tensor);
       }
       stack.push_back(argument.list     ? c10::IValue{tensors}
                       : tensors.empty() ? argument.host

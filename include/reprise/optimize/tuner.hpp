@@ -44,6 +44,7 @@ struct TuningConditions {
   bool is_exact = false;
   /// As for `time_on`.
   std::int64_t eviction = 0;
+  std::int64_t processors = 1;
 };
 
 /// It needs an open workshop.
@@ -53,7 +54,7 @@ class Tuner {
 
   /// The kernels of the `tactics` have been compiled, and the likeliest comes first.
   [[gnu::cold]] Tuned tune_tactics(const Group& group, const std::vector<Tactic>& tactics) {
-    const auto timed = fastest_first(tactics, [&](const Tactic& tactic) {
+    auto timed = fastest_first(tactics, [&](const Tactic& tactic) {
       return time(group, [&](Rehearsal& on) {
         return [kernel = std::make_shared<BoundKernel>(plan_launch(on.loops(), tactic),
                                                        on.device().index())] {
@@ -61,6 +62,14 @@ class Tuner {
         };
       });
     });
+    if (tactics[0].pipeline || tactics[0].attention) {
+      std::ranges::stable_sort(timed, {}, [&, loops = group.loops()](const auto& each) {
+        const auto& [took, tactic] = each;
+        const std::int64_t blocks = plan_launch(loops, tactic).blocks;
+        return took + hidden_cost(tactic, blocks, took, conditions.processors);
+      });
+    }
+
     // The regions of a gathered kernel have been compared one by one.
     const double plain = group.regions.size() == 1 ? time_apart(group, timed[0].first) : infinity;
     Tuned tuned;

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/FunctionRef.h>
 
@@ -55,6 +56,14 @@ struct Strided {
         .options(at::device(device).dtype(dtype))
         .target_device(device)
         .make_tensor();
+  }
+
+  /// A tensor with its layout, on new memory. Some of libtorch's kernels load the whole vector in
+  /// which a tensor ends, so that memory is a little longer.
+  [[nodiscard]] at::Tensor empty_on(at::TensorOptions options) const {
+    constexpr std::int64_t vector = 16;
+    const auto elements = static_cast<std::int64_t>(range().size() / c10::elementSize(dtype));
+    return at::empty({elements + vector}, options).as_strided(sizes, strides);
   }
 
   [[nodiscard]] Strided narrow(std::size_t dim, std::int64_t start, std::int64_t length) const {
