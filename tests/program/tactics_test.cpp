@@ -12,7 +12,6 @@
 
 #if REPRISE_HAS_CUDA
 #include "reprise/capture/backend.hpp"
-#include "reprise/optimize/timing.hpp"
 #endif
 
 #include "support/test.hpp"
@@ -132,7 +131,6 @@ TEST_CASE("blocks pair up for a long sum and keep small weights for all their ti
   CHECK_NE(likeliest(20000, 4096, 256).find("keeps_right = false"), std::string::npos);
 }
 
-#if REPRISE_HAS_CUDA
 TEST_CASE("a tie in a rehearsal goes to a pipeline and then to fewer blocks") {
   const auto in_graph = [](const Tactic& tactic, std::int64_t blocks, double took) {
     return took + hidden_cost(tactic, blocks, took, hopper.processors);
@@ -144,7 +142,6 @@ TEST_CASE("a tie in a rehearsal goes to a pipeline and then to fewer blocks") {
   CHECK_LT(in_graph(tiles, 400, 2.5), in_graph(pipeline, 96, 3.5));
   CHECK_LT(in_graph(pipeline, 500, 19.9), in_graph(pipeline, 132, 20));
 }
-#endif
 
 TEST_CASE("only Hopper gets pipelines and only for operands that are aligned") {
   const auto pipelines = [](const std::string& name, const Card& card) {

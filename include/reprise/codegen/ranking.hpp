@@ -22,6 +22,16 @@ inline double crowding(std::int64_t blocks, std::int64_t cluster, std::int64_t r
   return cluster > 2 && 11 * blocks > 10 * resident * card.processors ? 1.4 : 1;
 }
 
+/// What a kernel with tensor cores costs in a graph beyond the `microseconds` that it takes when it
+/// follows itself. Each processor that it takes is one where the next kernel cannot start early.
+/// And unlike a pipeline, a kernel of small tiles does not load its weights while it waits. The two
+/// factors come from swapping the tactics of whole models on an H200.
+inline double hidden_cost(const Tactic& tactic, std::int64_t blocks, double microseconds,
+                          std::int64_t processors) {
+  const double occupancy = 0.5 * std::min(1.0, real(blocks) / real(processors));
+  return occupancy + (tactic.tiling ? 0.15 * microseconds : 0);
+}
+
 class Ranking {
  public:
   /// Tactics of one `family` are so alike that only the best of them is worth timing.

@@ -14,6 +14,7 @@
 #include "reprise/cuda/allocator.hpp"
 #include "reprise/cuda/status.hpp"
 #include "reprise/cuda/workspace.hpp"
+#include "reprise/torch/extent.hpp"
 
 namespace reprise::detail {
 

@@ -34,16 +34,6 @@ inline std::int64_t eviction_bytes(const Program& program, const Card& card) {
   return bytes > card.cache_bytes / 2 ? 3 * card.cache_bytes / 2 : 0;
 }
 
-/// What a kernel with tensor cores costs in a graph beyond the `microseconds` that it takes when it
-/// follows itself. Each processor that it takes is one where the next kernel cannot start early.
-/// And unlike a pipeline, a kernel of small tiles does not load its weights while it waits. The two
-/// factors come from swapping the tactics of whole models on an H200.
-inline double hidden_cost(const Tactic& tactic, std::int64_t blocks, double microseconds,
-                          std::int64_t processors) {
-  const double crowding = 0.5 * std::min(1.0, real(blocks) / real(processors));
-  return crowding + (tactic.tiling ? 0.15 * microseconds : 0);
-}
-
 /// Gives a function that enqueues the work on the memory that the rehearsal has now.
 using Binder = c10::function_ref<std::function<void()>(Rehearsal&)>;
 
