@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import decoder
+from . import decoder, potentials
 
 # A ready mask spares transformers a look at the positions, for which the host would wait.
 CAUSAL = {"attention_mask": {"full_attention": None}}
@@ -24,9 +24,18 @@ class Model:
     inputs: tuple[Tensor, ...]
     trained: Sequence[Tensor] = ()
     """If there are such parameters, `forward` gives a loss, and the workload is its gradient."""
+    gives_forces: bool = False
+    """`forward` gives an energy, and the workload is its gradient by the first input."""
+
+    @property
+    def needs_autograd(self) -> bool:
+        return bool(self.trained) or self.gives_forces
 
     def body(self, *inputs: Tensor) -> list[Tensor]:
         """What every contender runs."""
+        if self.gives_forces:
+            positions = inputs[0].detach().requires_grad_()
+            return list(torch.autograd.grad(self.forward(positions, *inputs[1:]), positions))
         result = self.forward(*inputs)
         if not self.trained:
             return [result]
@@ -123,6 +132,10 @@ def gat() -> Model:
     return Model(model, (features, edges))
 
 
+def forces(potential: Callable[[], potentials.Energy], atoms: int) -> Model:
+    return Model(potential(), potentials.liquid(atoms, neighbours=30), gives_forces=True)
+
+
 def training(model: nn.Module, loss: Callable[[Tensor], Tensor], batch: Tensor) -> Model:
     def forward(x: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
@@ -177,6 +190,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "gat": gat,
     "train_resnet": train_resnet,
     "train_gpt": train_gpt,
+    "schnet": partial(forces, potentials.schnet, atoms=1000),
+    "e3nn": partial(forces, potentials.equivariant, atoms=500),
 }
 
 
@@ -185,5 +200,5 @@ def build(name: str, device: str) -> Model:
     torch.manual_seed(0)
     with torch.device(device):
         model = MODELS[name]()
-    torch.set_grad_enabled(bool(model.trained))
+    torch.set_grad_enabled(model.needs_autograd)
     return model
