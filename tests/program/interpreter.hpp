@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -57,8 +58,14 @@ class Interpreter {
       Element element{this, &loop, backwards ? count - 1 - n : n};
       std::vector<std::uint64_t> results;
       for (const auto& store : loop.stores) results.push_back(element.value(store.term));
-      for (std::size_t i = 0; i < results.size(); ++i)
-        memory_[element.place(loop.stores[i].view)] = results[i];
+      std::vector<std::uintptr_t> places;
+      for (const auto& store : loop.stores)
+        places.push_back(element.place(store.view, store.choice));
+      // A sum of digests is the same in any order, as the result of atomic operations should be.
+      for (std::size_t i = 0; i < results.size(); ++i) {
+        const bool combines = loop.stores[i].combine != Combine::replace;
+        memory_[places[i]] = results[i] + (combines ? read(places[i]) : 0);
+      }
     }
   }
 
@@ -80,11 +87,17 @@ class Interpreter {
       return address;
     }
 
+    /// The digest of an index serves as that index.
+    std::uintptr_t place(const View& view, std::optional<std::uint32_t> choice) {
+      return place(view) + (choice ? value(*choice) % view.choices * view.step : 0);
+    }
+
     std::uint64_t value(std::uint32_t index) {
       const Term& term = loop->terms[index];
       if (term.kind == Term::Kind::fold)
         return folds[index] != 0 ? folds[index] : folds[index] = fold(term);
-      if (term.kind == Term::Kind::coordinate) return 0;
+      if (term.kind == Term::Kind::coordinate) return term.bits == 0 ? place(term.view) : 0;
+      if (term.is_indexed()) return owner->read(place(term.view, term.operands[0]));
       if (term.kind == Term::Kind::load) return owner->read(place(term.view));
       if (values[index] != 0) return values[index];
       std::uint64_t digest = mix(term.bits, address_of(term.formula.data()));
@@ -102,7 +115,8 @@ class Interpreter {
         std::ranges::fill(values, 0);
         const auto outside = [&](std::uint32_t operand) {
           const Term& each = loop->terms[operand];
-          return each.kind == Term::Kind::coordinate && place(each.view) >= each.bits;
+          return each.kind == Term::Kind::coordinate && each.bits != 0 &&
+                 place(each.view) >= each.bits;
         };
         if (std::ranges::any_of(term.operands, outside)) continue;
         for (const std::uint32_t operand : term.operands) digest = mix(digest, value(operand));

@@ -60,10 +60,11 @@ struct Fast {
     const test::Distinct distinct;
     program = test::Lifter::program_of(body);
     settle(program);
-    if (copies) program = with_room_for_copies(std::move(program), hopper);
+    if (copies) program = with_blank_operations(std::move(program), hopper);
     const std::vector<Means> all(program.size(), means);
     program = restated(program, all, {hopper, is_exact, repack});
-    add_operand_copies(program, all, is_exact, copies.value_or(0));
+    SpareMemory spare{copies.value_or(0)};
+    add_operand_copies(program, all, is_exact, spare);
     find_last_uses(program);
     find_constants(program);
     schedule = fuse(program);

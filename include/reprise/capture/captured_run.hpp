@@ -196,7 +196,19 @@ class CapturedRun final : public Hooks {
     if (is_ours(capture_info(branch))) order_streams(branch, capture_->stream());
   }
 
-  void begin_draw(const at::Generator& source) override { positions_->begin_draw(source); }
+  void begin_draw(const at::Generator& source) override {
+    positions_->begin_draw(source);
+    const at::PhiloxCudaState state = capture_->state_of(capture_->stand_in_for(source));
+    const std::scoped_lock lock{freed_mutex_};
+    Call* const call = logs_calls() ? log_.open_call() : nullptr;
+    if (call == nullptr || call->name != "aten::native_dropout") return;
+    const c10::DeviceIndex device = signature_->device.index();
+    const cudaDeviceProp& card = *at::cuda::getDeviceProperties(device);
+    add_draw_source(*call,
+                    {state.seed_.ptr, state.offset_.ptr, state.offset_intragraph_,
+                     std::int64_t{card.multiProcessorCount} * card.maxThreadsPerMultiProcessor,
+                     [device] { return at::cuda::detail::createCUDAGenerator(device); }});
+  }
   void end_draw(const at::Generator& source) override {
     if (positions_->end_draw(source, recorder_->record().rnn_dropout.has_value()))
       marks_.require_fixed_draws(capture_->positions().size());
@@ -256,7 +268,7 @@ class CapturedRun final : public Hooks {
 
   /// No memory is held back for a product or a reduction that is sure to keep its kernel.
   [[nodiscard]] bool may_fuse(const std::shared_ptr<Call>& call) const {
-    if (!call || fast_ || freezer_ || fold_rule(call->name) == nullptr) return true;
+    if (!call || fast_ || freezer_ || fold_rule(*call) == nullptr) return true;
     bool has_order = false;
     quietly([&] { has_order = !orders_of(*call, card_of(signature_->device.index())).empty(); });
     return has_order;

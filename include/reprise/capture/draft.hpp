@@ -90,7 +90,7 @@ struct Chain {
           .kernels;
   }
   const auto is_dropped = [](const Operation& each) {
-    return each.dead && !each.ahead && !each.is_added;
+    return each.dead && !each.ahead && !each.is_added && !each.is_recomputed;
   };
   return {std::make_shared<const Graph>(
               captured.graph->rebuilt(spliced.topology, spliced.origins, kernels, starts_early)),

@@ -24,16 +24,16 @@ inline FusedLaunch dispatched(const std::vector<PlannedLoop>& loops, bool has_fi
   FusedLaunch launch;
   if (!has_fixed_blocks) launch.words.resize(loops.size() - 1);
   std::string structs;
-  std::string search;
+  std::string search =
+      has_fixed_blocks ? "" : c10::str("  find_loop<", loops.size(), ">(word, loop, block);\n");
   std::string calls;
   for (std::size_t i = 0, first = 0, first_word = 0; i < loops.size(); ++i) {
     const PlannedLoop& loop = loops[i];
-    if (i > 0) {
-      if (!has_fixed_blocks) launch.words[i - 1] = static_cast<std::uint64_t>(launch.blocks);
-      const std::string start =
-          has_fixed_blocks ? c10::str(launch.blocks) : c10::str("uint32_t(word[", i - 1, "])");
-      search += c10::str("  if (blockIdx.x >= ", start, ") loop = ", i, ", block = blockIdx.x - ",
-                         start, ";\n");
+    if (i > 0 && has_fixed_blocks) {
+      search += c10::str("  if (blockIdx.x >= ", launch.blocks, ") loop = ", i,
+                         ", block = blockIdx.x - ", launch.blocks, ";\n");
+    } else if (i > 0) {
+      launch.words[i - 1] = static_cast<std::uint64_t>(launch.blocks);
     }
     if (!loop.maps.empty()) launch.words.resize(round_up(std::ssize(launch.words), 8));
     if (i == first) first_word = launch.words.size();

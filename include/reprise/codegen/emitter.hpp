@@ -6,9 +6,11 @@
 // indices of an element.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <set>
@@ -40,10 +42,6 @@ struct Axis {
   [[nodiscard]] const std::int64_t& stride_of(const View& view) const {
     return dim ? view.strides[*dim] : view.along.at(index);
   }
-  /// A view that stays in place has one element for the whole axis.
-  [[nodiscard]] std::int64_t width_of(const View& view) const {
-    return width == 1 || stride_of(view) == 0 ? 1 : width;
-  }
   /// The bytes between the elements of `view`, or 0 if they are always an aligned run.
   [[nodiscard]] std::int64_t step_of(const View& view) const {
     const bool is_run = width == 1 || has_aligned_runs(view, &stride_of(view), width * view.item());
@@ -56,14 +54,17 @@ struct Axis {
 struct Patch {
   Axis along{};
   Axis beside{};
-
-  /// The registers for one load.
-  [[nodiscard]] std::int64_t registers(const View& view) const {
-    return beside.width_of(view) * ceil_div(along.width_of(view) * view.item(), 4);
-  }
 };
 
-/// A generated struct that holds the results of some loads, for one patch.
+/// Whether a term has different values along an axis, or an indexed load has different addresses.
+inline bool varies(const Loop& loop, std::uint32_t term, const Axis& axis) {
+  return axis.width > 1 && std::ranges::any_of(terms_behind(loop, term), [&](std::uint32_t i) {
+           return loop.terms[i].has_view() && axis.stride_of(loop.terms[i].view) != 0;
+         });
+}
+
+/// A generated struct that holds the results of some loads, for one patch. Coordinates count as
+/// loads here, if their values are used.
 struct LoadSet {
   std::string type = "Nothing";
   Patch patch{};
@@ -71,12 +72,15 @@ struct LoadSet {
   std::map<std::uint32_t, std::uint32_t> members{};
   /// The terms whose values it holds ready.
   std::set<std::uint32_t> prepared{};
+
+  /// What generated functions call their parameter of this type.
+  [[nodiscard]] std::string variable() const { return "of_" + type; }
 };
 
 using Terms = std::vector<std::uint32_t>;
 
-/// The terms that `roots` are computed from, in their order. It does not look into folds, or
-/// behind the terms that are `given`.
+/// The terms that `roots` are computed from, in their order. It does not look into folds or loads,
+/// or behind the terms that are `given`.
 inline Terms terms_for(const Loop& loop, c10::ArrayRef<std::uint32_t> roots,
                        const std::set<std::uint32_t>& given = {}) {
   std::vector<bool> needed(loop.terms.size());
@@ -93,22 +97,42 @@ inline Terms terms_for(const Loop& loop, c10::ArrayRef<std::uint32_t> roots,
 
 inline Terms loads_for(const Loop& loop, c10::ArrayRef<std::uint32_t> roots) {
   Terms loads = terms_for(loop, roots);
-  std::erase_if(loads, [&](std::uint32_t i) { return loop.terms[i].kind != Term::Kind::load; });
+  std::erase_if(loads, [&](std::uint32_t i) { return !loop.terms[i].has_view(); });
   return loads;
 }
 
-inline Terms stored_terms(const Loop& loop) {
+/// `loads`, and the loads of their indices.
+inline Terms with_indices(const Loop& loop, Terms loads) {
+  for (const std::uint32_t i : Terms{loads})
+    std::ranges::copy(loads_for(loop, loop.terms[i].operands), std::back_inserter(loads));
+  std::ranges::sort(loads);
+  loads.erase(std::unique(loads.begin(), loads.end()), loads.end());
+  return loads;
+}
+
+/// What the stores need, either those for each element or those for each row.
+inline Terms stored_terms(const Loop& loop, bool for_row = false) {
   Terms roots;
   for (const Store& store : loop.stores) {
+    if (store.is_for_row != for_row) continue;
     roots.push_back(store.term);
-    if (store.shift) roots.push_back(*store.shift);
+    if (store.choice) roots.push_back(*store.choice);
   }
   return roots;
 }
 
+/// The elements that a load has along an axis.
+inline std::int64_t width_of(const Loop& loop, std::uint32_t load, const Axis& axis) {
+  return varies(loop, load, axis) ? axis.width : 1;
+}
+
 inline std::int64_t registers_for(const Loop& loop, const Terms& loads, const Patch& patch) {
   std::int64_t registers = 0;
-  for (const std::uint32_t i : loads) registers += patch.registers(loop.terms[i].view);
+  for (const std::uint32_t i : with_indices(loop, loads)) {
+    const auto item = static_cast<std::int64_t>(c10::elementSize(loop.terms[i].dtype));
+    registers +=
+        width_of(loop, i, patch.beside) * ceil_div(width_of(loop, i, patch.along) * item, 4);
+  }
   return registers;
 }
 
@@ -127,15 +151,14 @@ class Emitter {
   /// For a loop whose sizes and strides are constants. This lays out its `parameters`.
   Emitter(const Loop& of, Formulas& formulas) : loop(of), formulas_(&formulas) {
     // Each address is that of the range, which a call may replace with one of its own.
-    const auto add = [&](const View& view, std::int64_t stored) {
+    const auto add = [&](const View& view, std::size_t stored) {
       const Range range = range_of(loop.shape, view);
-      parameters.addresses.push_back(
-          {parameters.words.size(), range, static_cast<std::size_t>(stored)});
+      parameters.addresses.push_back({parameters.words.size(), range, stored});
       parameters.words.push_back(range.begin);
     };
     for (const Store& store : loop.stores) {
       words_.of_stores.push_back(parameters.words.size());
-      add(store.view, loop.elements() * store.view.item());
+      add(store.view, store.bytes_in(loop.shape));
     }
     for (const Term& term : loop.terms) {
       words_.of_terms.push_back(parameters.words.size());
@@ -152,7 +175,7 @@ class Emitter {
 
   /// Writes `head`, and then in braces what `body` writes.
   void braces(std::string_view head, c10::function_ref<void()> body, std::string_view end = "") {
-    line(head, " {");
+    line(head, head.empty() ? "{" : " {");
     ++depth_;
     body();
     --depth_;
@@ -238,70 +261,73 @@ class Emitter {
   void prefetches(const Terms& loads, const Patch& patch) {
     braces("static void prefetch(const uint64_t* word, const At& at, bool ok)", [&] {
       for (const std::uint32_t i : loads) {
-        for (std::int64_t r = 0; r < patch.beside.width_of(loop.terms[i].view); ++r)
+        for (std::int64_t r = 0; r < width_of(loop, i, patch.beside); ++r)
           line("reprise::prefetch(", address_of_run(i, patch, r), ", ok);");
       }
     });
   }
 
   /// A struct with a member for each of the `loads`. They happen if `ok`, and those of a window if
-  /// it is `inside` its image.
-  LoadSet load_set(std::string_view name, const Terms& loads, const Patch& patch) {
+  /// it is `inside` its image. Indexed loads come last, since they wait for their indices.
+  LoadSet load_set(std::string_view name, Terms loads, const Patch& patch) {
+    loads = with_indices(loop, std::move(loads));
     LoadSet set{std::string{name}, patch};
     structure(name, [&] {
       for (const std::uint32_t i : loads) {
-        const View& view = loop.terms[i].view;
         set.members[i] = i;
-        line("Words<", run_of(view, patch), "> in", i, "[", patch.beside.width_of(view), "];");
+        line("Words<", run_of(i, patch), "> in", i, "[", width_of(loop, i, patch.beside), "];");
       }
       for (const bool constant : {true, false}) {
         braces(c10::str("void load_", constant ? "constants" : "rest",
                         "(const uint64_t* word, const At& at, bool ok, bool inside)"),
                [&] {
                  for (const std::uint32_t i : loads) {
-                   if (loop.terms[i].view.is_constant == constant) load(i, patch);
+                   const Term& term = loop.terms[i];
+                   if (!term.is_indexed() && term.view.is_constant == constant) load(i, patch);
                  }
                });
       }
+      braces("void load_indexed(const uint64_t* word, const At& at, bool ok)", [&] {
+        for (const std::uint32_t i : loads) {
+          if (loop.terms[i].is_indexed()) load_indexed(i, set);
+        }
+      });
     });
     return set;
   }
 
-  /// A function whose last parameters are the two load sets. For each element of the patch of `own`
-  /// it computes `roots` as the variables `v<term>`, and then runs what `use` writes.
-  void evaluation(std::string_view head, const Terms& roots, const LoadSet& shared,
-                  const LoadSet& own, c10::function_ref<void()> use,
-                  c10::function_ref<void()> before = {}, c10::function_ref<void()> after = {}) {
-    const Patch& patch = own.patch;
-    braces(c10::str(head, ", const ", shared.type, "& shared, const ", own.type, "& own)"), [&] {
-      line("const uint32_t zero = word[0] >> 63;");
+  /// A function whose last parameters are some load `sets`. For each element of the last one's
+  /// patch it computes `roots` as the variables `v<term>`, and then runs what `use` writes.
+  void evaluation(std::string head, const Terms& roots, const std::vector<LoadSet>& sets,
+                  c10::function_ref<void()> use, c10::function_ref<void()> before = {},
+                  c10::function_ref<void()> after = {}) {
+    const Patch& patch = sets.back().patch;
+    for (const LoadSet& set : sets) head += c10::str(", const ", set.type, "& ", set.variable());
+    braces(head + ")", [&] {
       if (before) before();
-      line("#pragma unroll");
-      braces(c10::str("for (int n = 0; n < ", patch.along.width * patch.beside.width, "; ++n)"),
-             [&] {
-               line("const int e = n % ", patch.along.width, ", r = n / ", patch.along.width, ";");
-               for (const std::uint32_t i : terms_for(loop, roots, shared.prepared))
-                 line("const auto v", i, " = ", value(i, shared, own), ";");
-               use();
-             });
+      for_elements(patch.along.width, patch.beside.width, roots, sets, use);
       if (after) after();
     });
   }
 
   /// A struct for all that the stores need of the set `from`, worked out as far as that set allows.
-  /// It serves where the same loads go into many runs. Its function `prepare` fills it.
-  LoadSet prepared_set(std::string_view name, const LoadSet& from) {
+  /// It serves where the same loads go into many runs, and perhaps the same folds too. Its function
+  /// `prepare` fills it.
+  LoadSet prepared_set(std::string_view name, const LoadSet& from, bool knows_folds) {
     std::vector<bool> is_known(loop.terms.size());
     const auto knows = [&](std::uint32_t i) { return is_known[i]; };
     LoadSet set{std::string{name}, from.patch};
     const auto keep = [&](std::uint32_t i) {
-      if (is_known[i] && loop.terms[i].kind != Term::Kind::number) set.prepared.insert(i);
+      const Term::Kind kind = loop.terms[i].kind;
+      if (is_known[i] && kind != Term::Kind::number && kind != Term::Kind::fold)
+        set.prepared.insert(i);
     };
     for (const std::uint32_t i : terms_for(loop, stored_terms(loop))) {
       const Term& term = loop.terms[i];
       const bool applies = term.kind == Term::Kind::apply;
       // The results of an `Elementwise` have no type that could be named.
       is_known[i] = term.kind == Term::Kind::number || from.members.contains(i) ||
+                    (knows_folds && term.kind == Term::Kind::fold) ||
                     (applies && term.dtype != at::ScalarType::Undefined &&
                      std::ranges::all_of(term.operands, knows));
       if (applies && !is_known[i]) std::ranges::for_each(term.operands, keep);
@@ -316,36 +342,55 @@ class Emitter {
         line(widens ? "Widened<" : "", device_type_name(dtype), widens ? ">" : "", " kept", i, "[",
              from.patch.along.width, "];");
       }
-      evaluation("void prepare(const uint64_t* word", kept, {}, from, [&] {
-        for (const std::uint32_t i : kept) line("kept", i, "[e] = v", i, ";");
-      });
+      evaluation("template <class Folds> void prepare(const uint64_t* word, const Folds& folds",
+                 kept, {from}, [&] {
+                   for (const std::uint32_t i : kept) line("kept", i, "[e] = v", i, ";");
+                 });
     });
     return set;
   }
 
-  /// `store(word, at, folds, shared, own)` computes and stores a run of the loop's elements.
-  void stores(const LoadSet& shared, const LoadSet& own) {
-    const Axis& axis = own.patch.along;
+  /// `store(word, at, folds, sets...)` computes and stores a run of the loop's elements, or else
+  /// what the loop stores `for_row`.
+  void stores(const std::vector<LoadSet>& sets, bool for_row = false) {
+    const Axis& axis = sets.back().patch.along;
     const auto for_stores = [&](c10::function_ref<void(std::size_t, const Store&)> write) {
-      for (std::size_t i = 0; i < loop.stores.size(); ++i) write(i, loop.stores[i]);
+      for (std::size_t i = 0; i < loop.stores.size(); ++i) {
+        if (loop.stores[i].is_for_row == for_row) write(i, loop.stores[i]);
+      }
     };
     const auto declare = [&](std::size_t i, const Store& store) {
       line("Run<", device_type_name(store.view.dtype), ", ", axis.width, "> out", i, ";");
-      if (store.shift) line("int64_t shift", i, ";");
+      if (!store.choice) return;
+      line("Run<int64_t, ", width_of(loop, *store.choice, axis), "> shifts", i, ";");
     };
     const auto assign = [&](std::size_t i, const Store& store) {
       line("out", i, ".at[e] = v", store.term, ";");
-      if (store.shift) line("shift", i, " = v", *store.shift, ";");
+      if (!store.choice) return;
+      line("shifts", i, varies(loop, *store.choice, axis) ? ".at[e]" : ".at[0]", " = v",
+           *store.choice, " * ", store.view.step, ";");
     };
     const auto put = [&](std::size_t i, const Store& store) {
-      line("put<", axis.step_of(store.view), ">(", address(words_.of_stores[i], store.view),
-           store.shift ? c10::str(" + shift", i) : "", ", out", i, ");");
+      static constexpr std::array ways{"Replace", "Add", "Highest", "Lowest"};
+      const std::string place = address(words_.of_stores[i], store.view);
+      if (!store.choice)
+        return line("put<", axis.step_of(store.view), ">(", place, ", out", i, ");");
+      const bool is_run =
+          axis.width == 1 || (axis.step_of(store.view) == 0 && axis.stride_of(store.view) != 0);
+      line("scatter<", ways.at(static_cast<std::size_t>(store.combine)), ", ", is_run, ">(", place,
+           ", ", is_run ? store.view.item() : axis.stride_of(store.view), ", shifts", i, ", out", i,
+           ");");
     };
     evaluation(
         "template <class Folds> static void store(const uint64_t* word, const At& at, "
         "const Folds& folds",
-        stored_terms(loop), shared, own, [&] { for_stores(assign); }, [&] { for_stores(declare); },
-        [&] { for_stores(put); });
+        stored_terms(loop, for_row), sets, [&] { for_stores(assign); },
+        [&] { for_stores(declare); }, [&] { for_stores(put); });
+  }
+
+  /// The address of the first element of a store that the template makes by itself.
+  [[nodiscard]] std::string base_of_store(std::size_t i) const {
+    return base(words_.of_stores[i], loop.stores[i].view);
   }
 
   /// The value of a coordinate.
@@ -378,8 +423,9 @@ class Emitter {
   std::map<std::uint32_t, std::string> results;
 
  private:
-  static std::string run_of(const View& view, const Patch& patch) {
-    return c10::str(device_type_name(view.dtype), ", ", patch.along.width_of(view));
+  [[nodiscard]] std::string run_of(std::uint32_t load, const Patch& patch) const {
+    return c10::str(device_type_name(loop.terms[load].dtype), ", ",
+                    width_of(loop, load, patch.along));
   }
 
   static std::string offset(const View& view) {
@@ -412,30 +458,80 @@ class Emitter {
 
   void load(std::uint32_t term, const Patch& patch) {
     const View& view = loop.terms[term].view;
+    if (loop.terms[term].kind == Term::Kind::coordinate) return count(term, patch);
     if (!has_fixed_strides_ && patch.along.step_of(view) != 0) {
-      return line("in", term, "[0] = spaced_words<", run_of(view, patch), ">(",
+      return line("in", term, "[0] = spaced_words<", run_of(term, patch), ">(",
                   address_of_run(term, patch, 0), ", word[", words_.of_terms[term] + 1, "], ok);");
     }
-    for (std::int64_t r = 0; r < patch.beside.width_of(view); ++r) {
-      line("in", term, "[", r, "] = words<", run_of(view, patch), ", ", patch.along.step_of(view),
+    for (std::int64_t r = 0; r < width_of(loop, term, patch.beside); ++r) {
+      line("in", term, "[", r, "] = words<", run_of(term, patch), ", ", patch.along.step_of(view),
            ">(", address_of_run(term, patch, r), ", ", view.bounds.empty() ? "ok" : "inside", ");");
     }
   }
 
-  [[nodiscard]] std::string value(std::uint32_t i, const LoadSet& shared,
-                                  const LoadSet& own) const {
+  void count(std::uint32_t term, const Patch& patch) {
+    const View& view = loop.terms[term].view;
+    const std::size_t word = words_.of_terms[term];
+    const std::int64_t width = width_of(loop, term, patch.along);
+    const std::string head =
+        c10::str("counting<", width, ", ", patch.along.step_of(view) == 0, ">(");
+    if (!has_fixed_strides_) {
+      return line("in", term, "[0] = ", head, "position(word + ", word, ", at), word[", word + 1,
+                  "]);");
+    }
+    for (std::int64_t r = 0; r < width_of(loop, term, patch.beside); ++r) {
+      line("in", term, "[", r, "] = ", head, coordinate(term), " + ",
+           r * patch.beside.stride_of(view), ", ", patch.along.stride_of(view), ");");
+    }
+  }
+
+  /// If the index is the same for a whole run, the run is one load.
+  void load_indexed(std::uint32_t term, const LoadSet& set) {
+    const Patch& patch = set.patch;
+    const View& view = loop.terms[term].view;
+    const std::uint32_t choice = loop.terms[term].operands[0];
+    const std::string place = c10::str(address(words_.of_terms[term], view), " + v", choice, " * ",
+                                       view.step, " + r * ", patch.beside.stride_of(view));
+    braces("", [&] {
+      line("const auto& ", set.variable(), " = *this;");
+      const std::int64_t loads = width_of(loop, choice, patch.along);
+      for_elements(loads, width_of(loop, term, patch.beside), {choice}, {set}, [&] {
+        if (loads > 1) {
+          line("load_element<", device_type_name(view.dtype), ">(in", term, "[r], e, ", place,
+               " + e * ", patch.along.stride_of(view), ", ok);");
+        } else {
+          line("in", term, "[r] = words<", run_of(term, patch), ", ", patch.along.step_of(view),
+               ">(", place, ", ok);");
+        }
+      });
+    });
+  }
+
+  void for_elements(std::int64_t along, std::int64_t beside, const Terms& roots,
+                    const std::vector<LoadSet>& sets, c10::function_ref<void()> use) {
+    line("const uint32_t zero = word[0] >> 63;");
+    line("#pragma unroll");
+    braces(c10::str("for (int n = 0; n < ", along * beside, "; ++n)"), [&] {
+      line("const int e = n % ", along, ", r = n / ", along, ";");
+      for (const std::uint32_t i : terms_for(loop, roots, sets[0].prepared))
+        line("const auto v", i, " = ", value(i, sets), ";");
+      use();
+    });
+  }
+
+  [[nodiscard]] std::string value(std::uint32_t i, const std::vector<LoadSet>& sets) const {
     const Term& term = loop.terms[i];
-    if (shared.prepared.contains(i)) return c10::str("shared.kept", i, "[e]");
+    if (sets[0].prepared.contains(i)) return c10::str(sets[0].variable(), ".kept", i, "[e]");
     if (term.kind == Term::Kind::apply) return formulas_->call(loop, term);
     if (term.kind == Term::Kind::number) return number(i);
     if (term.kind == Term::Kind::fold)
-      return c10::str(results.at(i), own.patch.beside.width > 1 ? "[r]" : "[e]");
-    const LoadSet& set = shared.members.contains(i) ? shared : own;
+      return c10::str(results.at(i), sets.back().patch.beside.width > 1 ? "[r]" : "[e]");
+    const LoadSet& set =
+        *std::ranges::find_if(sets, [&](const LoadSet& each) { return each.members.contains(i); });
     const std::uint32_t member = set.members.at(i);
-    const View& view = loop.terms[member].view;
-    return c10::str("element<", device_type_name(term.dtype), ">(", &set == &own ? "own" : "shared",
-                    ".in", member, set.patch.beside.width_of(view) > 1 ? "[r], " : "[0], ",
-                    set.patch.along.width_of(view) > 1 ? "e)" : "0)");
+    return c10::str("element<", device_type_name(term.dtype), ">(", set.variable(), ".in", member,
+                    varies(loop, member, set.patch.beside) ? "[r], " : "[0], ",
+                    varies(loop, member, set.patch.along) ? "e)" : "0)");
   }
 
   Formulas* formulas_;

@@ -43,7 +43,7 @@ struct TileLayout {
     const Shape& along = by_rows ? sides.rows : sides.columns;
     const Shape& across = by_rows ? sides.columns : sides.rows;
     for (const std::uint32_t i : loads_for(loop, stored_terms(loop))) {
-      const auto moves = [&](std::int64_t d) { return loop.terms[i].view.strides[d] != 0; };
+      const auto moves = [&](std::int64_t d) { return varies(loop, i, {2, d}); };
       (std::ranges::any_of(across, moves) ? of_each_line : of_every_line).push_back(i);
     }
     // A thread keeps what the lines share in its registers.
@@ -126,13 +126,14 @@ inline void describe_epilogue(Emitter& emit, const TileLayout& tile, const Terms
   // Smaller tensors are most likely in the cache.
   Terms far = tile.of_each_line;
   std::erase_if(far, [&](std::uint32_t i) {
-    return range_of(loop.shape, loop.terms[i].view).size() < (std::size_t{8} << 20U);
+    return loop.terms[i].kind != Term::Kind::load || loop.terms[i].is_indexed() ||
+           range_of(loop.shape, loop.terms[i].view).size() < (std::size_t{8} << 20U);
   });
   emit.flags({{"prefetches", !far.empty()}});
   emit.prefetches(far, {tile.axis});
   const LoadSet every_line = emit.load_set("EveryLine", tile.of_every_line, {tile.axis});
-  const LoadSet prepared = emit.prepared_set("Prepared", every_line);
-  emit.stores(prepared, emit.load_set("Loads", tile.of_each_line, {tile.axis}));
+  const LoadSet prepared = emit.prepared_set("Prepared", every_line, /*knows_folds=*/false);
+  emit.stores({prepared, emit.load_set("Loads", tile.of_each_line, {tile.axis})});
 }
 
 /// The numbers of a loop's folds.

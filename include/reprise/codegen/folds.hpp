@@ -138,7 +138,7 @@ inline std::optional<Matrix> as_matrix(const Loop& loop) {
     if (!fold->is_dot()) return std::nullopt;
     for (std::size_t side = 0; side < 2; ++side) {
       const Term& operand = loop.terms[fold->operands[side]];
-      if (operand.kind != Term::Kind::load ||
+      if (operand.kind != Term::Kind::load || operand.is_indexed() ||
           operand.dtype != loop.terms[folds[0]->operands[0]].dtype ||
           (operand.view.along[0] == 0 && fold->view.extents[0] > 1)) {
         return std::nullopt;
@@ -167,7 +167,8 @@ inline std::optional<Matrix> as_attention(const Loop& loop) {
   for (std::size_t i = 0; i < fold.operands.size(); ++i) {
     const Term& operand = loop.terms[fold.operands[i]];
     moves.at(i < 3 ? i : 0) |= dependences[fold.operands[i]].dimensions;
-    if (i < 3 ? operand.kind != Term::Kind::load : !operand.operands.empty()) return std::nullopt;
+    if ((i < 3 && operand.kind != Term::Kind::load) || !operand.operands.empty())
+      return std::nullopt;
   }
   Matrix matrix{moves[0] & ~moves[1] & ~moves[2], moves[2] & ~moves[0] & ~moves[1]};
   if (fold.operands.size() > 5) matrix.rows &= dependences[fold.operands[5]].dimensions;
@@ -188,11 +189,17 @@ inline std::optional<Matrix> as_attention(const Loop& loop) {
 
 /// With no more rows or columns than this, each result of a product may be a sum of its own.
 inline constexpr std::int64_t few_rows = 4;
+/// The same goes for matrices with no more results than this, which would leave a tile mostly
+/// empty.
+inline constexpr std::int64_t few_results = 49;
 
 inline bool needs_tiles(const Loop& loop) {
   const std::vector<Dependence> dependences = dependences_of(loop);
   return std::any_of(loop.terms.begin(), loop.terms.end(), [&](const Term& term) {
-    return term.is_dot() && matrix_of({&term}, dependences).narrower_side(loop.shape) > few_rows;
+    if (!term.is_dot()) return false;
+    const Matrix matrix = matrix_of({&term}, dependences);
+    return matrix.narrower_side(loop.shape) > few_rows &&
+           count_of(loop.shape, ~matrix.batch()) > few_results;
   });
 }
 
@@ -223,6 +230,18 @@ inline double multiplications_of(const Loop& loop) {
   return count * static_cast<double>(loop.elements());
 }
 
+/// How many of its indices a fold takes for one element. For a list that is the average.
+inline std::int64_t length_of(const Term& fold) {
+  const std::int64_t all = count_of(fold.view.extents);
+  return fold.is_listed() ? ceil_div(all, static_cast<std::int64_t>(fold.bits)) : all;
+}
+
+/// For about which share of the elements a term is computed. A thread takes several neighbours at
+/// once, and computes only once what is the same for them.
+inline double share_in_pack(const Dependence& dependence) {
+  return (dependence.dimensions & 1U) != 0 ? 1 : 0.25;
+}
+
 /// An estimate of the time that a loop with folds takes, in bytes moved.
 inline double fold_cost(const Loop& loop) {
   constexpr double operation = 0.125;
@@ -236,24 +255,28 @@ inline double fold_cost(const Loop& loop) {
   const Dimensions outer_ones = outer_dimensions(loop);
   const auto outer = static_cast<double>(count_of(loop.shape, outer_ones));
   const auto elements = static_cast<double>(loop.elements());
+  const Term& first = *folds_of(loop)[0];
+  const double lists = first.is_listed() ? static_cast<double>(first.bits) : 1;
   double cost = 0;
   for (std::size_t i = 0; i < loop.terms.size(); ++i) {
     const Term& term = loop.terms[i];
     const auto indices = static_cast<double>(dependences[i].indices);
     const auto distinct = static_cast<double>(count_of(loop.shape, dependences[i].dimensions));
     const bool is_shared = has_dot && (dependences[i].dimensions & outer_ones & -outer_ones) == 0;
-    const double repeats = is_shared ? std::max(distinct, outer / columns_at_once) : outer;
+    const double repeats = is_shared ? std::max(distinct, outer / columns_at_once) : outer / lists;
     if (term.kind == Term::Kind::load) {
       cost += std::min(distinct * indices * static_cast<double>(term.view.item()),
                        static_cast<double>(range_of(loop.shape, term.view).size()));
-      if (term.view.folded() && !tiled) cost += cached_load * repeats * indices;
+      if (indices > 1 && !tiled) cost += cached_load * repeats * indices;
     } else if (term.kind == Term::Kind::fold) {
       cost += operation * repeats * static_cast<double>(count_of(term.view.extents));
     } else if (term.kind == Term::Kind::apply) {
-      cost += indices > 1 ? operation * repeats * indices : elements;
+      cost +=
+          indices > 1 ? operation * repeats * indices : elements * share_in_pack(dependences[i]);
     }
   }
-  for (const Store& store : loop.stores) cost += elements * static_cast<double>(store.view.item());
+  for (const Store& store : loop.stores)
+    cost += (store.is_for_row ? outer : elements) * static_cast<double>(store.view.item());
   return cost * std::max(1.0, enough_groups / outer);  // A block does each fold alone.
 }
 

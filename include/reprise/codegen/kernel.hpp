@@ -21,13 +21,17 @@
 #include "reprise/codegen/pipeline.hpp"
 #include "reprise/codegen/pointwise.hpp"
 #include "reprise/codegen/rows.hpp"
+#include "reprise/codegen/shared_folds.hpp"
+#include "reprise/codegen/sorting.hpp"
 #include "reprise/codegen/templates/attention.hpp"
 #include "reprise/codegen/templates/epilogue.hpp"
 #include "reprise/codegen/templates/hopper.hpp"
 #include "reprise/codegen/templates/pipeline.hpp"
 #include "reprise/codegen/templates/pipelined_attention.hpp"
 #include "reprise/codegen/templates/rows.hpp"
+#include "reprise/codegen/templates/scatter.hpp"
 #include "reprise/codegen/templates/softmax.hpp"
+#include "reprise/codegen/templates/sorting.hpp"
 #include "reprise/codegen/templates/tiles.hpp"
 #include "reprise/codegen/tiles.hpp"
 
@@ -58,6 +62,8 @@ inline bool has_tactic(const Loop& loop) {
   const std::vector<const Term*> folds = folds_of(loop);
   const auto needs_pipeline = [](const Term* fold) { return fold->needs_pipeline(); };
   if (std::ranges::any_of(folds, needs_pipeline)) return suits_pipeline(loop);
+  const auto is_listed = [](const Term* fold) { return fold->is_listed(); };
+  if (std::ranges::any_of(folds, is_listed) && !std::ranges::all_of(folds, is_listed)) return false;
   const auto has_other_order = [&](const Term* fold) { return fold->order != folds[0]->order; };
   if (!needs_tiles(loop)) return std::ranges::none_of(folds, has_other_order);
   const std::optional<Matrix> matrix = as_matrix(loop);
@@ -82,6 +88,7 @@ inline std::string kernel_name(const std::vector<Loop>& loops, std::string_view 
 }
 
 inline PlannedLoop plan_folds(const Loop& loop, const Tactic& tactic, Formulas& formulas) {
+  if (has_fold(loop, Fold::sorting)) return plan_sorting(loop, formulas);
   if (const std::optional<Matrix> matrix = as_attention(loop))
     return AttentionPlanner{loop, formulas, *matrix, tactic.attention.value()}.plan();
   if (const std::optional<Matrix> matrix = as_matrix(loop)) {
@@ -99,6 +106,7 @@ inline std::string templates_for(const std::vector<PlannedLoop>& planned) {
       text += part;
   };
   add(rows_template, {"rows"});
+  add(sorting_template, {"sorting"});
   add(epilogue_template, {"tiles", "pipeline", "attention", "pipelined_attention"});
   add(hopper_support, {"pipeline", "pipelined_attention"});
   add(softmax_template, {"attention", "pipelined_attention"});
@@ -117,7 +125,7 @@ inline FusedLaunch plan_launch(const std::vector<Loop>& loops, const Tactic& tac
   const std::int64_t cluster = folds ? tactic.cluster() : 1;
   Formulas formulas;
   std::vector<PlannedLoop> planned;
-  for (const Loop& loop : loops) {
+  for (const Loop& loop : with_shared_folds(loops)) {
     planned.push_back(folds ? plan_folds(loop, tactic, formulas)
                             : plan_pointwise(loop, elements, formulas));
     planned.back().blocks = round_up(planned.back().blocks, cluster);
@@ -134,8 +142,13 @@ inline FusedLaunch plan_launch(const std::vector<Loop>& loops, const Tactic& tac
   const std::string attributes =
       c10::str("__launch_bounds__(", launch.threads, folds ? c10::str(", ", tactic.resident) : "",
                ")", cluster > 1 ? c10::str(" __cluster_dims__(", cluster, ")") : "");
+  const bool scatters = std::ranges::any_of(loops, [](const Loop& loop) {
+    return std::ranges::any_of(loop.stores,
+                               [](const Store& store) { return store.choice.has_value(); });
+  });
   const std::string code =
-      c10::str(folds ? templates_for(planned) : std::string{pointwise_template},
+      c10::str(scatters ? scatter_support : "",
+               folds ? templates_for(planned) : std::string{pointwise_template},
                formulas.definitions(), launch.source);
   const std::string name = kernel_name(loops, attributes + code);
   launch.source = c10::str("// ", name, "\n", code, entry_point(name, attributes));

@@ -17,7 +17,7 @@ namespace reprise::detail {
 
 /// The derivative of an `Elementwise` takes up to 32 inputs, and gives 16 outputs.
 inline constexpr std::size_t max_kernel_operands = 48;
-/// What every GPU takes, 4 KiB.
+/// What every GPU takes, 4 KiB. From CUDA 12.1 on, a kernel may have eight times as many.
 inline constexpr std::size_t max_parameter_words = 512;
 inline constexpr int elementwise_threads = 128;
 
@@ -82,6 +82,8 @@ struct PlannedOperand {
   std::uint64_t word = 0;
   /// In bytes, for each dimension of the loop.
   c10::SmallVector<std::int64_t, 4> strides{};
+  /// An index may move it by any multiple of these bytes.
+  std::int64_t step = 0;
 
   [[nodiscard]] bool is_tensor() const { return reach == Reach::packed || reach == Reach::spaced; }
 };
@@ -108,7 +110,7 @@ inline bool splits_into_packs(c10::IntArrayRef shape, c10::ArrayRef<PlannedOpera
     const PlannedOperand& operand = operands[i];
     if (operand.reach != Reach::packed || (i < inputs && operand.strides[0] == 0)) continue;
     const auto element = static_cast<std::int64_t>(c10::elementSize(operand.dtype));
-    std::uint64_t starts = operand.word;
+    std::uint64_t starts = operand.word | static_cast<std::uint64_t>(operand.step);
     for (std::size_t d = 1; d < shape.size(); ++d) {
       starts |= static_cast<std::uint64_t>(operand.strides[d]);
     }
@@ -129,7 +131,8 @@ inline ElementwisePlan plan_elementwise(at::ScalarType common, c10::IntArrayRef 
   std::size_t streams = 0;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i].is_tensor()) continue;
-    widest = std::max(widest, c10::elementSize(operands[i].dtype));
+    if (i >= inputs || operands[i].strides[0] != 0)
+      widest = std::max(widest, c10::elementSize(operands[i].dtype));
     streams += i < inputs ? 1 : 0;
   }
   auto width = std::min(share, static_cast<std::int64_t>(pack_bytes / widest));

@@ -27,16 +27,22 @@ inline constexpr Time forever = std::numeric_limits<Time>::max();
 /// How the values for all the indices of a fold become one. A dot is the sum of the products of two
 /// operands, which a `tf32_dot` may round to TF32 first.
 /// An attention runs over features and keys, and takes a query, a key, a value, a scale and a bias.
-/// The four kinds from `lane_sum` on are how libtorch's softmax, RMS norm, layer norm and group
-/// norm add. The last two give a mean and a sum of squared deviations, which come as one result.
+/// The five kinds from `lane_sum` on are how libtorch's softmax, loss, RMS norm, layer norm and
+/// group norm add. The last two give a mean and a sum of squared deviations, as one result.
+/// A `sorting` turns the indices of a scatter into one list for each place that they name. A
+/// `listed_sum` adds only the values in one such list. It takes a value, the list, and perhaps a
+/// number to start from.
 enum class Fold : std::uint8_t {
   sum,
   max,
   min,
   lane_sum,
+  tree_sum,
   squares,
   moments,
   group_moments,
+  sorting,
+  listed_sum,
   attention,
   dot,
   tf32_dot,
@@ -44,6 +50,7 @@ enum class Fold : std::uint8_t {
 
 struct Term {
   enum class Kind : std::uint8_t {
+    /// If its view has choices, its one operand is the choice.
     load,
     number,
     apply,
@@ -52,7 +59,7 @@ struct Term {
     /// skips the indices where one of those is out of range, unless it `multiplies_padding`. It
     /// depends on no outer fold's indices.
     fold,
-    /// The address of its view, as a number that has to be below `bits`.
+    /// The address of its view, as a number. As an operand of a fold it has to be below `bits`.
     coordinate,
     /// A result that has no rule, so that the others are of use only if nothing reads it.
     unknown,
@@ -62,8 +69,9 @@ struct Term {
   /// Undefined for moments and for the results of an `Elementwise`, which come as one.
   at::ScalarType dtype = at::kFloat;
   View view{};
-  /// The value of a number, or the limit of a coordinate. For a dot it is `Habits::skips_padding`,
-  /// and for an attention `Habits::causal_block`.
+  /// The value of a number, or the limit of a coordinate or of an index. For a dot it is
+  /// `Habits::skips_padding`, and for an attention `Habits::causal_block`. For a sorting and a
+  /// listed sum it is the number of lists.
   std::uint64_t bits = 0;
   /// Interned source that defines `apply`.
   std::string_view formula{};
@@ -79,6 +87,8 @@ struct Term {
   std::string_view origin{};
 
   [[nodiscard]] bool has_view() const { return kind == Kind::load || kind == Kind::coordinate; }
+  [[nodiscard]] bool is_indexed() const { return kind == Kind::load && !operands.empty(); }
+  [[nodiscard]] bool is_listed() const { return fold == Fold::listed_sum; }
   [[nodiscard]] bool is_attention() const { return fold == Fold::attention; }
   [[nodiscard]] bool is_dot() const { return kind == Kind::fold && fold >= Fold::dot; }
   /// It has to add as the tensor cores do in libtorch's kernel, which only a pipeline does.
@@ -89,9 +99,12 @@ struct Term {
     return kind == other.kind && dtype == other.dtype && bits == other.bits &&
            is_index == other.is_index && fold == other.fold && order == other.order &&
            formula.data() == other.formula.data() && operands == other.operands &&
-           view.same_elements(other.view);
+           view.has_layout_of(other.view);
   }
 };
+
+/// What a store does with the value that is in memory. All but the first are atomic.
+enum class Combine : std::uint8_t { replace, add, max, min };
 
 struct Store {
   View view;
@@ -100,8 +113,20 @@ struct Store {
   Time last_use = forever;
   /// The parts of one statement's store share it.
   std::uint64_t statement = 0;
-  /// The term that says by how many bytes a view with choices is moved.
-  std::optional<std::uint32_t> shift{};
+  /// The term that is the choice of its view, if that has choices.
+  std::optional<std::uint32_t> choice{};
+  Combine combine = Combine::replace;
+  /// It has one element for each row of a loop with folds. Only `with_shared_folds` makes these.
+  bool is_for_row = false;
+
+  /// Its bits depend on which threads come first.
+  [[nodiscard]] bool is_unordered() const {
+    return combine == Combine::add && c10::isFloatingType(view.dtype);
+  }
+  /// The bytes that it is sure to write, and at least 1.
+  [[nodiscard]] std::size_t bytes_in(const Shape& shape) const {
+    return choice ? 1 : static_cast<std::size_t>(distinct_elements(shape, view) * view.item());
+  }
 };
 
 /// All loads of an element come before its stores.
@@ -153,7 +178,42 @@ struct Loop {
     }
     return base;
   }
+
+  /// Appends the terms and the stores of a loop with the same shape.
+  void absorb(const Loop& other) {
+    const std::uint32_t base = append(other, [](const View& view) { return view; });
+    for (Store store : other.stores) {
+      store.term += base;
+      if (store.choice) *store.choice += base;
+      stores.push_back(std::move(store));
+    }
+  }
 };
+
+/// Whether some fold of the loop is of this `kind`.
+inline bool has_fold(const Loop& loop, Fold kind) {
+  return std::ranges::any_of(loop.terms, [kind](const Term& term) {
+    return term.kind == Term::Kind::fold && term.fold == kind;
+  });
+}
+
+/// Whether the loop loads or stores at an index.
+inline bool uses_indices(const Loop& loop) {
+  return std::ranges::any_of(loop.terms, &Term::is_index);
+}
+
+/// The terms that `root` is computed from, with itself and with those inside folds.
+inline std::vector<std::uint32_t> terms_behind(const Loop& loop, std::uint32_t root) {
+  std::vector<std::uint32_t> found{root};
+  std::vector<bool> seen(loop.terms.size());
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    for (const std::uint32_t operand : loop.terms[found[i]].operands) {
+      if (!seen[operand]) found.push_back(operand);
+      seen[operand] = true;
+    }
+  }
+  return found;
+}
 
 inline bool has_folds(const std::vector<Loop>& loops) {
   return std::any_of(loops.begin(), loops.end(),
@@ -194,7 +254,7 @@ inline std::uint64_t digest_of(const std::vector<Loop>& loops) {
       for (const std::uint32_t operand : term.operands) add(operand);
     }
     for (const Store& store : loop.stores)
-      add(store.term, store.shift.value_or(0)), add_view(store.view, false);
+      add(store.term, store.choice.value_or(0), store.combine), add_view(store.view, false);
   }
   return digest;
 }
@@ -217,19 +277,22 @@ inline void tidy_terms(Loop& loop) {
   };
   for (Store& store : loop.stores) {
     store.term = place(place, store.term);
-    if (store.shift) store.shift = place(place, *store.shift);
+    if (store.choice) store.choice = place(place, *store.choice);
   }
   loop.terms = std::move(kept);
 }
 
-/// Gives a loop with stores its fewest terms and dimensions, the latter in its first store's order.
-inline void normalize(Loop& loop) {
+/// Gives a loop with stores its fewest dimensions, in its first store's order.
+inline void tidy_dimensions(Loop& loop) {
   Shape order;
   for (std::size_t d = 0; d < loop.shape.size(); ++d) {
     if (loop.shape[d] > 1) order.push_back(static_cast<std::int64_t>(d));
   }
-  const Shape& lead = loop.stores.front().view.strides;
-  std::sort(order.begin(), order.end(), [&](auto a, auto b) { return lead[a] < lead[b]; });
+  // Along a dimension that its index runs through, a scatter moves by about one step.
+  const View& lead = loop.stores.front().view;
+  std::ranges::stable_sort(order, {}, [&](std::int64_t d) {
+    return lead.strides[d] != 0 ? lead.strides[d] : lead.step;
+  });
   const auto reorder = [&](Shape& numbers, std::int64_t otherwise) {
     Shape chosen;
     for (const std::int64_t d : order) chosen.push_back(numbers[d]);
@@ -237,7 +300,6 @@ inline void normalize(Loop& loop) {
   };
   reorder(loop.shape, 1);
   loop.for_each_view([&](View& view) { reorder(view.strides, 0); });
-  tidy_terms(loop);
 
   for (std::size_t d = loop.shape.size() - 1; d > 0; --d) {
     bool continues = true;
@@ -251,10 +313,25 @@ inline void normalize(Loop& loop) {
   }
 }
 
+/// Gives a loop with stores its fewest terms and dimensions. Terms that no store needs would keep
+/// dimensions apart, and some terms become equal only without the dimensions of size 1.
+inline void normalize(Loop& loop) {
+  tidy_terms(loop);
+  tidy_dimensions(loop);
+  tidy_terms(loop);
+}
+
+/// A loop that only stores the elements of `view`, with its fewest dimensions.
+inline Loop box_of(const Shape& shape, const View& view) {
+  Loop box{shape, {}, {{view}}};
+  tidy_dimensions(box);
+  return box;
+}
+
 /// Whether a normalized loop has no broadcast, gap or permutation.
 inline bool is_dense(const Loop& loop) {
   const auto steps = [](const View& view) { return view.strides[0] == view.item(); };
-  const auto load = [&](const Term& t) { return t.kind != Term::Kind::load || steps(t.view); };
+  const auto load = [&](const Term& t) { return !t.has_view() || steps(t.view); };
   const auto store = [&](const Store& each) { return steps(each.view); };
   return loop.elements() == 1 ||
          (loop.shape.size() == 1 && std::all_of(loop.terms.begin(), loop.terms.end(), load) &&
@@ -266,7 +343,7 @@ inline bool is_dense(const Loop& loop) {
 inline bool belong_together(const Loop& a, const Loop& b) {
   const auto loads = [](const Loop& loop, const View* view = nullptr) {
     return std::count_if(loop.terms.begin(), loop.terms.end(), [&](const Term& term) {
-      return term.kind == Term::Kind::load && (view == nullptr || term.view.same_elements(*view));
+      return term.kind == Term::Kind::load && (view == nullptr || term.view.has_layout_of(*view));
     });
   };
   const auto overwrites = [&](const Loop& writer, const Loop& reader) {
@@ -291,17 +368,12 @@ inline std::optional<Loop> merged(const Loop& first, const Loop& second) {
     if (coarser.shape[d] > inner) coarser.split(d, inner);
   }
   if (!belong_together(a, b)) return std::nullopt;
-  const std::uint32_t base = a.append(b, [](const View& view) { return view; });
-  for (Store& store : b.stores) {
-    store.term += base;
-    if (store.shift) *store.shift += base;
-    a.stores.push_back(std::move(store));
-  }
+  a.absorb(b);
   normalize(a);
   return a;
 }
 
-/// No kernel has more loops, so no loop is cut into more parts.
+/// No loop is cut into more parts, and only a kernel of copies has more loops.
 inline constexpr std::size_t max_loops = 32;
 
 /// Cuts `loop` into parts whose view `pick` lies either inside `other` or apart from it, and hands
@@ -337,9 +409,10 @@ inline bool are_apart(const Shape& shape, const View& view, const Shape& other_s
                       const View& other) {
   if (!range_of(shape, view).overlaps(range_of(other_shape, other))) return true;
   bool apart = true;
+  const Loop others = box_of(other_shape, other);
   const bool known = partition(
-      {shape, {}, {{view}}}, [](const Loop& part) -> const View& { return part.stores[0].view; },
-      other_shape, other,
+      box_of(shape, view), [](const Loop& part) -> const View& { return part.stores[0].view; },
+      others.shape, others.stores[0].view,
       [&](Loop&&, const Relation& relation) { apart &= relation.kind == Relation::Kind::apart; });
   return known && apart;
 }

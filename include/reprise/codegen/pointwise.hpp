@@ -24,7 +24,7 @@ inline std::string describe_pointwise(Loop loop, const KernelVariant& variant, F
   // The view that the emitter gets only tells how the operand moves within a pack.
   const auto take = [&](View& view, std::vector<std::size_t>& places) {
     places.push_back(parameter_words(variant.rank, operand));
-    view = {.dtype = variant.dtypes.at(operand)};
+    view = {.dtype = variant.dtypes.at(operand), .step = view.step};
     const Reach reach = variant.reach.at(operand++);
     view.strides = {view.item() * (reach == Reach::spaced ? 2 : reach == Reach::packed ? 1 : 0)};
   };
@@ -50,7 +50,7 @@ inline std::string describe_pointwise(Loop loop, const KernelVariant& variant, F
   const auto packs = [&](std::string_view name, std::int64_t width, std::int64_t batch) {
     emit.structure(name, [&] {
       emit.constants({{"width", width}, {"batch", batch}});
-      emit.stores({}, emit.load_set("Loads", loads_for(loop, stored_terms(loop)), {{width, 0}}));
+      emit.stores({emit.load_set("Loads", loads_for(loop, stored_terms(loop)), {{width, 0}})});
     });
   };
   packs("Packs", variant.width, variant.unroll);
@@ -72,7 +72,8 @@ inline std::optional<std::size_t> crossing_dimension(const Loop& loop) {
   if (loop.shape[0] % 4 != 0 || loop.elements() < fewest_elements) return std::nullopt;
   for (const Term& term : loop.terms) {
     const Shape& strides = term.view.strides;
-    if (term.kind != Term::Kind::load || strides[0] <= term.view.item()) continue;
+    if (term.kind != Term::Kind::load || term.is_indexed() || strides[0] <= term.view.item())
+      continue;
     const auto* const dense = std::ranges::find(strides, term.view.item());
     if (dense != strides.end()) return dense - strides.begin();
   }
@@ -101,28 +102,31 @@ inline PlannedLoop plan_pointwise(Loop loop, std::int64_t elements, Formulas& fo
 
   std::vector<PlannedOperand> operands;
   std::vector<Parameters::Address> addresses;
-  const auto add = [&](const View& view, bool stores) {
-    addresses.push_back({parameter_words(loop.shape.size(), operands.size()),
-                         range_of(loop.shape, view),
-                         stores ? static_cast<std::size_t>(loop.elements() * view.item()) : 0});
-    const bool is_spaced = crossing && !stores && view.strides[0] > view.item();
-    operands.push_back({view.dtype,
-                        is_spaced ? Reach::spaced : Reach::packed,
-                        view.address,
-                        {view.strides.begin(), view.strides.end()}});
+  const auto add = [&](const View& view, Reach reach) {
+    operands.push_back(
+        {view.dtype, reach, view.address, {view.strides.begin(), view.strides.end()}, view.step});
+  };
+  const auto add_address = [&](const View& view, std::size_t stored) {
+    addresses.push_back(
+        {parameter_words(loop.shape.size(), operands.size()), range_of(loop.shape, view), stored});
   };
   for (const Term& term : loop.terms) {
-    if (term.kind == Term::Kind::load) add(term.view, false);
     if (term.kind == Term::Kind::number) operands.push_back({term.dtype, Reach::number, term.bits});
+    if (term.kind == Term::Kind::coordinate)
+      add(term.view, term.view.strides[0] > 1 ? Reach::spaced : Reach::packed);
+    if (term.kind != Term::Kind::load) continue;
+    const bool is_spaced =
+        crossing && !term.is_indexed() && term.view.strides[0] > term.view.item();
+    add_address(term.view, 0);
+    add(term.view, is_spaced ? Reach::spaced : Reach::packed);
   }
   const std::size_t inputs = operands.size();
-  bool aligned = true;
   for (const Store& store : loop.stores) {
-    add(store.view, true);
-    aligned = aligned && store.view.step % 16 == 0;
+    add_address(store.view, store.bytes_in(loop.shape));
+    add(store.view, Reach::packed);
   }
   const ElementwisePlan plan = plan_elementwise(at::kFloat, loop.shape, operands, inputs,
-                                                aligned ? share_of(elements, operands.size()) : 1);
+                                                share_of(elements, operands.size()));
   return {{{plan.words.begin(), plan.words.end()}, std::move(addresses)},
           "pointwise",
           describe_pointwise(loop, plan.variant, formulas, /*starts_early=*/true),

@@ -21,6 +21,9 @@ struct RowTactic {
   std::int64_t rows = 1;
   /// The blocks that share out the folds of one row.
   std::int64_t cluster = 1;
+  /// If this is not 0, a block has that many teams for long folds whose rows are neighbours, such
+  /// as the sums of columns. Each team then takes as many rows as one load has.
+  std::int64_t teams = 0;
 };
 
 /// A fold loads many elements for each one that is stored. So if the two have different layouts,
@@ -30,7 +33,7 @@ inline Loop oriented(Loop loop) {
   const auto is_image = [&](const Term& term) {
     const Dimensions moves =
         dependences[static_cast<std::size_t>(&term - loop.terms.data())].dimensions;
-    return term.kind == Term::Kind::load && term.view.folded() &&
+    return term.kind == Term::Kind::load && term.view.folded() && !term.is_indexed() &&
            count_of(loop.shape, moves) == loop.elements();
   };
   const auto image = std::ranges::find_if(loop.terms, is_image);
@@ -48,12 +51,24 @@ inline c10::ArrayRef<std::uint32_t> values_of(const Term& fold) {
   return {fold.operands.data(), fold.is_dot() ? std::size_t{2} : std::size_t{1}};
 }
 inline c10::ArrayRef<std::uint32_t> coordinates_of(const Term& fold) {
+  if (fold.is_listed()) return {};
   return c10::ArrayRef<std::uint32_t>{fold.operands}.slice(values_of(fold).size());
 }
 
-/// Whether the fold imitates libtorch's `sum` or `mean`. Those keep a sum for each element of a
-/// run, and merge their warps before their lanes.
+/// The term that a listed sum starts from, unless that is zero.
+inline std::optional<std::uint32_t> start_of(const Term& fold) {
+  return fold.is_listed() && fold.operands.size() > 2 ? std::optional{fold.operands[2]}
+                                                      : std::nullopt;
+}
+
+/// Whether the fold imitates libtorch's `sum` or `mean`, which keep a sum for each element of a
+/// run.
 inline bool imitates_sum(const Term& fold) { return fold.fold == Fold::sum && fold.order > 1; }
+
+/// Whether the warps of a team meet before the lanes of a warp do.
+inline bool merges_warps_first(const Term& fold) {
+  return imitates_sum(fold) || fold.fold == Fold::tree_sum;
+}
 
 /// The blocks that share out a fold in libtorch's order, where a kernel has clusters of this size.
 /// Only the long rows of a group norm are worth that.
@@ -63,8 +78,10 @@ inline std::int64_t blocks_in_team(const Term& fold, std::int64_t cluster) {
 
 /// Whether one walk over the indices serves both folds.
 inline bool walk_alike(const Term& a, const Term& b) {
+  if (a.is_listed() && a.operands[1] != b.operands[1]) return false;
   return a.view.extents == b.view.extents && a.order == b.order &&
-         imitates_sum(a) == imitates_sum(b) && coordinates_of(a) == coordinates_of(b) &&
+         imitates_sum(a) == imitates_sum(b) && merges_warps_first(a) == merges_warps_first(b) &&
+         coordinates_of(a) == coordinates_of(b) &&
          (coordinates_of(a).empty() || a.multiplies_padding() == b.multiplies_padding());
 }
 
@@ -107,13 +124,20 @@ struct Teams {
     const std::int64_t longest = ceil_div(traffic.longest, cluster);
     const std::int64_t fill = tactic.fill / cluster;
 
-    interleaved = count > 1 && traffic.along_rows >= traffic.along_folds;
+    const bool is_listed = has_fold(loop, Fold::listed_sum);
+    interleaved = is_listed || (count > 1 && traffic.along_rows >= traffic.along_folds);
     runs_along_folds = !interleaved || traffic.has_short_runs || traffic.order > 1;
-    if (traffic.order > 1) {
+    if (is_listed) {
+      share_out_lists(loop, tactic);
+    } else if (traffic.order > 1) {
       const Term& lead = *folds_of(loop)[0];
       cluster = blocks_in_team(lead, cluster);
       group = traffic.order / cluster;
       interleaved = interleaved && lead.fold == Fold::group_moments;
+    } else if (tactic.teams > 0 && !runs_along_folds && !traffic.moves_window &&
+               longest * tactic.teams >= threads) {
+      rows = {width_for(loop.shape[first], pack), first};
+      group = threads / tactic.teams;
     } else if (interleaved) {
       const std::int64_t fewest_teams = traffic.has_short_runs ? 4 : 8;
       const std::int64_t most =
@@ -168,6 +192,25 @@ struct Teams {
   std::int64_t pack = 4;
 
  private:
+  /// The rows of a unit must have the same list. A warp keeps to one list if it can, since lists
+  /// differ in length.
+  void share_out_lists(const Loop& loop, const RowTactic& tactic) {
+    const std::vector<const Term*> folds = folds_of(loop);
+    const auto first = static_cast<std::size_t>(std::countr_zero(outer));
+    const auto has_other_lists = [&](const Term* fold) {
+      return loop.terms[fold->operands[1]].view.strides[first] != 0;
+    };
+    const std::int64_t count = count_of(loop.shape, outer);
+    runs_along_folds = false;
+    if (std::ranges::none_of(folds, has_other_lists))
+      rows = {width_for(loop.shape[first],
+                        folds[0]->order != 0 ? std::min(pack, count / tactic.fill) : pack),
+              first};
+    const std::int64_t wanted =
+        std::min(length_of(*folds[0]) / 4, tactic.fill * rows.width / count);
+    group = width_for(threads, wanted / cluster);
+  }
+
   /// Where the elements that the folds load have their neighbours.
   struct Traffic {
     Traffic(const Loop& loop, std::optional<std::size_t> first_outer) {
@@ -180,8 +223,8 @@ struct Teams {
         if (term.kind == Term::Kind::fold) longest = std::max(longest, count_of(view.extents));
         order = std::max<std::int64_t>(order, term.order);
         const std::int64_t stride = term.has_view() && first_outer ? view.strides[*first_outer] : 0;
-        moves_window |= term.kind == Term::Kind::coordinate && stride != 0;
-        if (term.kind != Term::Kind::load || !view.folded()) continue;
+        moves_window |= term.kind == Term::Kind::coordinate && term.bits != 0 && stride != 0;
+        if (term.kind != Term::Kind::load || term.is_index || dependences[i].indices == 1) continue;
         const std::int64_t size =
             count_of(loop.shape, dependences[i].dimensions) * dependences[i].indices;
         const bool is_dense = view.along[0] == view.item();
@@ -227,11 +270,16 @@ class RowsPlanner {
     emit_.flags({{"interleaved", teams_.interleaved}, {"has_fixed_tree", has_fixed_tree()}});
     emit_.placement("place_row", ordered(teams_.outer, loop_));
     declare_folds();
+    declare_row();
     declare_kept();
     for (std::size_t i = 0; i < passes_.size(); ++i)
       emit_.structure(c10::str("Pass", i), [&] { describe_pass(i); });
     emit_.visitor("each_pass", "Pass", passes_.size());
     emit_.structure("Stores", [&] { describe_stores(); });
+    emit_.structure("RowStores", [&] {
+      const Terms loads = own_loads(stored_terms(loop_, /*for_row=*/true));
+      emit_.stores({row_, emit_.load_set("Loads", loads, {teams_.rows})}, /*for_row=*/true);
+    });
     return std::move(emit_).finish("rows", teams_.blocks(), shared_bytes_);
   }
 
@@ -253,7 +301,7 @@ class RowsPlanner {
   }
 
   [[nodiscard]] std::int64_t rounds_of(std::size_t pass) const {
-    return ceil_div(count_of(lead(pass).view.extents), width_of(pass) * teams_.size());
+    return ceil_div(length_of(lead(pass)), width_of(pass) * teams_.size());
   }
 
   [[nodiscard]] Terms values_in(const Terms& folds) const {
@@ -287,13 +335,37 @@ class RowsPlanner {
     });
   }
 
+  /// The loads for `roots`, other than those that are made once for the row.
+  [[nodiscard]] Terms own_loads(const Terms& roots) const {
+    Terms loads = loads_for(loop_, roots);
+    std::erase_if(loads, [&](std::uint32_t i) { return row_.members.contains(i); });
+    return loads;
+  }
+
+  /// Where a team takes neighbouring rows, it loads what is the same in all its rounds only once.
+  /// The weights of a batch norm are like that.
+  void declare_row() {
+    Terms roots = count_of(loop_.shape, ~teams_.outer) > 1 ? stored_terms(loop_) : Terms{};
+    for (const Term* fold : folds_of(loop_)) {
+      std::ranges::copy(values_of(*fold), std::back_inserter(roots));
+      if (const auto start = start_of(*fold)) roots.push_back(*start);
+    }
+    Terms loads = teams_.runs_along_folds ? Terms{} : loads_for(loop_, roots);
+    std::erase_if(loads, [dependences = dependences_of(loop_), this](std::uint32_t i) {
+      return dependences[i].indices > 1 || (dependences[i].dimensions & ~teams_.outer) != 0 ||
+             !loop_.terms[i].view.bounds.empty();
+    });
+    row_ = emit_.load_set("Row", loads, {teams_.rows});
+  }
+
   void declare_kept() {
     Terms folds;
     for (const Terms& pass : passes_) folds.insert(folds.end(), pass.begin(), pass.end());
     const auto is_like_first = [&](std::uint32_t i) { return walk_alike(loop_.terms[i], lead(0)); };
-    const Terms loads = loads_for(loop_, values_in(folds));
+    const Terms loads = own_loads(values_in(folds));
     const Patch patch = folds.empty() ? Patch{} : teams_.patch_for(lead(0));
-    const bool keeps = !loads.empty() && std::ranges::all_of(folds, is_like_first) &&
+    const bool keeps = !loads.empty() && !lead(0).is_listed() &&
+                       std::ranges::all_of(folds, is_like_first) &&
                        rounds_of(0) * registers_for(loop_, loads, patch) <= budget();
     emit_.flags({{"keeps", keeps}});
     emit_.constants({{"kept", keeps ? rounds_of(0) : 1}});
@@ -305,28 +377,35 @@ class RowsPlanner {
     const Term& first = lead(number);
     const Patch patch = teams_.patch_for(first);
     const bool keeps = !kept_.members.empty();
-    const Terms loads = keeps ? Terms{} : loads_for(loop_, values_in(folds));
+    const Terms loads = keeps ? Terms{} : own_loads(values_in(folds));
     const std::int64_t rounds = rounds_of(number);
     const std::int64_t registers = std::max<std::int64_t>(1, registers_for(loop_, loads, patch));
+    const std::int64_t most = first.is_listed() ? 8 : 32;
     const std::int64_t batches =
-        keeps ? 1 : ceil_div(rounds, std::clamp<std::int64_t>(budget() / registers, 1, 32));
+        keeps ? 1 : ceil_div(rounds, std::clamp<std::int64_t>(budget() / registers, 1, most));
+    // Some lists are longer than the average.
+    const std::int64_t batch =
+        std::max<std::int64_t>(ceil_div(rounds, batches), first.is_listed() ? 4 : 1);
     const std::int64_t parts = imitates_sum(first) ? patch.along.width : 1;
     Terms weights;
     for (const std::uint32_t i : folds) {
       const Term& fold = loop_.terms[i];
       if (fold.is_dot() && count_of(first.view.extents) >= 64 && batches <= 3 &&
-          std::ranges::count(loads, fold.operands[1]) > 0)
+          std::ranges::count(loads, fold.operands[1]) > 0 &&
+          loop_.terms[fold.operands[1]].operands.empty() &&
+          loop_.terms[fold.operands[1]].kind == Term::Kind::load)
         weights.push_back(fold.operands[1]);
     }
 
     emit_.constants({{"count", count_of(first.view.extents)},
                      {"width", width_of(number)},
                      {"batches", batches},
-                     {"batch", ceil_div(rounds, batches)},
+                     {"batch", batch},
                      {"parts", parts},
                      {"prefetched_batches", weights.empty() ? 0 : batches}});
     emit_.flags({{"is_first", number == 0},
-                 {"merges_warps_first", imitates_sum(first)},
+                 {"is_listed", first.is_listed()},
+                 {"merges_warps_first", merges_warps_first(first)},
                  {"multiplies_padding", first.multiplies_padding()}});
     emit_.placement("place", first.view.extents);
     emit_.range_test("is_inside", coordinates_of(first));
@@ -340,9 +419,24 @@ class RowsPlanner {
         emit_.line("merge<", way_of(i), ">(folds.fold", i, ", other.fold", i, ");");
     });
     emit_.evaluation("static void add(const uint64_t* word, Folds* parts, const Folds& folds",
-                     values_in(folds), kept_, emit_.load_set("Loads", loads, patch), [&] {
+                     values_in(folds), {row_, kept_, emit_.load_set("Loads", loads, patch)}, [&] {
                        for (const std::uint32_t i : folds) accumulate(i, parts);
                      });
+    if (first.is_listed()) describe_lists(folds);
+  }
+
+  void describe_lists(const Terms& folds) {
+    emit_.operand("Heads", loop_.terms[folds[0]].operands[1]);
+    Terms starts;
+    for (const std::uint32_t i : folds) {
+      if (const auto start = start_of(loop_.terms[i])) starts.push_back(*start);
+    }
+    emit_.evaluation("static void start(const uint64_t* word, Folds& folds", starts, {row_}, [&] {
+      for (const std::uint32_t i : folds) {
+        if (const auto start = start_of(loop_.terms[i]))
+          emit_.line("if (e < ", results_of(i), ") folds.fold", i, ".at[e] = v", *start, ";");
+      }
+    });
   }
 
   [[nodiscard]] std::string_view way_of(std::uint32_t i) const {
@@ -386,7 +480,7 @@ class RowsPlanner {
       for (std::size_t k = 0; k < view.along.size(); ++k)
         add(folded, lead(0).view.extents.at(k), view.along.at(k));
       if (view.address == load.address && view.dtype == load.dtype && view.bounds.empty() &&
-          view.strides == of_rows && folded == stored)
+          view.choices == 1 && load.choices == 1 && view.strides == of_rows && folded == stored)
         return i;
     }
     return std::nullopt;
@@ -395,22 +489,23 @@ class RowsPlanner {
   void describe_stores() {
     constexpr std::int64_t spare_registers = 32;
     const std::int64_t count = count_of(loop_.shape, ~teams_.outer);
-    Terms loads = loads_for(loop_, stored_terms(loop_));
+    Terms loads = own_loads(stored_terms(loop_));
     LoadSet kept{kept_.type, kept_.patch};
+    // This is the innermost dimension along which the elements of a row lie.
+    const auto dim = static_cast<std::size_t>(std::countr_one(teams_.outer));
+    if (count > 1 && !kept_.members.empty() && loop_.shape[dim] % width_of(0) == 0 &&
+        rounds_of(0) <= 8 && !has_fixed_tree()) {
+      for (const std::uint32_t i : loads) {
+        if (const auto twin = kept_twin(loop_.terms[i].view)) kept.members[i] = *twin;
+      }
+      std::erase_if(loads, [&](std::uint32_t i) { return kept.members.contains(i); });
+    }
     Axis axis = teams_.rows;
     std::int64_t width = 1;
     if (teams_.runs_along_folds && count > 1) {
-      const auto dim = static_cast<std::size_t>(std::countr_one(teams_.outer));
       const std::int64_t widest = std::max<std::int64_t>(4, teams_.pack);
       width = width_for(loop_.shape[dim], std::min(widest, ceil_div(count, teams_.size()) + 1));
-      if (!kept_.members.empty() && loop_.shape[dim] % width_of(0) == 0 && rounds_of(0) <= 8 &&
-          !has_fixed_tree()) {
-        for (const std::uint32_t i : loads) {
-          if (const auto twin = kept_twin(loop_.terms[i].view)) kept.members[i] = *twin;
-        }
-      }
       if (!kept.members.empty()) width = width_of(0);
-      std::erase_if(loads, [&](std::uint32_t i) { return kept.members.contains(i); });
       axis = {width, dim};
     }
     const std::int64_t rounds = ceil_div(count / width, teams_.size());
@@ -422,13 +517,16 @@ class RowsPlanner {
     emit_.constants({{"count", count}, {"width", width}, {"rounds", rounds}, {"batch", batch}});
     emit_.flags({{"loads_first", batch == rounds && batch * registers <= spare_registers}});
     emit_.placement("place", ordered(~teams_.outer, loop_));
-    emit_.stores(kept, emit_.load_set("Loads", loads, {axis}));
+    const bool repeats = count > 1 && !teams_.runs_along_folds;
+    const LoadSet prepared = emit_.prepared_set("Prepared", row_, /*knows_folds=*/repeats);
+    emit_.stores({prepared, kept, emit_.load_set("Loads", loads, {axis})});
   }
 
   Loop loop_;
   Emitter emit_;
   Teams teams_;
   std::vector<Terms> passes_;
+  LoadSet row_;
   LoadSet kept_;
   std::int64_t shared_bytes_ = 0;
 };

@@ -17,8 +17,28 @@
 
 namespace reprise::detail {
 
+/// For long folds whose rows are neighbours in memory, as in a batch norm with its channels last.
+/// There are few rows then, so blocks share them out in clusters.
+inline std::vector<Tactic> column_tactics(const Loop& loop, const Card& card, std::size_t most) {
+  Ranking ranking;
+  for (const std::int64_t threads : {128, 256, 512, 1024}) {
+    for (const std::int64_t teams : {1, 2, 4, 8}) {
+      for (std::int64_t cluster = 1; cluster <= (card.clusters ? 8 : 1); cluster *= 2) {
+        const Tactic tactic{threads, {512 * card.processors, 1, cluster, teams}};
+        const Teams shares{loop, threads, tactic.rows};
+        if (shares.in_block() != teams || shares.cluster != cluster) continue;
+        const double rounds = real(length_of(*folds_of(loop)[0])) / real(shares.size());
+        if (shares.blocks() < 16 || shares.blocks() > 600 || rounds < 1) continue;
+        ranking.add(rounds, {threads, teams, cluster}, tactic);
+      }
+    }
+  }
+  return std::move(ranking).best(most);
+}
+
 /// For loops that are all run as rows.
-inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Card& card) {
+inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Card& card,
+                                       std::size_t most) {
   const std::int64_t full = 512 * card.processors;
   std::int64_t threads = 1;
   std::int64_t longest = 1;
@@ -30,7 +50,7 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
     for (const Term* fold : folds_of(loop)) {
       threads = std::max<std::int64_t>(threads, fold->order);
       if (fold->fold == Fold::group_moments && fold->order > 32) group_norm = fold;
-      const std::int64_t length = count_of(fold->view.extents);
+      const std::int64_t length = length_of(*fold);
       if (rows < 8 * card.processors && fold_cost(loop) > 4e5) {
         has_few_rows = true;
         longest = std::max(longest, length);
@@ -58,6 +78,16 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
     tactics.insert(tactics.begin(), {256, {full, 1, 8}});
     tactics.push_back({512, {full, 1, 4}});
   }
+  for (const Loop& loop : loops) {
+    if (!loop.has(Term::Kind::fold) || has_dots(loop) || has_fold(loop, Fold::listed_sum) ||
+        length_of(*folds_of(loop)[0]) < 256)
+      continue;
+    const Loop own = oriented(loop);
+    if (Teams{own, 256, {full}}.runs_along_folds) continue;
+    const std::vector<Tactic> more = column_tactics(own, card, most);
+    tactics.insert(tactics.begin(), more.begin(), more.end());
+    break;
+  }
   return tactics;
 }
 
@@ -79,6 +109,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
     return matrix && matrix->narrower_side(loop.shape) > 1;
   };
 
+  if (has_fold(loops[0], Fold::sorting)) return {{sorting_threads}};
   if (std::ranges::any_of(loops, has_attention)) {
     add(attention_tactics(loops, card, most));
   } else if (any_fold([](const Term* fold) { return fold->needs_pipeline(); })) {
@@ -89,7 +120,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
     if (tactics.empty() || is_small)
       add(tile_tactics(loops, card, tactics.empty() ? most : most / 2));
   } else {
-    add(row_tactics(loops, card));
+    add(row_tactics(loops, card, most));
     if (std::ranges::any_of(loops, has_several_rows) && !any_fold(is_ordered_dot)) {
       add(pipeline_tactics(loops, card, most / 2));
       add(tile_tactics(loops, card, most / 2));

@@ -30,7 +30,8 @@ struct View {
   Shape strides{};
   /// As in `Strided`. No decision depends on it, since blocks are used again.
   const void* storage = nullptr;
-  /// An index on the device may move the whole view by up to `choices - 1` times `step` bytes.
+  /// An index on the device may move each element by up to `choices - 1` times `step` bytes. The
+  /// term that gives this index is the view's *choice*.
   std::int64_t choices = 1;
   std::int64_t step = 0;
   /// Inside a fold, the bytes for each of its indices, and how many values those take.
@@ -51,9 +52,13 @@ struct View {
   [[nodiscard]] std::int64_t item() const {
     return static_cast<std::int64_t>(c10::elementSize(dtype));
   }
-  [[nodiscard]] bool same_elements(const View& other) const {
+  [[nodiscard]] bool has_layout_of(const View& other) const {
     return address == other.address && item() == other.item() && strides == other.strides &&
-           choices == 1 && other.choices == 1 && along == other.along && extents == other.extents;
+           choices == other.choices && step == other.step && along == other.along &&
+           extents == other.extents;
+  }
+  [[nodiscard]] bool same_elements(const View& other) const {
+    return choices == 1 && has_layout_of(other);
   }
 };
 
@@ -71,6 +76,13 @@ inline Range range_of(const Shape& shape, const View& view) {
   for (std::size_t k = 0; k < view.along.size(); ++k)
     bytes += (view.extents[k] - 1) * view.along[k];
   return {view.address, view.address + static_cast<std::uintptr_t>(bytes)};
+}
+
+/// How many different elements a view has, apart from those of its fold and its choices.
+inline std::int64_t distinct_elements(const Shape& shape, const View& view) {
+  std::int64_t count = 1;
+  for (std::size_t d = 0; d < shape.size(); ++d) count *= view.strides[d] != 0 ? shape[d] : 1;
+  return count;
 }
 
 /// The dimensions that have several elements, the largest stride first. None if some stride does
@@ -113,10 +125,18 @@ struct Relation {
   [[nodiscard]] Along along_of(const View& other, std::size_t rank) const {
     Along along{};
     for (std::size_t j = 0; j < steps.size(); ++j) {
-      for (std::size_t d = rank; d < steps[j].size(); ++d)
-        along.at(d - rank) += steps[j][d] * other.strides[j];
+      for (std::size_t k = 0; k < along.size() && rank < steps[j].size(); ++k)
+        along.at(k) += steps[j][rank + k] * other.strides[j];
     }
     return along;
+  }
+
+  /// The same for the choice of the first view, which comes after the indices of the fold.
+  [[nodiscard]] std::int64_t step_of(const View& other, std::size_t rank) const {
+    std::int64_t step = 0;
+    for (std::size_t j = 0; j < steps.size() && rank < steps[j].size(); ++j)
+      step += steps[j].back() * other.strides[j];
+    return step;
   }
 
   /// What is `other` in the other loop, for the loop of the `first` view.
@@ -131,6 +151,10 @@ struct Relation {
     if (const Along along = along_of(other, rank); along != Along{}) {
       view.along = along;
       view.extents = first.extents;
+    }
+    if (const std::int64_t step = step_of(other, rank); step != 0) {
+      view.step = step;
+      view.choices = first.choices;
     }
     return view;
   }
@@ -158,17 +182,19 @@ inline Relation relate(const Shape& shape, const View& view, const Shape& other_
   using enum Relation::Kind;
   if (!range_of(shape, view).overlaps(range_of(other_shape, other))) return {apart};
   if (!view.bounds.empty()) return {unknown};
-  if (view.folded()) {
+  if (view.folded() || view.choices > 1) {
     Shape whole = shape;
     View flat{view.address, view.dtype, view.strides};
     whole.append(view.extents.begin(), view.extents.end());
     flat.strides.append(view.along.begin(), view.along.end());
+    whole.push_back(view.choices);
+    flat.strides.push_back(view.step);
     const Relation found = relate(whole, flat, other_shape, other);
-    return found.dim < shape.size() ? found : Relation{unknown};  // A fold stays in one piece.
+    // Only the dimensions of the loop can be cut.
+    return found.dim < shape.size() ? found : Relation{unknown};
   }
   std::optional<Shape> order = nested_dimensions(other_shape, other);
-  if (!order || view.item() != other.item() || view.choices > 1 || other.choices > 1)
-    return {unknown};
+  if (!order || view.item() != other.item() || other.choices > 1) return {unknown};
   order->push_back(-1);  // One more digit, which is 0 unless the offset falls between elements.
 
   const std::size_t rank = shape.size();
@@ -181,6 +207,10 @@ inline Relation relate(const Shape& shape, const View& view, const Shape& other_
   for (const std::int64_t j : *order) {
     const std::int64_t stride = j < 0 ? other.item() : other.strides[j];
     const std::int64_t size = j < 0 ? 1 : other_shape[j];
+    // What lies beyond this digit need not even divide into its steps, so it is cut off first.
+    if (offset >= size * stride) return {apart};
+    const bool sticks_out = offset + span_of(shape, rest) >= size * stride;
+    const Relation at_end = sticks_out ? cut_at(shape, offset, rest, size * stride) : Relation{};
     const std::int64_t first = (offset / stride) - (offset % stride < 0 ? 1 : 0);
     offset -= first * stride;
     Shape steps(rank, 0);
@@ -193,10 +223,10 @@ inline Relation relate(const Shape& shape, const View& view, const Shape& other_
         const std::int64_t period = stride / std::gcd(stride, rest[d]);
         if (period > 1 && period < shape[d] && shape[d] % period == 0) return {split, d, period};
       }
-      return cut_at(shape, offset, rest, stride);
+      return sticks_out ? at_end : cut_at(shape, offset, rest, stride);
     }
     const std::int64_t last = first + span_of(shape, steps);
-    if (last < 0 || first >= size) return {apart};
+    if (last < 0) return {apart};
     if (!border && (first < 0 || last >= size)) {
       border = cut_at(shape, first, steps, first < 0 ? 0 : size);
     }

@@ -26,6 +26,8 @@ enum class Kind : int {
   heuristics = 4,
   plan = 5,
   forward_operation = 10,
+  weight_gradient_operation = 11,
+  input_gradient_operation = 12,
   graph = 15,
   addresses = 16,
   tensor = 17,
@@ -60,6 +62,8 @@ enum class Attribute : int {
   plan_handle = 400,
   plan_configuration = 401,
   plan_workspace = 402,
+  // The operations for the gradient of the input and of the weight have these six too, with
+  // numbers that are 6 and 12 higher.
   alpha = 700,
   beta = 701,
   convolution = 702,

@@ -102,6 +102,12 @@ class StreamCapture {
     return stand_in.get<at::CUDAGeneratorImpl>()->philox_offset_per_thread();
   }
 
+  /// That position, with the places where the graph reads the stand-in's seed and offset.
+  [[nodiscard]] at::PhiloxCudaState state_of(const at::Generator& stand_in) const {
+    const c10::cuda::CUDAStreamGuard capturing{stream_};
+    return stand_in.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
+  }
+
   /// The `position` of each `Draw` so far.
   [[nodiscard]] std::vector<std::uint64_t> positions() const {
     std::vector<std::uint64_t> result;
@@ -119,7 +125,7 @@ class StreamCapture {
   std::vector<Draw> take_draws() {
     states_.require_no_stray_draw();
     for (Draw& draw : draws_) {
-      const auto state = draw.stand_in.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
+      const at::PhiloxCudaState state = state_of(draw.stand_in);
       draw.seed = state.seed_.ptr;
       draw.offset = state.offset_.ptr;
       draw.distance = state.offset_intragraph_;

@@ -23,16 +23,19 @@ namespace reprise::detail {
 /// Use it under the `CaptureLock`. The nodes that it adds to a graph may outlive it.
 class CudnnConvolution {
  public:
-  /// The input and the weight are copied to the layout of `out` in each call, unless they have it.
+  /// `call` is a convolution, or its backward form for one gradient. The layout of `out` decides,
+  /// unless that is the gradient of a weight. Tensors with another one are copied in each call.
   [[gnu::cold]] CudnnConvolution(const Call& call, const Strided& out, c10::Device device)
-      : tensors_{call.arguments[0].tensors[0].tensor_on(device),
-                 call.arguments[1].tensors[0].tensor_on(device), out.tensor_on(device)},
-        format_(tensors_[2].suggest_memory_format()),
-        may_use_tf32_(call.tf32) {
+      : result_(is_backward_convolution(call) ? gradient_of(call) : 2), may_use_tf32_(call.tf32) {
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      // The backward form takes the gradient of the output first.
+      const std::size_t position = result_ == 2 ? i : (i + 1) % 3;
+      tensors_.at(i) = (i == result_ ? out : call.arguments[position].tensors[0]).tensor_on(device);
+    }
+    format_ = tensors_.at(result_ == 1 ? 2 : result_).suggest_memory_format();
     using enum cudnn::Attribute;
     constexpr int heuristic_mode = 0;
     constexpr std::int64_t most_configurations = 32;
-    TORCH_CHECK(tensors_[2].is_contiguous(format_), "the result of a convolution has gaps");
     configurations_ =
         Descriptor{Kind::heuristics}
             .set(heuristics_graph, Descriptor{Kind::graph}
@@ -66,11 +69,16 @@ class CudnnConvolution {
   /// On the current stream, with a workspace from libtorch's allocator.
   void enqueue(const Algorithm& algorithm) {
     using enum cudnn::Attribute;
-    const at::Tensor from = tensors_[0].contiguous(format_);
-    const at::Tensor by = tensors_[1].contiguous(format_);
+    std::array<at::Tensor, 3> dense = tensors_;
+    for (std::size_t i = 0; i < dense.size(); ++i) {
+      at::Tensor& tensor = dense.at(i);
+      if (tensor.is_contiguous(format_)) continue;
+      tensor = i == result_ ? at::empty_like(tensor, format_) : tensor.contiguous(format_);
+    }
     const c10::DataPtr scratch =
         c10::cuda::CUDACachingAllocator::get()->allocate(algorithm.workspace);
-    const std::array<void*, 3> pointers{from.data_ptr(), by.data_ptr(), tensors_[2].data_ptr()};
+    const std::array<void*, 3> pointers{dense[0].data_ptr(), dense[1].data_ptr(),
+                                        dense[2].data_ptr()};
     const Descriptor memory = Descriptor{Kind::addresses}
                                   .set(ids, {0, 1, 2})
                                   .set(addresses, Type::pointer, pointers, pointers.size())
@@ -78,6 +86,8 @@ class CudnnConvolution {
                                   .finish();
     const Descriptor& chosen = plan(algorithm.id[0]);
     cudnn::call("cudnnBackendExecute", cudnn::handle(), chosen.get(), memory.get());
+    if (!dense.at(result_).is_same(tensors_.at(result_)))
+      tensors_.at(result_).copy_(dense.at(result_));
   }
 
  private:
@@ -114,21 +124,33 @@ class CudnnConvolution {
     using enum cudnn::Attribute;
     constexpr int cross_correlation = 1;
     const auto numbers = [&](std::string_view name) { return call.find(name)->host.toDimVector(); };
-    Descriptor operation{Kind::forward_operation};
-    operation.set(input, describe(0)).set(weight, describe(1)).set(output, describe(2));
-    operation.set(convolution, Descriptor{Kind::convolution}
-                                   .set(compute_dtype, Type::dtype,
-                                        code_of(is_wide() ? at::kDouble : at::kFloat))
-                                   .set(convolution_mode, Type::convolution_mode, cross_correlation)
-                                   .set(spatial_dimensions, {tensors_[2].dim() - 2})
-                                   .set(padding_before, numbers("padding"))
-                                   .set(padding_after, numbers("padding"))
-                                   .set(dilations, numbers("dilation"))
-                                   .set(window_strides, numbers("stride"))
-                                   .finish());
+    const auto own = [&](cudnn::Attribute forward) {
+      return cudnn::Attribute{static_cast<int>(forward) + std::array{6, 12, 0}.at(result_)};
+    };
+    Descriptor operation{std::array{Kind::input_gradient_operation, Kind::weight_gradient_operation,
+                                    Kind::forward_operation}
+                             .at(result_)};
+    operation.set(own(input), describe(0))
+        .set(own(weight), describe(1))
+        .set(own(output), describe(2));
+    operation.set(
+        own(convolution),
+        Descriptor{Kind::convolution}
+            .set(compute_dtype, Type::dtype, code_of(is_wide() ? at::kDouble : at::kFloat))
+            .set(convolution_mode, Type::convolution_mode, cross_correlation)
+            .set(spatial_dimensions, {tensors_[2].dim() - 2})
+            .set(padding_before, numbers("padding"))
+            .set(padding_after, numbers("padding"))
+            .set(dilations, numbers("dilation"))
+            .set(window_strides, numbers("stride"))
+            .finish());
     if (is_wide())
-      return operation.set(alpha, Type::float64, 1.0).set(beta, Type::float64, 0.0).finish();
-    return operation.set(alpha, Type::float32, 1.0F).set(beta, Type::float32, 0.0F).finish();
+      return operation.set(own(alpha), Type::float64, 1.0)
+          .set(own(beta), Type::float64, 0.0)
+          .finish();
+    return operation.set(own(alpha), Type::float32, 1.0F)
+        .set(own(beta), Type::float32, 0.0F)
+        .finish();
   }
 
   [[nodiscard]] bool is_suitable(const Descriptor& configuration) const {
@@ -159,9 +181,10 @@ class CudnnConvolution {
     return plans_.emplace(rank, std::move(made)).first->second;
   }
 
-  /// The input, the weight and the result.
+  /// The input, the weight and the output, or their gradients. One of them is the `result_`.
   std::array<at::Tensor, 3> tensors_;
-  at::MemoryFormat format_;
+  std::size_t result_;
+  at::MemoryFormat format_ = at::MemoryFormat::Contiguous;
   bool may_use_tf32_;
   std::vector<Descriptor> configurations_;
   std::map<std::size_t, Descriptor> plans_;

@@ -37,7 +37,7 @@ class Trial {
 
   [[nodiscard]] Habits habits() const {
     Habits found;
-    if (is_convolution(*call_)) {
+    if (is_convolution(*call_) && !is_backward_convolution(*call_)) {
       const at::Tensor spoiled =
           result(1, [](const at::Tensor& weight) { first_of(weight).fill_(nan); });
       found.loses_nan = !spoiled.isnan().any().item<bool>();
@@ -46,7 +46,7 @@ class Trial {
     } else if (call_->name == "aten::_fused_rms_norm") {
       const auto spoil = [](const at::Tensor& x) { first_of(x).fill_(infinite); };
       found.spreads_infinity = result(0, spoil).isnan().sum().item<std::int64_t>() > 1;
-    } else if (fold_rule(call_->name)->statements == attention_statements) {
+    } else if (fold_rule(*call_)->statements == attention_statements) {
       found.causal_block = causal_block();
     }
     return found;
@@ -85,7 +85,7 @@ class Trial {
     }
     change(stack[position].toTensor());
     call_->run(stack);
-    return stack[0].toTensor();
+    return stack[is_backward_convolution(*call_) ? gradient_of(*call_) : 0].toTensor();
   }
 
   const Call* call_;
@@ -103,7 +103,7 @@ struct Behavior {
 [[gnu::cold]] inline void learn_habits(Program& program, bool fast, const Platform& platform,
                                        Workshop& workshop) {
   for (Operation& operation : program) {
-    if (!operation.call || fold_rule(operation.call->name) == nullptr) continue;
+    if (!operation.call || fold_rule(*operation.call) == nullptr) continue;
     const auto call = std::make_shared<Call>(*operation.call);
     if (!call->arguments[0].is_tensor() || (!fast && orders_of(*call, platform.card).empty()))
       continue;

@@ -66,6 +66,20 @@ inline bool can_cancel(const std::vector<Loop>& loops) {
   }
 }
 
+/// Fills a vector with indices below `limit`, which differ for each `round`. If they
+/// `are_distinct`, none but 0 comes twice, so that a scattered sum has the same bits in any order.
+[[gnu::cold]] inline void fill_with_indices(const at::Tensor& vector, std::int64_t limit, int round,
+                                            bool are_distinct) {
+  constexpr std::int64_t prime = 2'654'435'761;
+  const std::int64_t count = vector.numel();
+  const at::Tensor positions = at::arange(count, vector.options().dtype(at::kLong)) + (round + 1);
+  if (!are_distinct)
+    return void(vector.copy_(((positions * prime).bitwise_right_shift(9)) % limit));
+  // A prime above `count` shuffles the positions, and a few of them then get an index.
+  const at::Tensor shuffled = positions * prime % std::max(count, limit);
+  vector.copy_(shuffled * (shuffled < limit));
+}
+
 /// Puts zeros around the operands of a convolution with `padded_channels`. cuDNN pads such operands
 /// too, and its zeros may carry a NaN to further results. An image `with_nan` shows that.
 [[gnu::cold]] inline void pad_operands(const Call& call, TensorFor tensor_for, bool with_nan) {

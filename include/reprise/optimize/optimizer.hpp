@@ -49,7 +49,7 @@ class Optimizer {
   };
 
   Optimizer(Program program, Wishes wishes, const Platform& platform, Workshop& workshop)
-      : captured_(with_room_for_copies(std::move(program), platform.card)),
+      : captured_(with_blank_operations(std::move(program), platform.card)),
         wishes_(std::move(wishes)),
         means_(captured_.size(), wishes_.forced.value_or(Means::generated)),
         platform_(&platform),
@@ -57,8 +57,7 @@ class Optimizer {
         examiner_(program_, platform, workshop, /*searches=*/!wishes_.forced) {
     for (std::size_t i = 0; i < captured_.size(); ++i) {
       Operation& operation = captured_[i];
-      if (!operation.call || !has_own_rule(operation) || !uses_little_of_much(*operation.call))
-        continue;
+      if (!operation.call || !has_own_rule(operation) || !uses_little_of_much(operation)) continue;
       operation.statements.clear();
       means_[i] = Means::captured;
       note(operation.name, " uses little of a large tensor, all of which a check would copy");
@@ -128,15 +127,20 @@ class Optimizer {
 
   enum class Verdict : std::uint8_t { fine, differs, rejected };
 
-  static bool uses_little_of_much(const Call& call) {
+  static bool uses_little_of_much(const Operation& operation) {
     constexpr std::size_t much = std::size_t{128} << 20U;
     bool found = false;
-    call.for_each_tensor([&](const Strided& tensor) {
-      const std::size_t span = tensor.range().size();
-      const std::size_t bytes =
-          c10::multiply_integers(tensor.sizes) * c10::elementSize(tensor.dtype);
-      found = found || (span > much && (8 * bytes < span || call.find("index") != nullptr));
+    const auto look_at = [&](Range range, std::int64_t elements, at::ScalarType dtype) {
+      found |= range.size() > much && 8 * elements * c10::elementSize(dtype) < range.size();
+    };
+    operation.call->for_each_tensor([&](const Strided& tensor) {
+      look_at(tensor.range(), c10::multiply_integers(tensor.sizes), tensor.dtype);
     });
+    for (Loop loop : operation.statements) {
+      loop.for_each_view([&](const View& view) {
+        if (view.choices > 1) look_at(range_of(loop.shape, view), loop.elements(), view.dtype);
+      });
+    }
     return found;
   }
 
@@ -177,7 +181,8 @@ class Optimizer {
     Schedule singles;
     bool any = false;
     for (Time now = 0; now < program_.size(); ++now) {
-      if (program_[now].dead || !has_folds(program_[now].statements)) continue;
+      if (program_[now].dead || program_[now].is_added || !has_folds(program_[now].statements))
+        continue;
       if (std::optional<Group> single = alone(now)) {
         singles.push_back(*std::move(single));
       } else {
@@ -232,7 +237,8 @@ class Optimizer {
         const Operation& operation = program_[group.last()];
         if (group.generated || !operation.restated || has_folds(operation.statements) != folds)
           continue;
-        const bool may_use_library = folds && wishes_.fast && !operation.library;
+        const bool may_use_library =
+            folds && wishes_.fast && !operation.library && !operation.is_added;
         means_[group.last()] = may_use_library ? Means::library : Means::captured;
         any = true;
       }
@@ -352,10 +358,10 @@ class Optimizer {
     return bytes / bytes_in_microsecond;
   }
 
-  /// A product with one term has no fold, but need not have eager's bits either.
+  /// A product with few terms has no fold, but need not have eager's bits either.
   Verdict judge_pointwise(const Group& group) {
     const auto is_product = [&](Time member) {
-      return fold_rule(program_[member].name) != nullptr;
+      return fold_rule(*program_[member].call) != nullptr;
     };
     const bool is_exact = std::ranges::none_of(group.operations(), is_product);
     workshop_->subject = kernel_for(group);

@@ -17,6 +17,7 @@
 
 #include "reprise/core/once.hpp"
 #include "reprise/optimize/operand_samples.hpp"
+#include "reprise/program/index_lists.hpp"
 #include "reprise/program/passes.hpp"
 #include "reprise/program/samples.hpp"
 #include "reprise/program/statements.hpp"
@@ -66,6 +67,9 @@ class Sampler {
 
 class Rehearsal {
  public:
+  /// The round that is for timing, and not for a check.
+  static constexpr int timing = -1;
+
   /// Each `round` has other values.
   [[gnu::cold]] Rehearsal(Sampler& sampler, const Program& program, const Group& group, Sample kind,
                           int round)
@@ -115,10 +119,10 @@ class Rehearsal {
     std::vector<at::Tensor> all;
     for (std::size_t i = 0; i < extents_.size(); ++i) {
       Memory plain = fresh(i, wide);
-      for (const Time now : group_->regions[i].operations) {
+      for (const Time now : with_recomputed(*program_, group_->regions[i])) {
         run_again(*(*program_)[now].call, plain);
         std::erase_if(plain.values, [&](const auto& entry) {
-          return extents_[i].at(entry.first).last_use <= now &&
+          return extents_[i].at(entry.first).last_use == now &&
                  !fused_[i].values.contains(entry.first);
         });
       }
@@ -203,7 +207,7 @@ class Rehearsal {
 
   [[nodiscard]] Extents extents_of(const Region& region, std::size_t& count) const {
     Extents extents;
-    for (const Time now : region.operations) {
+    for (const Time now : with_recomputed(*program_, region)) {
       (*program_)[now].call->for_each_tensor([&](const Strided& tensor) {
         Range range = tensor.range();
         if (range.empty()) return;
@@ -236,14 +240,40 @@ class Rehearsal {
     return extents;
   }
 
-  /// A wild index would end the process. Each chooses among at least two.
+  /// A wild index would end the process, so this gives valid ones to each storage with indices.
+  void fill_indices(Memory& memory, const Region& region) const {
+    std::map<const void*, std::int64_t> limits;
+    const auto limit = [&](const void* storage, std::int64_t count) {
+      limits[storage] = std::min(count, limits.try_emplace(storage, count).first->second);
+    };
+    for (const Time now : with_recomputed(*program_, region)) {
+      const Operation& operation = (*program_)[now];
+      if (const auto sum = ScatteredSum::of(*operation.call))
+        limit(sum->index.storage, sum->places);
+      for (const Loop& loop : operation.statements) {
+        for (const Term& term : loop.terms) {
+          if (term.is_index) limit(term.view.storage, static_cast<std::int64_t>(term.bits));
+        }
+      }
+    }
+    const bool are_distinct =
+        round_ != timing && std::ranges::any_of(region.loops, [](const Loop& loop) {
+          return std::ranges::any_of(loop.stores, &Store::is_unordered);
+        });
+    for (const auto& [storage, count] : limits)
+      fill_with_indices(memory.of(storage), count, round_, are_distinct);
+  }
+
   Memory fresh(std::size_t region, bool wide) {
     Memory memory{this, &extents_[region], wide};
+    fill_indices(memory, group_->regions[region]);
     for (const Time now : group_->regions[region].operations) {
       const Operation& operation = (*program_)[now];
-      if (const CallArgument* index = operation.call->find("index"))
-        memory.tensor(index->tensors[0]).fill_(round_ % 2);
       const auto tensor_for = [&](const Strided& like) { return memory.tensor(like); };
+      if (const Strided* lists = tensor_named(*operation.call, "lists")) {
+        const ScatteredSum sum = ScatteredSum::of(*operation.call).value();
+        tensor_for(*lists).copy_(sorted_lists(tensor_for(sum.index), sum.places));
+      }
       if (kind_ == Sample::cancelling && can_cancel(operation.statements))
         make_terms_cancel(*operation.call, tensor_for);
       if (operation.call->padded_channels != 0)
@@ -269,10 +299,17 @@ class Rehearsal {
       for (const Store& store : loop.stores) {
         const View& view = store.view;
         Strided like{view.storage, view.address, view.dtype, loop.shape, view.strides};
+        for (std::size_t d = 0; d < loop.shape.size(); ++d)
+          like.sizes[d] = view.strides[d] != 0 ? loop.shape[d] : 1;
         like.sizes.push_back(view.choices);
         like.strides.push_back(view.step);
         for (std::int64_t& stride : like.strides) stride /= view.item();
-        all.push_back(memory.tensor(like));
+        at::Tensor result = memory.tensor(like);
+        // All the indices that are not distinct are 0.
+        if (store.is_unordered()) result = result.slice(-1, 1);
+        // Which of 0 and -0 an atomic operation leaves depends on the threads.
+        const bool hides_sign = store.combine != Combine::replace && result.is_floating_point();
+        all.push_back(hides_sign ? result + 0 : result);
       }
     }
   }
@@ -289,9 +326,7 @@ class Rehearsal {
         if (captured.strides != like.strides && std::ranges::count(captured.strides, 0) == 0)
           tensor = captured.empty_on(tensor.options()).copy_(tensor);
       }
-      stack.push_back(argument.list     ? c10::IValue{tensors}
-                      : tensors.empty() ? argument.host
-                                        : tensors[0]);
+      stack.push_back(argument.with(tensors));
       if (memory.wide && argument.name == "half_to_float") stack.back() = false;
       if (memory.wide && argument.name.ends_with("dtype") && argument.host.isInt())
         stack.back() = at::kDouble;
@@ -302,7 +337,7 @@ class Rehearsal {
   static void run_again(const Call& call, Memory& memory) {
     std::vector<c10::IValue> stack = arguments_of(call, memory);
     // libtorch has no attention kernel for float64, and only the first result has a rule.
-    const FoldRule* rule = fold_rule(call.name);
+    const FoldRule* rule = fold_rule(call);
     const bool attention = rule != nullptr && rule->statements == attention_statements;
     if (attention && memory.wide) {
       stack = {Attention{call}.computed(stack)};

@@ -113,7 +113,7 @@ class Tuner {
   auto rehearse(const Group& group, const F& work) {
     return workshop_->on_device([&](Sampler& sampler) {
       const auto account = finally([&, start = Clock::now()] { spent_ += Clock::now() - start; });
-      Rehearsal rehearsal{sampler, *program_, group, Sample::ordinary, 0};
+      Rehearsal rehearsal{sampler, *program_, group, Sample::ordinary, Rehearsal::timing};
       return work(sampler, rehearsal);
     });
   }

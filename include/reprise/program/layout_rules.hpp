@@ -81,24 +81,6 @@ inline Statements upsample_statements(const Call& call, std::size_t /*way*/) {
   return statements;
 }
 
-/// With one index, as when a step adds to a cache.
-inline Statements index_copy_statements(const Call& call, std::size_t /*way*/) {
-  const Strided& out = call.results[0].tensors[0];
-  const Strided& index = call.find("index")->tensors.at(0);
-  const Strided& source = call.find("source")->tensors.at(0);
-  if (!call.name.ends_with('_') || c10::multiply_integers(index.sizes) != 1 ||
-      source.sizes.empty() || source.sizes.size() != out.sizes.size()) {
-    return {};
-  }
-  const auto dim = static_cast<std::size_t>(
-      c10::maybe_wrap_dim(call.find("dim")->host.toInt(), std::ssize(out.sizes)));
-  if (out.sizes[dim] < 2) return {};
-  Statements statements;
-  Statement statement{out.narrow(dim, 0, 1)};
-  statement.store_at(statement.load(source), index, out.sizes[dim], out.strides[dim], statements);
-  return statements;
-}
-
 /// In evaluation mode. cuDNN rounds one way where the channels are innermost, and another way
 /// elsewhere; `way` 1 is the less likely of the two.
 inline Statements batch_norm_statements(const Call& call, std::size_t way) {
@@ -149,30 +131,6 @@ inline Statements batch_norm_statements(const Call& call, std::size_t way) {
                        {"inverse", inverse_deviation(statement, by_channel(variance))}});
   statement.store(value, statements);
   return statements;
-}
-
-/// An operator that is not pointwise in its arguments, and in how many ways it may be computed.
-struct LayoutRule {
-  std::string_view name;
-  Statements (*statements)(const Call&, std::size_t way);
-  std::size_t ways = 1;
-};
-
-inline const LayoutRule* layout_rule(std::string_view family) {
-  static constexpr LayoutRule rules[] = {
-      // NOLINT(*-avoid-c-arrays)
-      {"copy", copy_statements},
-      {"cat", cat_statements},
-      {"roll", roll_statements},
-      {"upsample_nearest2d", upsample_statements},
-      {"index_copy", index_copy_statements},
-      {"cudnn_batch_norm", batch_norm_statements, 2},
-      {"native_batch_norm", batch_norm_statements},
-      {"_native_batch_norm_legit", batch_norm_statements},
-  };
-  const auto* found = std::find_if(std::begin(rules), std::end(rules),
-                                   [&](const LayoutRule& rule) { return rule.name == family; });
-  return found == std::end(rules) ? nullptr : found;
 }
 
 }  // namespace reprise::detail

@@ -14,6 +14,11 @@
 
 namespace reprise::detail {
 
+inline bool is_backward_convolution(const Call& call) {
+  return call.name == "aten::convolution_backward";
+}
+
+/// In either direction.
 inline bool is_convolution(const Call& call) {
   return call.name.find("conv") != std::string_view::npos;
 }
@@ -70,11 +75,12 @@ inline bool suits_blas(const Call& call) {
 inline std::optional<LibraryForm> library_form(const Program& program,
                                                const std::vector<Time>& operations) {
   const Call& call = *program[operations[0]].call;
-  const FoldRule* rule = fold_rule(call.name);
+  const FoldRule* rule = fold_rule(call);
   const bool product =
       rule != nullptr && rule->statements == product_statements && suits_blas(call);
-  if (!product && call.name != "aten::cudnn_convolution") return std::nullopt;
-  LibraryForm form{&call, call.results[0].tensors[0]};
+  const bool is_backward = is_backward_convolution(call);
+  if (!product && !is_backward && call.name != "aten::cudnn_convolution") return std::nullopt;
+  LibraryForm form{&call, call.results[is_backward ? gradient_of(call) : 0].tensors[0]};
   if (operations.size() == 1) return form;
 
   const Operation& next = program[operations[1]];

@@ -23,8 +23,7 @@ inline void choose_rule(Operation& operation, std::size_t choice) {
 }
 
 inline bool has_own_rule(const Operation& operation) {
-  return !operation.statements.empty() ||
-         (operation.call && fold_rule(operation.call->name) != nullptr);
+  return !operation.statements.empty() || (operation.call && fold_rule(*operation.call) != nullptr);
 }
 
 /// Makes `later` a part of `operation`. A block that was freed between them and then used again

@@ -2,7 +2,7 @@
 
 // A pipeline reads the operands of a convolution with their channels innermost, and in aligned
 // runs. Most models have their channels first, and a picture has only three. So the optimizer adds
-// operations that copy such operands into *spare memory*, as cuDNN does within its own call.
+// operations that copy such operands into spare memory, as cuDNN does within its own call.
 
 #include <algorithm>
 #include <array>
@@ -14,37 +14,10 @@
 #include <vector>
 
 #include "reprise/codegen/tile_tactics.hpp"
+#include "reprise/program/added_operations.hpp"
 #include "reprise/program/restating.hpp"
 
 namespace reprise::detail {
-
-/// While kernels are planned, spare memory is said to be here, where there is no memory. The
-/// storages in it have ids from this range too.
-inline constexpr Range spare_addresses{std::uintptr_t{1} << 60U, std::uintptr_t{1} << 61U};
-
-/// For each of its two operands, one operation clears the copy and another fills it.
-inline constexpr Time added_for_convolution = 4;
-
-/// Puts blank operations before each convolution that may need copies. The other operations then
-/// have the same times in every plan.
-inline Program with_room_for_copies(Program captured, const Card& card) {
-  Program program;
-  for (Operation& operation : captured) {
-    const Call* const call = operation.call.get();
-    if (call != nullptr && call->name == "aten::cudnn_convolution" && card.has_pipelines() &&
-        c10::isReducedFloatingType(call->arguments[0].tensors.at(0).dtype))
-      program.insert(program.end(), added_for_convolution,
-                     {.name = {}, .pure = true, .is_added = true});
-    program.push_back(std::move(operation));
-  }
-  return program;
-}
-
-/// The blank or added operations that belong to the operation at `now`.
-inline c10::ArrayRef<Operation> added_before(const Program& program, Time now) {
-  if (now == 0 || program[now].is_added || !program[now - 1].is_added) return {};
-  return {&program[now - added_for_convolution], added_for_convolution};
-}
 
 /// Where the copy of one operand lies.
 struct OperandCopy {
@@ -123,38 +96,18 @@ inline std::optional<ConvolutionCopies> copies_for(const Operation& convolution,
   return std::nullopt;
 }
 
-/// Hands out spare memory, and starts again at its beginning when a `capacity` is reached. So as
-/// many copies as fit can be made ahead in one kernel, and later ones wait for their room.
-class SpareMemory {
- public:
-  explicit SpareMemory(std::size_t capacity) : capacity_(capacity) {}
-
-  void place(ConvolutionCopies& copies) {
-    std::size_t needed = 0;
-    for (const auto& copy : copies.of) needed += copy ? bytes_of(*copy) : 0;
-    if (used_ + needed > capacity_) used_ = 0;
-    for (std::optional<OperandCopy>& copy : copies.of) {
-      if (!copy) continue;
-      const std::size_t bytes = bytes_of(*copy);
-      const void* const id = pointer_to(spare_addresses.begin + storages_++);
-      for (Strided* tensor : {&copy->inside, &copy->whole}) {
-        tensor->storage = id;
-        tensor->address += spare_addresses.begin + used_;
-      }
-      used_ += bytes;
-    }
+/// Gives the copies their places.
+inline void place(ConvolutionCopies& copies, SpareMemory& spare) {
+  std::size_t needed = 0;
+  for (const auto& copy : copies.of) needed += copy ? SpareMemory::room_for(copy->whole) : 0;
+  spare.make_room(needed);
+  for (std::optional<OperandCopy>& copy : copies.of) {
+    if (!copy) continue;
+    copy->whole = spare.take(copy->whole);
+    copy->inside.storage = copy->whole.storage;
+    copy->inside.address += copy->whole.address;
   }
-
- private:
-  static std::size_t bytes_of(const OperandCopy& copy) {
-    return static_cast<std::size_t>(
-        round_up(static_cast<std::int64_t>(copy.whole.range().size()), 512));
-  }
-
-  std::size_t capacity_;
-  std::size_t used_ = 0;
-  std::size_t storages_ = 0;
-};
+}
 
 /// A call of `zero_`, or with a `source` of `copy_`.
 inline std::shared_ptr<const Call> filling_call(const Strided& target, const Strided* source) {
@@ -171,12 +124,11 @@ inline std::shared_ptr<const Call> filling_call(const Strided& target, const Str
 
 /// Fills the blank operations of a `restated` program, and has its convolutions read the copies.
 inline void add_operand_copies(Program& program, const std::vector<Means>& means, bool is_exact,
-                               std::size_t capacity) {
-  SpareMemory spare{capacity};
+                               SpareMemory& spare) {
   for (Time now = 0; now < program.size(); ++now) {
     Operation& convolution = program[now];
-    if (added_before(program, now).empty() || convolution.dead || convolution.library ||
-        !has_folds(convolution.statements))
+    if (added_before(program, now).size() != added_for_convolution || convolution.dead ||
+        convolution.library || !has_folds(convolution.statements))
       continue;
     // The kernel of a copy may have failed in an earlier plan.
     const Time first = now - added_for_convolution;
@@ -184,7 +136,7 @@ inline void add_operand_copies(Program& program, const std::vector<Means>& means
     std::optional<ConvolutionCopies> copies = copies_for(convolution, is_exact);
     if (!copies) continue;
 
-    spare.place(*copies);
+    place(*copies, spare);
     for (std::size_t side = 0; side < copies->of.size(); ++side) {
       const std::optional<OperandCopy>& copy = copies->of.at(side);
       if (!copy) continue;
@@ -195,25 +147,6 @@ inline void add_operand_copies(Program& program, const std::vector<Means>& means
     }
     restate(convolution, std::make_shared<Call>(copies->applied_to(convolution.call)));
   }
-}
-
-/// The spare memory that a program uses.
-inline std::size_t spare_bytes(const Program& program) {
-  std::uintptr_t end = spare_addresses.begin;
-  for (const Operation& operation : program) {
-    for (const Range range : operation.task.writes) {
-      if (operation.is_added) end = std::max(end, range.end);
-    }
-  }
-  return end - spare_addresses.begin;
-}
-
-/// Has a loop use the real spare memory at `address`.
-inline void move_to_spare_memory(Loop& loop, std::uintptr_t address) {
-  loop.for_each_view([&](View& view) {
-    const std::uintptr_t id = address_of(view.storage);
-    if (spare_addresses.contains({id, id + 1})) view.move(address - spare_addresses.begin);
-  });
 }
 
 }  // namespace reprise::detail

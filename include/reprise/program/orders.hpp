@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -88,9 +89,26 @@ inline Orders convolution_orders(const Call& call, bool has_pipeline) {
   return has_taps && sizes[1] > 32 ? Orders{64, 32} : Orders{64};
 }
 
+/// The threads that add the losses of a batch. With weights, libtorch merges each product with the
+/// sum.
+inline Orders loss_orders(const Call& call) {
+  if (tensor_named(call, "weight") != nullptr || !Target::suits(call)) return {};
+  const std::int64_t sixteenth =
+      std::max<std::int64_t>(1, call.arguments[0].tensors[0].sizes[0] / 16);
+  return {static_cast<std::uint16_t>(1 << std::clamp(std::lround(std::log2(sixteenth)), 5L, 10L))};
+}
+
+/// `index_put` takes one value after another, unless its slices are single elements. For wide
+/// slices it rounds each step to the dtype, which no fold does in 16 bits.
+inline Orders list_orders(const Call& call) {
+  const std::int64_t slice = slice_of(call);
+  const bool is_narrow = c10::isReducedFloatingType(call.arguments[0].tensors[0].dtype);
+  return slice == 1 || (slice > 32 && is_narrow) ? Orders{} : Orders{1};
+}
+
 /// The orders worth trying for a call with folds, the likeliest first. Only its arguments count.
 inline Orders orders_of(const Call& call, const Card& card) {
-  const FoldRule* rule = fold_rule(call.name);
+  const FoldRule* rule = fold_rule(call);
   if (rule == nullptr || !call.arguments[0].is_tensor() ||
       call.arguments[0].tensors[0].range().empty())
     return {};
@@ -104,6 +122,8 @@ inline Orders orders_of(const Call& call, const Card& card) {
   if (rule->name == "native_layer_norm" || rule->name == "_fused_rms_norm")
     return norm_orders(call);
   if (rule->statements == pooling_statements) return {1};
+  if (rule->statements == total_loss_statements) return loss_orders(call);
+  if (rule->name == "_index_put_impl") return list_orders(call);
   return {};
 }
 

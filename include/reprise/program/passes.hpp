@@ -18,6 +18,17 @@
 
 namespace reprise::detail {
 
+/// The operations of a region, each after those whose results it computes again.
+inline std::vector<Time> with_recomputed(const Program& program, const Region& region) {
+  std::vector<Time> all;
+  for (const Time member : region.operations) {
+    std::ranges::copy_if(program[member].recomputes, std::back_inserter(all),
+                         [&](Time earlier) { return std::ranges::count(all, earlier) == 0; });
+    all.push_back(member);
+  }
+  return all;
+}
+
 /// One generated kernel, or one operation that keeps its captured nodes.
 struct Group {
   /// Independent of each other. An opaque operation has one without loops.
@@ -68,7 +79,10 @@ struct Group {
 
   [[nodiscard]] std::vector<std::string> names(const Program& program) const {
     std::vector<std::string> all;
-    for (const Time member : operations()) all.emplace_back(program[member].name);
+    for (const Region& part : regions) {
+      for (const Time member : with_recomputed(program, part))
+        all.emplace_back(program[member].name);
+    }
     return all;
   }
 
@@ -140,6 +154,22 @@ class Fuser {
     });
   }
 
+  /// Which of the regions that `operation` needs it may join, the best way first. One of them may
+  /// be all that stands in the way. Otherwise the one that stores most has most to gain.
+  static std::vector<std::vector<bool>> ways_to_join(const std::vector<Region>& needed,
+                                                     const Operation& operation) {
+    if (operation.statements.empty()) return {};
+    const std::size_t count = needed.size();
+    std::vector<std::vector<bool>> ways{std::vector<bool>(count, true)};
+    for (std::size_t i = 0; i < count && count <= 4; ++i) ways.emplace_back(count, true)[i] = false;
+    if (count > 2) {
+      const auto largest = std::ranges::max_element(needed, {}, &Region::stored_bytes);
+      ways.emplace_back(count, false)[largest - needed.begin()] = true;
+    }
+    if (count > 1) ways.emplace_back(count, false);
+    return ways;
+  }
+
   void place(const Operation& operation, Time now) {
     const Task task = Group{{{{now}}}}.task(*program_);
     std::vector<Region> needed;
@@ -152,19 +182,19 @@ class Fuser {
       }
     }
     std::optional<Region> grown;
-    if (!operation.statements.empty()) grown = grow(needed, operation, now);
-    // One of them may be all that stands in the way.
-    for (std::size_t i = 0; !grown && !operation.statements.empty() && i < needed.size(); ++i) {
-      if (needed.size() > 4) break;
-      std::vector<Region> others = needed;
-      others.erase(others.begin() + static_cast<std::ptrdiff_t>(i));
-      grown = grow(others, operation, now);
-      if (grown) emit(std::move(needed[i]));
+    for (const std::vector<bool>& joins : ways_to_join(needed, operation)) {
+      std::vector<Region> chosen;
+      for (std::size_t i = 0; i < needed.size(); ++i) {
+        if (joins[i]) chosen.push_back(needed[i]);
+      }
+      grown = grow(chosen, operation, now);
+      if (!grown) continue;
+      for (std::size_t i = needed.size(); i-- > 0;) {
+        if (joins[i]) needed.erase(needed.begin() + static_cast<std::ptrdiff_t>(i));
+      }
+      break;
     }
-    if (!grown) {
-      for (Region& region : needed) emit(std::move(region));
-      if (!operation.statements.empty()) grown = grow({}, operation, now);
-    }
+    for (Region& region : needed) emit(std::move(region));
     if (grown && operation.is_added && operation.name == "aten::copy_") {
       emit(*std::move(grown));  // Its reader would otherwise go back to the original.
     } else if (grown) {
@@ -249,7 +279,9 @@ class Fuser {
     // already.
     const bool slow = (*program_)[region.operations.back()].name.starts_with("aten::") &&
                       !std::all_of(region.loops.begin(), region.loops.end(), is_dense);
-    const bool pays = !region.loops.empty() && (nodes > 1 || slow || restated);
+    // libtorch's `cat` launches as many blocks for each of its tensors as the largest needs.
+    const bool has_many_parts = region.loops.size() > 8;
+    const bool pays = !region.loops.empty() && (nodes > 1 || slow || has_many_parts || restated);
     schedule_.push_back({{std::move(region)}, pays});
   }
 

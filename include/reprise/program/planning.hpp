@@ -8,9 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/program/index_lists.hpp"
 #include "reprise/program/operand_copies.hpp"
 #include "reprise/program/passes.hpp"
 #include "reprise/program/placement.hpp"
+#include "reprise/program/recomputing.hpp"
 #include "reprise/program/renaming.hpp"
 #include "reprise/program/restating.hpp"
 #include "reprise/program/sharing_results.hpp"
@@ -33,28 +35,35 @@ struct Planned {
   Schedule schedule{};
 };
 
-/// `means` has an entry for each operation. There is room for the storages of the schedule, and for
-/// those of its gathered form.
+/// `means` has an entry for each operation. There is room for the storages of the schedule, and if
+/// possible for those of its gathered form, which live longer.
 inline Planned planned(const Program& captured, const std::vector<Means>& means,
                        const PlanningRules& rules) {
   constexpr int most_tries = 4;
-  Program with_folds = restated(captured, means, rules.restating);
-  add_operand_copies(with_folds, means, rules.restating.is_exact, rules.spare_capacity);
+  Program with_folds = captured;
+  SpareMemory spare{rules.spare_capacity};
+  add_index_lists(with_folds, means, rules.restating, spare);
+  with_folds = restated(std::move(with_folds), means, rules.restating);
+  add_operand_copies(with_folds, means, rules.restating.is_exact, spare);
   find_last_uses(with_folds);
   std::set<const void*> homeless;
+  std::optional<Planned> without_gathering;
   for (int tries = 1;; ++tries) {
+    if (tries == most_tries && without_gathering) return *std::move(without_gathering);
     Planned plan{with_folds};
     if (tries < most_tries) plan.renaming = rename(plan.program, means, homeless);
     share_results(plan.program, plan.renaming);
+    recompute_cheap_results(plan.program, plan.renaming);
     if (!rules.has_raw_launches) find_constants(plan.program);
     if (!plan.renaming.empty()) share_index_checks(plan.program);
     plan.schedule = fuse(plan.program, rules.legal);
     const auto has_room = [&](const std::optional<Schedule>& schedule) {
       return !schedule || placed(plan.program, *schedule, plan.renaming, homeless);
     };
-    if (plan.renaming.empty() ||
-        (has_room(plan.schedule) && has_room(gather(plan.program, plan.schedule))))
-      return plan;
+    if (plan.renaming.empty()) return plan;
+    if (!has_room(plan.schedule)) continue;
+    if (has_room(gather(plan.program, plan.schedule))) return plan;
+    if (!without_gathering) without_gathering = std::move(plan);
   }
 }
 

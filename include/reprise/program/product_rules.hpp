@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/codegen/folds.hpp"
 #include "reprise/program/reduction.hpp"
 
 namespace reprise::detail {
@@ -21,6 +22,23 @@ inline std::array<std::size_t, 2> factors_of(const Call& call) {
 
 inline Fold dot_for(at::ScalarType dtype, bool tf32) {
   return tf32 && dtype == at::kFloat ? Fold::tf32_dot : Fold::dot;
+}
+
+/// A dot with so few `terms` that a formula serves better than a fold, since a formula can join any
+/// reader. The elements of each factor are `steps` apart.
+inline std::uint32_t spelled_out(Statement& statement, std::array<Strided, 2> factors,
+                                 std::array<std::int64_t, 2> steps, std::int64_t terms) {
+  Statement::Named operands;
+  std::string formula;
+  for (std::int64_t k = 0; k < terms; ++k) {
+    for (const std::size_t side : {0, 1}) {
+      Strided& factor = factors.at(side);
+      operands.emplace_back(intern(c10::str(side == 0 ? "x" : "y", k)), statement.load(factor));
+      factor.address += steps.at(side) * c10::elementSize(factor.dtype);
+    }
+    formula = k == 0 ? "x0 * y0" : c10::str("mad(x", k, ", y", k, ", ", formula, ")");
+  }
+  return statement.apply(formula, compute_dtype(factors[0].dtype), operands);
 }
 
 /// For `mm`, `bmm`, `mv`, and the forms that add to the result.
@@ -42,11 +60,14 @@ inline Statements product_statements(const Call& call) {
   if (right.sizes.size() == 1) left.sizes.pop_back();
 
   Statement statement{out};
-  const std::uint32_t a = statement.load(left, left_along, extents);
-  const std::uint32_t b = statement.load(right, right_along, extents);
-  std::uint32_t value =
-      extents[0] == 1 ? statement.apply("a * b", compute, {{"a", a}, {"b", b}})
-                      : statement.fold(dot_for(left.dtype, call.tf32), compute, extents, {a, b});
+  std::uint32_t value = 0;
+  if (extents[0] <= (call.habits.order != 0 ? 1 : out.sizes.size() > 2 ? 8 : 4)) {
+    value = spelled_out(statement, {left, right}, {left_along[0], right_along[0]}, extents[0]);
+  } else {
+    const std::uint32_t a = statement.load(left, left_along, extents);
+    const std::uint32_t b = statement.load(right, right_along, extents);
+    value = statement.fold(dot_for(left.dtype, call.tf32), compute, extents, {a, b});
+  }
   if (const CallArgument* beta = call.find("beta")) {
     Statement::Named operands{{"product", value},
                               {"alpha", statement.operand(*call.find("alpha"), compute)}};
@@ -179,6 +200,35 @@ inline Statements convolution_statements(const Call& call) {
   return statements;
 }
 
+/// The position of the one gradient that a call of `convolution_backward` computes. That is 0 for
+/// the input, and 1 for the weight.
+inline std::size_t gradient_of(const Call& call) { return call.results[0].is_tensor() ? 0 : 1; }
+
+/// Only cuDNN computes this, so the statement says no more than which memory it uses, and how long
+/// its sums are. The recorder has made a call of its own for each gradient.
+inline Statements convolution_backward_statements(const Call& call) {
+  const std::size_t side = gradient_of(call);
+  const Strided& grad = call.arguments[0].tensors.at(0);
+  const Strided& other = call.arguments[2 - side].tensors.at(0);
+  if (grad.sizes.size() != 4 || call.find("transposed")->host.toBool() ||
+      std::ranges::count_if(call.results, &CallArgument::is_tensor) != 1)
+    return {};
+  const Strided& out = call.results[side].tensors.at(0);
+  const Strided& weight = call.arguments[2].tensors.at(0);
+  const std::int64_t multiplications =
+      c10::multiply_integers(grad.sizes) * c10::multiply_integers(weight.sizes) / weight.sizes[0];
+  const Along extents{ceil_div(multiplications, c10::multiply_integers(out.sizes)), 1, 1};
+  Statement statement{out};
+  const auto all_of = [&](const Strided& tensor) {
+    return statement.load({tensor.storage, tensor.address, tensor.dtype}, {}, {}, tensor.range());
+  };
+  Statements statements;
+  statement.store(statement.fold(dot_for(out.dtype, call.tf32), compute_dtype(out.dtype), extents,
+                                 {all_of(grad), all_of(other)}),
+                  statements);
+  return statements;
+}
+
 inline Statements pooling_statements(const Call& call) {
   const Strided& in = call.arguments[0].tensors.at(0);
   const Strided& out = call.results[0].tensors.at(0);
@@ -210,6 +260,7 @@ inline Statements pooling_statements(const Call& call) {
 }
 
 inline std::span<const FoldRule> product_rules() {
+  constexpr auto computes_with_cudnn = [](const Call& call) { return call.may_use_cudnn; };
   static constexpr FoldRule rules[] = {
       // NOLINT(*-avoid-c-arrays)
       {"mm", product_statements},
@@ -218,6 +269,7 @@ inline std::span<const FoldRule> product_rules() {
       {"baddbmm", product_statements},
       {"addmv", product_statements},
       {"cudnn_convolution", convolution_statements},
+      {"convolution_backward", convolution_backward_statements, true, computes_with_cudnn},
       {"_conv_depthwise2d", convolution_statements},
       {"max_pool2d_with_indices", pooling_statements},
       {"avg_pool2d", pooling_statements},

@@ -7,6 +7,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -48,6 +49,10 @@ struct Operation {
   bool library = false;
   /// The optimizer has added it, so it has no captured nodes. It is dead until it gets a call.
   bool is_added = false;
+  /// It is dead because the statements of its readers compute its result.
+  bool is_recomputed = false;
+  /// The operations whose results its statements compute in that way.
+  std::set<Time> recomputes{};
 };
 
 using Program = std::vector<Operation>;
@@ -140,7 +145,8 @@ inline void find_constants(Program& program) {
     for (Loop& loop : operation.statements) {
       for (Term& term : loop.terms) {
         if (term.kind == Term::Kind::load)
-          term.view.is_constant = !written.overlaps(range_of(loop.shape, term.view));
+          term.view.is_constant =
+              !term.is_indexed() && !written.overlaps(range_of(loop.shape, term.view));
       }
     }
   }

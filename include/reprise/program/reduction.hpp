@@ -23,12 +23,27 @@ struct FoldRule {
   Statements (*statements)(const Call&);
   /// It takes and gives floating-point numbers only.
   bool real = true;
+  /// If this is set, only the calls that pass it have folds.
+  bool (*applies)(const Call&) = nullptr;
 };
 
 /// The tensor called `name`, or null.
 inline const Strided* tensor_named(const Call& call, std::string_view name) {
   const CallArgument* argument = call.find(name);
   return argument != nullptr && argument->is_tensor() ? argument->tensors.data() : nullptr;
+}
+
+/// The argument `dim`, as a dimension of `tensor`.
+inline std::size_t dimension_of(const Call& call, const Strided& tensor) {
+  const std::int64_t given = call.find("dim")->host.toInt();
+  return static_cast<std::size_t>(c10::maybe_wrap_dim(given, std::ssize(tensor.sizes)));
+}
+
+/// `tensor` with `count` further dimensions of size 1 before its dimension `at`.
+inline Strided unsqueezed(Strided tensor, std::size_t at, std::size_t count) {
+  tensor.sizes.insert(tensor.sizes.begin() + at, count, 1);
+  tensor.strides.insert(tensor.strides.begin() + at, count, 0);
+  return tensor;
 }
 
 /// A statement over `out`, which has the rank of the tensors that are reduced.
@@ -65,6 +80,7 @@ class Reduction : public Statement {
   }
 
   [[nodiscard]] at::ScalarType compute() const { return compute_; }
+  [[nodiscard]] const Along& extents() const { return extents_; }
   [[nodiscard]] std::int64_t count() const { return extents_[0] * extents_[1] * extents_[2]; }
 
   /// Each of the elements that go into this one's folds.

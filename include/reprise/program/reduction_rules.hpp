@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "reprise/program/loss_rules.hpp"
 #include "reprise/program/reduction.hpp"
 
 namespace reprise::detail {
@@ -256,6 +257,7 @@ inline std::span<const FoldRule> reduction_rules() {
       {"native_layer_norm", norm_statements},
       {"native_group_norm", norm_statements},
       {"_fused_rms_norm", norm_statements},
+      {"nll_loss_forward", total_loss_statements, true, reduces_losses},
       {"native_layer_norm_backward", layer_norm_backward_statements},
   };
   return rules;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -19,7 +20,7 @@ namespace reprise::detail {
 inline bool is_legal(const std::vector<Loop>& loops) {
   for (const Loop& writer : loops) {
     for (const Store& store : writer.stores) {
-      if (!nested_dimensions(writer.shape, store.view)) return false;
+      if (!store.choice && !nested_dimensions(writer.shape, store.view)) return false;
       for (const Loop& reader : loops) {
         const auto safe = [&](const Term& term) {
           return term.kind != Term::Kind::load ||
@@ -48,13 +49,16 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
       (has_dots(loops) || std::ranges::any_of(loops, has_attention)))
     return false;
 
+  const auto sorts = [](const Loop& loop) { return has_fold(loop, Fold::sorting); };
+  if (std::ranges::any_of(loops, sorts) && !std::ranges::all_of(loops, sorts)) return false;
   std::size_t terms = 0;
   std::size_t words = 0;
   for (const Loop& loop : loops) {
     if (loop.has(Term::Kind::unknown) || (folds && !(is_narrow(loop) && has_tactic(loop))))
       return false;
     const auto given = [](const Term& term) {
-      return term.kind == Term::Kind::load || term.kind == Term::Kind::number;
+      return term.kind == Term::Kind::load || term.kind == Term::Kind::number ||
+             (term.kind == Term::Kind::coordinate && term.bits == 0);
     };
     const std::size_t operands =
         loop.stores.size() + std::count_if(loop.terms.begin(), loop.terms.end(), given);
@@ -64,6 +68,10 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
     words += 1 + (folds ? operands : parameter_words(rank, operands));
     if (Passes::of(loop)) words += TensorMap::words * (1 + (2 * folds_of(loop).size()));
   }
+  // Copies and casts share their code, so there may be many, as when gradients are joined.
+  const auto is_copy = [](const Loop& loop) { return loop.terms.size() <= 2; };
+  if (!folds && std::ranges::all_of(loops, is_copy))
+    return loops.size() <= 16 * max_loops && words <= 7 * max_parameter_words;
   return loops.size() <= max_loops && terms <= most_terms && words <= max_parameter_words;
 }
 
@@ -71,27 +79,30 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
 inline constexpr double launch_cost = 4e6;
 inline constexpr double bytes_in_microsecond = 2e6;
 
+/// An estimate of the time that a loop without folds takes, in bytes moved.
+inline double pointwise_cost(const Loop& loop) {
+  const auto traffic = [&](const View& view, std::int64_t elements) {
+    const auto bytes = static_cast<double>(elements * view.item());
+    return view.strides[0] > view.item() ? 4 * bytes : bytes;  // Most of each sector is wasted.
+  };
+  const std::vector<Dependence> dependences = dependences_of(loop);
+  double cost = 0;
+  for (std::size_t i = 0; i < loop.terms.size(); ++i) {
+    const Term& term = loop.terms[i];
+    const Dimensions moves = dependences[i].dimensions;
+    if (term.kind == Term::Kind::load) cost += traffic(term.view, count_of(loop.shape, moves));
+    if (term.kind == Term::Kind::apply)
+      cost += static_cast<double>(loop.elements()) * share_in_pack(dependences[i]);
+  }
+  for (const Store& store : loop.stores) cost += traffic(store.view, loop.elements());
+  return cost;
+}
+
 /// An estimate of the time that `loops` take, in bytes moved.
 inline double cost_of(const std::vector<Loop>& loops) {
   double cost = 0;
-  for (const Loop& loop : loops) {
-    if (loop.has(Term::Kind::fold)) {
-      cost += fold_cost(loop);
-      continue;
-    }
-    const auto traffic = [&](const View& view) {
-      auto bytes = static_cast<double>(view.item());
-      for (std::size_t d = 0; d < loop.shape.size(); ++d) {
-        if (view.strides[d] != 0) bytes *= static_cast<double>(loop.shape[d]);
-      }
-      return view.strides[0] > view.item() ? 4 * bytes : bytes;  // Most of each sector is wasted.
-    };
-    for (const Term& term : loop.terms) {
-      if (term.kind == Term::Kind::load) cost += traffic(term.view);
-      if (term.kind == Term::Kind::apply) cost += static_cast<double>(loop.elements());
-    }
-    for (const Store& store : loop.stores) cost += traffic(store.view);
-  }
+  for (const Loop& loop : with_shared_folds(loops))
+    cost += loop.has(Term::Kind::fold) ? fold_cost(loop) : pointwise_cost(loop);
   return cost;
 }
 
@@ -122,10 +133,11 @@ struct Region {
           return false;
       }
       for (const Store& store : statement.stores) {
-        if (!overwrite(statement.shape, store.view)) return false;
+        const Loop box = box_of(statement.shape, store.view);
+        if (!overwrite(box.shape, box.stores[0].view)) return false;
       }
       std::move(parts.begin(), parts.end(), std::back_inserter(loops));
-      if (loops.size() > 2 * max_loops) return false;
+      if (loops.size() > (2 * max_loops) + statements.size()) return false;
     }
     forget([&](const Store& store) { return store.last_use <= now; });
     for (Loop& loop : loops) normalize(loop);
@@ -145,6 +157,9 @@ struct Region {
     for (const Loop& loop : loops) {
       for (const Term& term : loop.terms) {
         if (term.kind == Term::Kind::load) ranges.push_back(range_of(loop.shape, term.view));
+      }
+      for (const Store& store : loop.stores) {
+        if (store.combine != Combine::replace) ranges.push_back(range_of(loop.shape, store.view));
       }
     }
     return ranges;
@@ -199,6 +214,54 @@ struct Region {
     return false;
   }
 
+  /// Whether the term `value` can be computed where a choice picks its elements. Only plain loads
+  /// can follow the choice, and one has to, or nothing would check the index.
+  static bool follows_choice(const Loop& producer, std::uint32_t value, const Relation& relation,
+                             std::size_t rank) {
+    bool any = false;
+    for (const std::uint32_t i : terms_behind(producer, value)) {
+      const Term& term = producer.terms[i];
+      if (term.kind == Term::Kind::fold) return false;
+      if (!term.has_view() || relation.step_of(term.view, rank) == 0) continue;
+      if (term.kind != Term::Kind::load || term.is_indexed() || term.is_index) return false;
+      any = true;
+    }
+    return any;
+  }
+
+  /// Whether a reader that computes the term `value` meets all its indices. Otherwise one that is
+  /// out of range would go unnoticed.
+  static bool checks_all_indices(const Loop& producer, std::uint32_t value,
+                                 const Relation& relation, const Shape& shape, const View& reader) {
+    return std::ranges::all_of(terms_behind(producer, value), [&](std::uint32_t i) {
+      const View& index = producer.terms[i].view;
+      return !producer.terms[i].is_index ||
+             range_of(shape, relation.pull(index, reader)) == range_of(producer.shape, index);
+    });
+  }
+
+  /// Gives the load `index` of `part` the value that `store` has there. Tells whether it can.
+  static bool substitute(Loop& part, std::uint32_t index, const Loop& producer, const Store& store,
+                         const Relation& relation, bool is_last_use) {
+    const Term reader = part.terms[index];
+    const std::size_t rank = part.shape.size();
+    if (reader.is_index || reader.dtype != store.view.dtype ||
+        moves_a_fold(producer, store.term, relation, rank) ||
+        (reader.is_indexed() && !follows_choice(producer, store.term, relation, rank)) ||
+        (is_last_use &&
+         !checks_all_indices(producer, store.term, relation, part.shape, reader.view)))
+      return false;
+    const std::uint32_t base =
+        part.append(producer, [&](const View& view) { return relation.pull(view, reader.view); });
+    for (Term& term : std::span{part.terms}.subspan(base)) {
+      if (term.kind != Term::Kind::load || term.view.choices == 1 || term.is_indexed()) continue;
+      term.operands = reader.operands;
+      term.view.is_constant = false;
+    }
+    part.terms[index] = {.kind = Term::Kind::alias, .operands = {base + store.term}};
+    return true;
+  }
+
   /// Where the load `index` of `parts` would meet a store, gives it the stored value instead.
   /// An operation that `moves` elements, as `roll` does, counts as reading at an offset.
   bool forward(std::vector<Loop>& parts, std::uint32_t index, Time now, bool moves) const {
@@ -208,15 +271,10 @@ struct Region {
         bool possible = true;
         const auto take = [&](Loop&& part, const Relation& relation) {
           if (relation.kind == Relation::Kind::inside) {
-            possible = possible && !part.terms[index].is_index &&
-                       load(part).dtype == store.view.dtype &&
+            possible = possible &&
                        ((!moves && part.elements() == producer.elements()) ||
                         is_worth_repeating(store, now)) &&
-                       !moves_a_fold(producer, store.term, relation, part.shape.size());
-            const View reader = load(part);
-            const std::uint32_t base = part.append(
-                producer, [&](const View& view) { return relation.pull(view, reader); });
-            part.terms[index] = {.kind = Term::Kind::alias, .operands = {base + store.term}};
+                       substitute(part, index, producer, store, relation, store.last_use <= now);
           }
           parts.push_back(std::move(part));
         };

@@ -35,9 +35,16 @@ inline Renaming rename(Program& program, const std::vector<Means>& means,
   constexpr std::uintptr_t unused = std::uintptr_t{1} << 61U;
   constexpr std::uintptr_t alignment = 512;
   const auto is_unseen = [](const Operation& each) { return each.task.barrier && !each.fence; };
-  if (std::ranges::none_of(program, &Operation::restated) ||
-      std::ranges::any_of(program, is_unseen))
-    return {};
+  // Pointwise operators alone fuse well enough without this, and keep their captured nodes at hand.
+  const auto gains = [](const Operation& each) {
+    const auto has_many_indices = [](const Loop& loop) {
+      return std::ranges::any_of(loop.terms, [&](const Term& term) {
+        return term.is_index && distinct_elements(loop.shape, term.view) > 1;
+      });
+    };
+    return each.restated || std::ranges::any_of(each.statements, has_many_indices);
+  };
+  if (std::ranges::none_of(program, gains) || std::ranges::any_of(program, is_unseen)) return {};
   const auto is_free = [&](Time now) { return is_restatable(program[now], means[now]); };
   const std::map<const void*, StorageUses> storages = storages_of(program, is_free);
 

@@ -53,7 +53,7 @@ inline bool is_restatable(const Operation& operation, Means means) {
 /// Gives `operation` the statements of `call`, which is its own with other strides or none.
 inline void restate(Operation& operation, std::shared_ptr<const Call> call) {
   operation.call = std::move(call);
-  if (fold_rule(operation.call->name) == nullptr) {
+  if (fold_rule(*operation.call) == nullptr) {
     choose_rule(operation, operation.rule);
   } else {
     operation.statements.clear();
@@ -138,8 +138,8 @@ inline std::optional<Operation> with_folds(const Program& program, Time now, Mea
   const auto is_large = [&](const Loop& loop) {
     return is_too_large(loop, how.card.has_pipelines());
   };
-  operation.library =
-      means == Means::library || std::ranges::any_of(operation.statements, is_large);
+  operation.library = means == Means::library || is_backward_convolution(*call) ||
+                      std::ranges::any_of(operation.statements, is_large);
   // cuDNN's kernels for the new layout multiply the padding.
   const auto suits_library = [&] {
     return !how.is_exact && has_folds(operation.statements) && library_form(program, {now}) &&
@@ -148,7 +148,7 @@ inline std::optional<Operation> with_folds(const Program& program, Time now, Mea
   if (operation.statements.empty() || (operation.library && !suits_library())) return std::nullopt;
 
   if (how.is_exact && !has_folds(operation.statements)) return std::nullopt;
-  if (!how.repack || !has_dots(operation.statements) ||
+  if (!how.repack || !has_dots(operation.statements) || is_backward_convolution(*call) ||
       (operation.library && !is_convolution(*call))) {
     return operation;  // cuBLASLt takes either layout.
   }
@@ -167,8 +167,8 @@ inline Program restated(Program program, const std::vector<Means>& means, const 
   bool any = false;
   for (Time now = 0; now < program.size(); ++now) {
     const Operation& operation = program[now];
-    if (means[now] == Means::captured || operation.ahead || !operation.call ||
-        fold_rule(operation.call->name) == nullptr)
+    if (means[now] == Means::captured || operation.ahead || operation.is_added || !operation.call ||
+        fold_rule(*operation.call) == nullptr)
       continue;
     if (std::optional<Operation> changed = with_folds(program, now, means[now], how)) {
       program[now] = *std::move(changed);

@@ -142,6 +142,20 @@ template <class M> M mish_slope(M x) {
   const M t = ::tanh(::log1p(::exp(x)));
   return t + x * sigmoid(x) * (1 - t * t);
 }
+// The 32 bits that libtorch's dropout draws for an element, if it has so many `Threads` and each
+// takes a `Run` of elements in turn. The generator is Philox 4x32 with ten rounds.
+template <int Run, int Threads>
+uint32_t drawn(uint32_t element, uint64_t seed, uint64_t offset, uint64_t position) {
+  const uint32_t four = element / 4, run = four / (Run / 4);
+  const uint64_t count = (offset + position) / 4 + (run / Threads * (Run / 4) + four % (Run / 4));
+  uint32_t a = count, b = count >> 32, c = run % Threads, d = 0, low = seed, high = seed >> 32;
+  for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
+    const uint64_t first = uint64_t(a) * 0xD2511F53, second = uint64_t(c) * 0xCD9E8D57;
+    a = uint32_t(second >> 32) ^ b ^ low, b = second;
+    c = uint32_t(first >> 32) ^ d ^ high, d = first;
+  }
+  return element % 4 == 0 ? a : element % 4 == 1 ? b : element % 4 == 2 ? c : d;
+}
 template <class T> constexpr double largest =
     same<T, Half> ? 65504 : same<T, BFloat16> ? 0x1.fep127 : same<T, float> ? 0x1.fffffep127
                                                                            : 0x1.fffffffffffffp1023;

@@ -136,10 +136,12 @@ inline void share_index_checks(Program& program) {
   for (Operation& operation : program) {
     for (Loop& loop : operation.statements) {
       const Store& store = loop.stores[0];
-      if (operation.dead || !store.shift) continue;
-      Term& check = loop.terms[*store.shift];
+      if (operation.dead || !store.choice) continue;
+      Term& check = loop.terms[*store.choice];
       const View& index = loop.terms[check.operands[0]].view;
-      if (!index.is_constant || checked.emplace(index.address, store.view.choices).second) continue;
+      if (!index.is_constant || distinct_elements(loop.shape, index) > 1 ||
+          checked.emplace(index.address, store.view.choices).second)
+        continue;
       std::string formula{check.formula};
       check.formula = intern(formula.replace(formula.find(call), call.size(), "trap_unless("));
     }

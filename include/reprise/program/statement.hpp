@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -37,14 +38,50 @@ class Statement {
   }
 
   /// `first` plus `stride` for each step in the dimension that has `inner` others inside it, plus
-  /// `along` for those of a fold. It has to lie between 0 and `limit`.
+  /// `along` for those of a fold. As an operand of a fold, it has to lie between 0 and `limit`.
   std::uint32_t coordinate(std::int64_t first, std::size_t inner, std::int64_t stride,
-                           const Along& along, std::int64_t limit) {
+                           const Along& along = {}, std::int64_t limit = 0) {
     View view{static_cast<std::uintptr_t>(first), at::kByte, Shape(loop_.shape.size(), 0)};
     view.strides[inner] = stride;
     view.along = along;
     return loop_.add(
         {Term::Kind::coordinate, at::kInt, std::move(view), static_cast<std::uint64_t>(limit)});
+  }
+
+  /// How many elements after its first one each element of `tensor` lies.
+  std::uint32_t position_in(Strided tensor) {
+    tensor = {.dtype = at::kByte, .sizes = tensor.sizes, .strides = tensor.strides};
+    return loop_.add({Term::Kind::coordinate, at::kInt, view_of(tensor)});
+  }
+
+  /// A term that picks one of `count` places.
+  struct Choice {
+    std::uint32_t term;
+    std::int64_t count;
+  };
+
+  /// The load `index` as a choice. An index that is out of range fails an assert, as it does in
+  /// libtorch. One that `wraps` may count from the end, and one that is `ignored` picks the first.
+  Choice checked(std::uint32_t index, std::int64_t count, bool wraps = false,
+                 std::optional<std::int64_t> ignored = {}) {
+    loop_.terms[index].is_index = true;
+    loop_.terms[index].bits = static_cast<std::uint64_t>(count);
+    Named operands{{"index", index}, {"size", number(count, at::kLong)}};
+    if (ignored) operands.emplace_back("ignored", number(*ignored, at::kLong));
+    const std::string formula =
+        c10::str(ignored ? "index == ignored ? 0 : " : "", "(assert(", wraps ? "-size" : "0",
+                 " <= index && index < size && \"index out of bounds\"), ",
+                 wraps ? "index < 0 ? index + size : index)" : "index)");
+    return {apply(formula, at::kLong, operands), count};
+  }
+
+  /// Has each unit of `choice` move a `load` by `step` elements.
+  std::uint32_t moved(std::uint32_t load, Choice choice, std::int64_t step) {
+    Term& term = loop_.terms[load];
+    term.view.choices = choice.count;
+    term.view.step = step * term.view.item();
+    term.operands = {choice.term};
+    return load;
   }
 
   /// Makes the first two indices of a fold with these `extents` one, if all terms so far allow it.
@@ -128,20 +165,20 @@ class Statement {
     finish(statements);
   }
 
-  /// As `store`, but that tensor is the first of `choices`, which are `step` elements apart, and
-  /// the one element of `index` says which is meant.
-  void store_at(std::uint32_t value, const Strided& index, std::int64_t choices, std::int64_t step,
+  /// Stores `value` in a further tensor.
+  void store_also(const Strided& to, std::uint32_t value) {
+    loop_.stores.push_back({view_of(to), converted(loop_, value, to.dtype)});
+  }
+
+  /// As `store`, but each unit of `choice` moves an element by `step` elements.
+  void store_at(std::uint32_t value, Choice choice, std::int64_t step, Combine combine,
                 std::vector<Loop>& statements) {
-    const std::uint32_t chosen = load(index);
-    loop_.terms[chosen].is_index = true;
-    out_.choices = choices;
+    out_.choices = choice.count;
     out_.step = step * out_.item();
-    const std::uint32_t shift = apply(
-        "(assert(0 <= index && index < size && \"index out of bounds\"), index * step)", at::kLong,
-        {{"index", chosen},
-         {"size", number(choices, at::kLong)},
-         {"step", number(out_.step, at::kLong)}});
-    loop_.stores.push_back({.view = out_, .term = value, .shift = shift});
+    loop_.stores.push_back({.view = out_,
+                            .term = converted(loop_, value, out_.dtype),
+                            .choice = choice.term,
+                            .combine = combine});
     finish(statements);
   }
 

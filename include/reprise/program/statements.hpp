@@ -10,7 +10,11 @@
 #include <utility>
 
 #include "reprise/program/attention_rule.hpp"
+#include "reprise/program/batch_norm_rules.hpp"
+#include "reprise/program/dropout_rule.hpp"
+#include "reprise/program/index_rules.hpp"
 #include "reprise/program/layout_rules.hpp"
+#include "reprise/program/list_rules.hpp"
 #include "reprise/program/pointwise.hpp"
 #include "reprise/program/product_rules.hpp"
 #include "reprise/program/reduction_rules.hpp"
@@ -19,28 +23,66 @@ namespace reprise::detail {
 
 /// "add" for `aten::add` and `aten::add_`.
 inline std::string_view family_of(std::string_view name) {
-  constexpr std::string_view aten = "aten::";
-  if (!name.starts_with(aten)) return {};
-  name.remove_prefix(aten.size());
+  if (!name.starts_with("aten::") && name != sorting_name) return {};
+  name.remove_prefix(name.find("::") + 2);
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }
 
-/// The rule of an operator that adds many numbers, whose order decides its bits. Or null.
-inline const FoldRule* fold_rule(std::string_view name) {
-  const std::string_view family = family_of(name);
+/// An operator that is not pointwise in its arguments, and in how many ways it may be computed.
+struct LayoutRule {
+  std::string_view name;
+  Statements (*statements)(const Call&, std::size_t way);
+  std::size_t ways = 1;
+};
+
+inline const LayoutRule* layout_rule(std::string_view family) {
+  static constexpr LayoutRule rules[] = {
+      // NOLINT(*-avoid-c-arrays)
+      {"copy", copy_statements},
+      {"cat", cat_statements},
+      {"roll", roll_statements},
+      {"upsample_nearest2d", upsample_statements},
+      {"gather", gather_statements},
+      {"index_select", gather_statements},
+      {"index", index_statements},
+      {"index_copy", scatter_statements},
+      {"index_add", scatter_statements},
+      {"scatter", scatter_statements},
+      {"scatter_add", scatter_statements},
+      {"scatter_reduce", scatter_statements},
+      {"nll_loss_forward", row_loss_statements},
+      {"nll_loss_backward", loss_backward_statements},
+      {"native_dropout", dropout_statements, 2},
+      {"cudnn_batch_norm", batch_norm_statements, 2},
+      {"native_batch_norm", batch_norm_statements},
+      {"_native_batch_norm_legit", batch_norm_statements},
+  };
+  const auto* found = std::find_if(std::begin(rules), std::end(rules),
+                                   [&](const LayoutRule& rule) { return rule.name == family; });
+  return found == std::end(rules) ? nullptr : found;
+}
+
+/// The rule of an operator that may add many numbers, whose order decides its bits. Or null.
+inline const FoldRule* fold_rule(std::string_view family) {
   for (const std::span<const FoldRule> rules :
-       {product_rules(), reduction_rules(), attention_rules()}) {
+       {product_rules(), reduction_rules(), attention_rules(), batch_norm_rules(), list_rules()}) {
     const auto found = std::ranges::find(rules, family, &FoldRule::name);
     if (found != rules.end()) return &*found;
   }
   return nullptr;
 }
 
+/// The same, if this very call does add so.
+inline const FoldRule* fold_rule(const Call& call) {
+  const FoldRule* rule = fold_rule(family_of(call.name));
+  return rule != nullptr && (rule->applies == nullptr || rule->applies(call)) ? rule : nullptr;
+}
+
 inline bool has_rule(std::string_view name) {
   const std::string_view family = family_of(name);
   const auto fits = [&](const Rule& rule) { return rule.name == family; };
   return layout_rule(family) != nullptr || std::ranges::any_of(pointwise_rules(), fits) ||
-         fold_rule(name) != nullptr;
+         fold_rule(family) != nullptr;
 }
 
 /// Notes that what `statements` compute comes from an operator of this `family`.
@@ -67,12 +109,13 @@ inline void narrow_sums(Statements& statements) {
 
 /// What `call` computes, by its `fold_rule`. Empty if that does not fit it.
 inline Statements fold_statements(const Call& call) {
-  const FoldRule* rule = fold_rule(call.name);
+  const FoldRule* rule = fold_rule(call);
   if (rule == nullptr) return {};
   const auto suits = [&](const CallArgument& value) {
     const bool leads = &value == call.arguments.data() || &value == call.results.data();
     return std::ranges::all_of(value.tensors, [&](const Strided& tensor) {
-      return device_type_name(tensor.dtype) != nullptr && !tensor.range().empty() &&
+      return device_type_name(tensor.dtype) != nullptr &&
+             (!tensor.range().empty() || value.name == "reserveSpace") &&
              tensor.range().size() <= INT32_MAX &&
              (!leads || !rule->real || c10::isFloatingType(tensor.dtype));
     });

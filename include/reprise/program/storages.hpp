@@ -32,7 +32,8 @@ inline bool starts_afresh(const Operation& operation, const void* storage, std::
     const auto reads = [&](const Term& term) { return term.view.storage == storage; };
     if (std::ranges::any_of(loop.terms, reads)) return false;
     for (const Store& store : loop.stores)
-      stored += store.view.storage == storage ? loop.elements() * store.view.item() : 0;
+      stored +=
+          store.view.storage == storage && !store.choice ? loop.elements() * store.view.item() : 0;
   }
   return std::cmp_greater_equal(stored, bytes);
 }

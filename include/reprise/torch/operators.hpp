@@ -53,6 +53,16 @@ inline bool is_transparent(std::string_view name) {
   return name == "aten::_backward" || name == "aten::detach_" || name.starts_with("profiler::");
 }
 
+/// Whether an operator's kernel calls others that only prepare for it or tidy up after it, such as
+/// a sort of its indices. The optimizer replaces them all, or none.
+inline bool is_indivisible(std::string_view name) {
+  return is_any_of(
+      name, {"aten::_index_put_impl_", "aten::embedding_dense_backward", "aten::native_batch_norm",
+             "aten::_native_batch_norm_legit", "aten::native_batch_norm_backward",
+             "aten::cudnn_batch_norm", "aten::cudnn_batch_norm_backward", "aten::nll_loss_forward",
+             "aten::nll_loss_backward"});
+}
+
 struct OperatorFacts {
   struct Parameter {
     std::string_view name;

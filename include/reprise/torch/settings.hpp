@@ -31,6 +31,11 @@ inline bool products_may_use_tf32() {
              at::Float32Precision::TF32;
 }
 
+inline bool convolutions_may_use_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV) ==
+         at::Float32Precision::TF32;
+}
+
 /// libtorch sets its order of attention kernels for the card when it first chooses one. This has it
 /// do so now, or the first attention of any model would look like a change of the settings.
 [[gnu::cold]] inline void settle_attention_order(c10::Device device) {

@@ -79,6 +79,8 @@ struct CallArgument {
   /// Anything but tensors on the device. A tensor here is a number.
   c10::IValue host{};
   std::vector<Strided> tensors{};
+  /// In a list that may have gaps, such as the indices of `index`, `host` has a flag for each place
+  /// that says whether it has a tensor.
   bool list = false;
 
   [[nodiscard]] bool is_tensor() const { return !list && !tensors.empty(); }
@@ -86,6 +88,16 @@ struct CallArgument {
   [[nodiscard]] bool is_number() const { return host.isTensor() || host.isScalar(); }
   [[nodiscard]] at::Scalar number() const {
     return host.isTensor() ? host.toTensor().item() : host.toScalar();
+  }
+
+  /// The value for a call that has `others` in the place of its tensors.
+  [[nodiscard]] c10::IValue with(const std::vector<at::Tensor>& others) const {
+    if (!list) return others.empty() ? host : others[0];
+    if (host.isNone()) return others;
+    c10::List<std::optional<at::Tensor>> with_gaps;
+    for (auto next = others.begin(); const c10::IValue& is_there : host.toListRef())
+      with_gaps.push_back(is_there.toBool() ? std::optional{*next++} : std::nullopt);
+    return with_gaps;
   }
 };
 
@@ -122,6 +134,8 @@ struct Call {
   at::ScalarType compute = at::ScalarType::Undefined;
   /// It may multiply floats as TF32.
   bool tf32 = false;
+  /// It is the backward form of a convolution, and the user has not switched cuDNN off.
+  bool may_use_cudnn = false;
   Habits habits{};
   /// If this is not 0, both operands of a convolution lie in copies with this many channels in each
   /// group, and the image has its padding around it. All that those copies add are zeros.
@@ -172,10 +186,15 @@ inline bool describe(std::vector<CallArgument>& described, std::string_view name
     for (const c10::IValue& element : value.toListRef()) {
       if (!add(element.toTensor())) return false;
     }
+  } else if (value.isList() && std::ranges::any_of(value.toListRef(), &c10::IValue::isTensor)) {
+    argument.list = true;
+    c10::List<bool> is_there;
+    for (const c10::IValue& element : value.toListRef()) {
+      is_there.push_back(element.isTensor() && element.toTensor().defined());
+      if (is_there.get(is_there.size() - 1) && !add(element.toTensor())) return false;
+    }
+    argument.host = is_there;
   } else if (!value.isTensor()) {
-    // Such as the indices of `index`, which may be none.
-    if (value.isList() && std::ranges::any_of(value.toListRef(), &c10::IValue::isTensor))
-      return false;
     argument.host = value;
   } else if (const at::Tensor& tensor = value.toTensor(); !tensor.defined()) {
     return true;

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/torch/operators.hpp"
 #include "reprise/trace/call.hpp"
 #include "reprise/trace/record.hpp"
 
@@ -45,6 +46,10 @@ class CallLog {
 
   /// `call` is null for an operator that has no rule. A `view` declares no memory.
   void begin_call(const Step& step, Frontier now, std::shared_ptr<Call> call, bool view) {
+    if (const Call* outer = open_call(); outer != nullptr && is_indivisible(outer->name)) {
+      ++open_.back().hidden_calls;
+      return;
+    }
     cut(std::move(now));
     open_.push_back({std::move(call), step.reads.size(), step.writes.size(), pieces_.size(), view});
   }
@@ -52,6 +57,10 @@ class CallLog {
   /// `results` is null if the call threw.
   void end_call(const Step& step, Frontier now, const c10::ArrayRef<c10::IValue>* results,
                 c10::Device device) {
+    if (open_.back().hidden_calls > 0) {
+      --open_.back().hidden_calls;
+      return;
+    }
     cut(std::move(now));
     Open ended = std::move(open_.back());
     open_.pop_back();
@@ -73,7 +82,13 @@ class CallLog {
       piece.writes = writes;
       piece.known = !ended.view;
     }
-    if (whole && !changed_arguments(ended)) pieces_.back().call = std::move(ended.call);
+    if (whole && (resume_scatter(*ended.call) || !changed_arguments(ended)))
+      pieces_.back().call = std::move(ended.call);
+  }
+
+  /// The innermost call that is open, or null.
+  [[nodiscard]] Call* open_call() const {
+    return open_.empty() ? nullptr : open_.back().call.get();
   }
 
   void end_step(Frontier now) { cut(std::move(now)); }
@@ -123,6 +138,8 @@ class CallLog {
     std::size_t first_piece;
     bool view;
     std::vector<std::size_t> own{};
+    /// The calls that are open inside an indivisible one.
+    std::size_t hidden_calls = 0;
   };
 
   /// Gives the nodes since the last event to the innermost call.
@@ -146,6 +163,19 @@ class CallLog {
       pieces_.back().freed.insert(pieces_.back().freed.end(), dying_.begin(), dying_.end());
     }
     dying_.clear();
+  }
+
+  /// A scatter first has other operators copy `self` to its result, and clear the places that are
+  /// not to count. This changes its `call` to say what is left after that. It tells whether the
+  /// call is a scatter.
+  static bool resume_scatter(Call& call) {
+    if (!call.name.starts_with("aten::scatter") && !call.name.starts_with("aten::index_add"))
+      return false;
+    call.arguments[0].tensors = call.results[0].tensors;
+    for (CallArgument& argument : call.arguments) {
+      if (argument.name == "include_self") argument.host = true;
+    }
+    return true;
   }
 
   /// Whether an operator that the call ran first has written what the call reads.

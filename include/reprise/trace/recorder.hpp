@@ -238,6 +238,10 @@ class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
       };
     }
     if (const CallArgument* allowed = call.find("allow_tf32")) call.tf32 = allowed->host.toBool();
+    if (facts.base_name == "convolution_backward") {
+      call.may_use_cudnn = at::globalContext().userEnabledCuDNN();
+      call.tf32 = convolutions_may_use_tf32();
+    }
     return std::make_shared<Call>(std::move(call));
   }
 
@@ -383,7 +387,7 @@ class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
            !c10::isIntegralType(arguments[0].toTensor().scalar_type(), true);
   }
 
-  /// Makes two steps of one, so that weight gradients can run beside input gradients.
+  /// Makes a step of each gradient, so that weight gradients can run beside input gradients.
   bool split_convolution_backward(const c10::OperatorHandle& op, const OperatorFacts& facts,
                                   c10::DispatchKeySet keys, std::vector<c10::IValue>& stack) {
     if (facts.base_name != "convolution_backward" || facts.parameters.size() != 11 ||
@@ -391,13 +395,15 @@ class [[gnu::abi_tag("reprise_8")]] Recorder final : public Interceptor {
       return false;
     }
     const auto mask = stack.back().toBoolList();
-    if (!mask[0] || (!mask[1] && !mask[2])) return false;
+    const std::size_t first = mask[0] ? 0 : 1;
+    if (!mask[first] || !(mask[2] || (first == 0 && mask[1]))) return false;
     std::vector<c10::IValue> rest(stack.end() - 11, stack.end());
-    rest.back() = c10::List<bool>{false, mask.get(1), mask.get(2)};
-    stack.back() = c10::List<bool>{true, false, false};
+    rest.back() = c10::List<bool>{false, first == 0 && mask[1], mask.get(2)};
+    stack.back() = c10::List<bool>{first == 0, first == 1, false};
     on_operator(op, keys, stack);
     on_operator(op, keys, rest);
-    std::move(rest.begin() + 1, rest.end(), stack.end() - 2);
+    const auto others = static_cast<std::ptrdiff_t>(2 - first);
+    std::move(rest.end() - others, rest.end(), stack.end() - others);
     return true;
   }
 

@@ -94,24 +94,6 @@ inline constexpr std::string_view epilogue_template = R"kernel(
     }
   };
 
-  // A number of the 16-bit type `T` that has been widened once for many uses.
-  template <class T>
-  struct Widened {
-    Widened() = default;
-    Widened(T narrow) : value(widen(narrow)) {}
-    operator T() const { return convert<T>(value); }
-    float value;
-  };
-  template <class T>
-  float widen(Widened<T> a) {
-    return a.value;
-  }
-  template <class To, class T>
-  auto operand(Widened<T> a) {
-    if constexpr (same<To, T>) return a.value;
-    if constexpr (!same<To, T>) return operand<To>(a.value);
-  }
-
   // Where a tile lies. Tiles that share their rows come one after another.
   template <class L>
   struct Tile {
@@ -160,9 +142,13 @@ inline constexpr std::string_view epilogue_template = R"kernel(
     template <class Sums>
     __forceinline__ void store(Sums sums) {
       typename L::Prepared prepared;
+      every_line_.load_indexed(word_, spot_of(0).at, spot_of(0).ok);
       prepared.prepare(word_, Nothing{}, every_line_);
 #pragma unroll 1
       for (uint32_t first = 0; first < L::rounds; first += L::batch) {
+#pragma unroll
+        for (int u = 0; u < L::batch; ++u)
+          loads_[u].load_indexed(word_, spot_of(first + u).at, spot_of(first + u).ok);
 #pragma unroll
         for (int u = 0; u < L::batch; ++u) {
           if (const Spot spot = spot_of(first + u); spot.ok) {

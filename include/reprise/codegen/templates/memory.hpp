@@ -75,17 +75,22 @@ inline constexpr std::string_view memory_support = R"kernel(
     if constexpr (Bytes > 16) load_words<Bytes - 16>(to + 4, at + 16, wanted);
   }
 
+  // Loads the element `e` of a run, after those before it.
+  template <class T, int Count>
+  void load_element(Run<uint32_t, Count>& all, int e, const char* at, bool wanted) {
+    uint32_t part;
+    uint32_t* const word = all.at + e * sizeof(T) / 4;
+    const int shift = e * sizeof(T) % 4 * 8;
+    load_words<sizeof(T)>(shift == 0 ? word : &part, at, wanted);
+    if (shift != 0) *word |= part << shift;
+  }
+
   // Loads elements that are `step` bytes apart, of which `count` exist.
   template <class T, int W>
   Words<T, W> spaced_words(const char* at, int64_t step, bool wanted, int count = W) {
     Words<T, W> all{};
 #pragma unroll
-    for (int e = 0; e < W; ++e) {
-      uint32_t part;
-      uint32_t* to = sizeof(T) < 4 ? &part : all.at + e * sizeof(T) / 4;
-      load_words<sizeof(T)>(to, at + e * step, wanted && e < count);
-      if constexpr (sizeof(T) < 4) all.at[e * sizeof(T) / 4] |= part << (e * sizeof(T) % 4 * 8);
-    }
+    for (int e = 0; e < W; ++e) load_element<T>(all, e, at + e * step, wanted && e < count);
     return all;
   }
 
@@ -95,6 +100,15 @@ inline constexpr std::string_view memory_support = R"kernel(
     if constexpr (Step != 0) return spaced_words<T, W>(at, Step, wanted, count);
     Words<T, W> all{};
     load_words<sizeof(T) * W>(all.at, at, wanted);
+    return all;
+  }
+
+  // The values of a coordinate. If they are an aligned run, the compiler gets to see that they
+  // share their upper bits, and computes only once what depends on those alone.
+  template <int W, bool IsRun>
+  Words<int, W> counting(int first, int step) {
+    Words<int, W> all;
+    for (int e = 0; e < W; ++e) all.at[e] = IsRun ? (first & -W) | e : first + e * step;
     return all;
   }
 
@@ -124,7 +138,8 @@ inline constexpr std::string_view memory_support = R"kernel(
     }
   }
 
-  // Generated sets of loads have two parts, since constants may be loaded before `await_inputs`.
+  // Generated sets of loads have these two parts, since constants may be loaded before
+  // `await_inputs`. Their third part is `load_indexed`, which has to wait for the first two.
   template <class Loads, class At>
   void load_all(Loads& loads, const uint64_t* word, const At& at, bool ok, bool inside = true) {
     loads.load_constants(word, at, ok, inside);
@@ -167,6 +182,24 @@ inline constexpr std::string_view shared_memory_support = R"kernel(
   template <class To, class A>
   To as(Number<A> a) {
     return To(a.value);
+  }
+
+  // A number of the 16-bit type `T` that has been widened once for many uses.
+  template <class T>
+  struct Widened {
+    Widened() = default;
+    Widened(T narrow) : value(widen(narrow)) {}
+    operator T() const { return convert<T>(value); }
+    float value;
+  };
+  template <class T>
+  float widen(Widened<T> a) {
+    return a.value;
+  }
+  template <class To, class T>
+  auto operand(Widened<T> a) {
+    if constexpr (same<To, T>) return a.value;
+    if constexpr (!same<To, T>) return operand<To>(a.value);
   }
 
   inline uint32_t shared_address(const void* at) { return __cvta_generic_to_shared(at); }

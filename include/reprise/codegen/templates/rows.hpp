@@ -225,29 +225,55 @@ inline constexpr std::string_view rows_template = R"kernel(
     }
   }
 
+  // Walks over a list of indices, as templates/sorting.hpp has made it. For each batch it gives
+  // `batch` a function that visits the rounds, as `for_batch` does.
+  template <class L, class P, class Batch>
+  __forceinline__ void for_list(const uint64_t* word, typename L::At at, uint32_t member,
+                                Batch batch) {
+    constexpr int apart = Team<L>::size;
+    const int* const head = reinterpret_cast<const int*>(P::Heads::base(word) + P::Heads::offset(at));
+    const int end = 1 + head[1];
+    for (int first = head[0] + member; first < end; first += P::batch * apart) {
+      uint32_t entries[P::batch];
+      for (int u = 0; u < P::batch; ++u) {
+        load_words<4>(entries + u, reinterpret_cast<const char*>(head + first + u * apart),
+                      first + u * apart < end);
+      }
+      batch([&](auto visit) {
+        for (int u = 0; u < P::batch; ++u) {
+          P::place(at, entries[u]);
+          visit(u, at, first + u * apart < end, true);
+        }
+      });
+    }
+  }
+
   // The loads of a batch are all issued before any is awaited.
   template <class L, class P>
   __forceinline__ void run_pass(const uint64_t* word, const typename L::At& row, Team<L>& team,
+                                const typename L::Row& of_row,
                                 const typename L::Kept (&kept)[L::kept], typename L::Folds& folds) {
     typename L::Folds parts[P::parts];
-#pragma unroll
     for (auto& part : parts) {
       part = folds;
       P::each_fold(part, [](auto op, auto& run) {
-#pragma unroll
         for (auto& value : run.at) value = decltype(op)::none();
       });
     }
-#pragma unroll(P::batches <= 3 ? P::batches : 1)
-    for (uint32_t first = 0; first < P::batches * P::batch; first += P::batch) {
+    const auto add_batch = [&](auto for_rounds) {
       typename P::Loads loads[P::batch];
-      for_batch<L, P>(row, team.share_of_folds(), first,
-                      [&](int u, const auto& at, bool ok, bool inside) {
-                        load_all(loads[u], word, at, ok, inside);
-                      });
-      for_batch<L, P>(row, team.share_of_folds(), first, [&](int u, const auto&, bool ok, bool) {
-        if (ok) P::add(word, parts, folds, kept[u % L::kept], loads[u]);
+      for_rounds([&](int u, auto& at, bool ok, bool in) { load_all(loads[u], word, at, ok, in); });
+      for_rounds([&](int u, auto& at, bool ok, bool) { loads[u].load_indexed(word, at, ok); });
+      for_rounds([&](int u, auto&, bool ok, bool) {
+        if (ok) P::add(word, parts, folds, of_row, kept[u % L::kept], loads[u]);
       });
+    };
+    if constexpr (P::is_listed) {
+      if (team.member == 0) P::start(word, parts[0], of_row);
+      for_list<L, P>(word, row, team.member, add_batch);
+    } else {
+      for (uint32_t first = 0; first < P::batches * P::batch; first += P::batch)
+        add_batch([&](auto visit) { for_batch<L, P>(row, team.share_of_folds(), first, visit); });
     }
     folds = parts[0];
 #pragma unroll
@@ -289,6 +315,8 @@ inline constexpr std::string_view rows_template = R"kernel(
     };
 
     // Weights are fetched while the kernel before this one is still running.
+    typename L::Row of_row;
+    of_row.load_constants(word, row, true, true);
     for_kept([&](int u, auto& at, bool ok, bool in) { kept[u].load_constants(word, at, ok, in); });
     if constexpr (S::loads_first)
       for_stores(0, [&](int u, auto& at, bool ok) { loads[u].load_constants(word, at, ok, ok); });
@@ -301,21 +329,35 @@ inline constexpr std::string_view rows_template = R"kernel(
       }
     });
     await_inputs();
+    of_row.load_rest(word, row, true, true);
 
     for_kept([&](int u, auto& at, bool ok, bool in) { kept[u].load_rest(word, at, ok, in); });
     if constexpr (S::loads_first)
       for_stores(0, [&](int u, auto& at, bool ok) { loads[u].load_rest(word, at, ok, ok); });
+    of_row.load_indexed(word, row, true);
+    for_kept([&](int u, auto& at, bool ok, bool) { kept[u].load_indexed(word, at, ok); });
     typename L::Folds folds{};
-    L::each_pass([&](auto pass) { run_pass<L, decltype(pass)>(word, row, team, kept, folds); });
+    L::each_pass(
+        [&](auto pass) { run_pass<L, decltype(pass)>(word, row, team, of_row, kept, folds); });
+
+    // One thread of the team stores the results that the row has only one of.
+    const bool stores_row = live && team.member == 0;
+    typename L::RowStores::Loads for_row;
+    load_all(for_row, word, row, stores_row);
+    typename S::Prepared prepared;
+    prepared.prepare(word, folds, of_row);
 
 #pragma unroll 1
     for (uint32_t first = 0; first < S::rounds; first += S::batch) {
       if constexpr (!S::loads_first)
         for_stores(first, [&](int u, auto& at, bool ok) { load_all(loads[u], word, at, ok, ok); });
+      for_stores(first, [&](int u, auto& at, bool ok) { loads[u].load_indexed(word, at, ok); });
       for_stores(first, [&](int u, auto& at, bool ok) {
-        if (ok) S::store(word, at, folds, kept[u % L::kept], loads[u]);
+        if (ok) S::store(word, at, folds, prepared, kept[u % L::kept], loads[u]);
       });
     }
+    for_row.load_indexed(word, row, stores_row);
+    if (stores_row) L::RowStores::store(word, row, folds, of_row, for_row);
   }
 
   }  // namespace reprise
