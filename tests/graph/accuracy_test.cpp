@@ -95,6 +95,12 @@ GPU_TEST("products are as accurate as eager's") {
   }
 }
 
+GPU_TEST("tall products of floats are as accurate as eager's") {
+  const Forced forced;
+  const Report report = check_uses(test::tall_uses(), at::kFloat);
+  for (const char* name : {"aten::mm", "aten::addmm"}) CHECK(fuses(report, name));
+}
+
 GPU_TEST("products that differ only in the size of their batch can share a kernel") {
   const Forced forced;
   const Tensors inputs{at::randn({7, 24, 32}, gpu()), at::randn({7, 32, 16}, gpu())};

@@ -21,6 +21,7 @@ unit_sources += files(
   'host_state_test.cpp',
   'host_tensors_test.cpp',
   'indexing_test.cpp',
+  'into_test.cpp',
   'layout_test.cpp',
   'libraries_test.cpp',
   'mixed_breaks_test.cpp',

@@ -183,6 +183,37 @@ DEVICE_TEST("each field is padded with its own value or its last element in two 
   CHECK_EQ(net.stats().replays, 4);
 }
 
+DEVICE_TEST("fields that have their dimension in different places share a bucket") {
+  struct In {
+    Tensor values, edges, shift;
+  };
+  const auto body = [](const In& in) {
+    const Tensor messages = in.values.index_select(0, in.edges[1]) * in.shift;
+    return std::pair{at::zeros_like(in.values).index_add_(0, in.edges[0], messages),
+                     messages.t() + 1};
+  };
+  const auto input = [](std::int64_t edges, std::int64_t shifts) {
+    return In{at::randint(9, {7, 3}, on_device()), at::randint(7, {2, edges}, on_device(at::kLong)),
+              at::randint(9, {shifts, 3}, on_device())};
+  };
+  Buckets pairs{.sizes = {16, 32}, .fields = {"edges", "shift"}, .dims = {{"edges", -1}}};
+  const auto net = graphed<In>(body, {.buckets = pairs});
+  for (const std::int64_t edges : {9, 9, 16, 5, 12, 20, 31, 17, 3}) {
+    const In in = input(edges, edges);
+    const auto [sums, messages] = or_throw(net(in));
+    CHECK((same(sums, body(in).first) && same(messages, body(in).second)));
+  }
+  CHECK_EQ(net.stats().captures, 2);
+  CHECK_ERROR(net(input(5, 6)), input_mismatch, "`shift` has size 6 in dimension 0",
+              "`edges` has 5");
+
+  pairs.dims = {{"values", 1}};
+  CHECK_ERROR(graphed<In>(body, {.buckets = pairs})(input(5, 5)), invalid_argument,
+              "`dims` names `values`");
+  pairs.dims = {{"edges", 2}};
+  CHECK_ERROR(graphed<In>(body, {.buckets = pairs})(input(5, 5)), input_mismatch, "no dimension 2");
+}
+
 ISOLATED_GPU_TEST("zero padding of offsets is refused and never reaches the device") {
   struct Bags {
     Tensor indices, offsets;

@@ -90,7 +90,10 @@ GPU_TEST("batch norm in training mode joins its activation and its residual in b
   };
   for (const Case& each : {Case{at::kBFloat16, {8, 64, 23, 20}, at::MemoryFormat::ChannelsLast},
                            Case{at::kFloat, {6, 70, 9, 9}, at::MemoryFormat::ChannelsLast},
-                           Case{at::kHalf, {5, 72, 12, 12}}, Case{at::kFloat, {300, 96}}}) {
+                           Case{at::kHalf, {5, 72, 12, 12}}, Case{at::kFloat, {300, 96}},
+                           // These two take three stages.
+                           Case{at::kBFloat16, {14, 64, 45, 45}, at::MemoryFormat::ChannelsLast},
+                           Case{at::kFloat, {12000, 70}}}) {
     const auto image = [&] {
       return at::randn(each.sizes, gpu(each.dtype)).contiguous(each.format);
     };

@@ -69,7 +69,10 @@ std::string ptx_of(const FusedLaunch& launch) {
 
 TEST_CASE("every rule has a use and compiles") {
   std::set<std::string_view> unused;
-  for (const Rule& rule : pointwise_rules()) unused.insert(rule.formula);
+  // Only the optimizer calls the stages of a batch norm.
+  for (const Rule& rule : pointwise_rules()) {
+    if (!rule.name.starts_with("staged_")) unused.insert(rule.formula);
+  }
   for (const at::ScalarType dtype : {at::kBool, at::kChar, at::kBFloat16, at::kDouble}) {
     const Tensor x = at::ones({64}, dtype);
     std::vector<Loop> loops;

@@ -254,10 +254,14 @@ std::vector<Tactic> many_tactics(const std::vector<Loop>& loops, Card card, bool
 }
 
 TEST_CASE("NVRTC compiles each kind of kernel with folds") {
-  for (const char* name : {"stem", "depthwise", "gated row", "layer norm", "truth"}) {
+  for (const char* name :
+       {"stem", "depthwise", "gated row", "layer norm", "truth", "column means"}) {
     const std::vector<Loop> loops = Fast{use_named(name), at::kBFloat16}.schedule[0].loops();
     check_compiles(loops, many_tactics(loops, hopper).back(), hopper);
   }
+  const std::vector<Loop> tall = Fast{use_named("filters"), at::kFloat}.schedule[0].loops();
+  REQUIRE(tactics_for(tall, hopper).at(0).tall);
+  check_compiles(tall, tactics_for(tall, hopper)[0], hopper);
   const std::vector<Loop> loops = Fast{use_named("wide linear"), at::kHalf}.schedule[0].loops();
   for (const Tactic& tactic : many_tactics(loops, hopper)) check_compiles(loops, tactic, hopper);
 }
@@ -357,6 +361,15 @@ std::vector<Tactic> check_tactics(const std::vector<test::FoldUse>& uses, at::Sc
 GPU_TEST("every tactic for a product is as accurate as libtorch") {
   for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble})
     check_tactics(test::product_uses(), dtype);
+}
+
+GPU_TEST("every tactic for a tall product is as accurate as libtorch") {
+  for (const auto dtype : {at::kFloat, at::kDouble}) {
+    const std::vector<Tactic> tactics = check_tactics(test::tall_uses(), dtype);
+    const bool has_float64_cores = card_of(0).has_tensor_cores(4, /*in_full=*/true);
+    CHECK_EQ(std::ranges::any_of(tactics, [](const Tactic& each) { return each.tall.has_value(); }),
+             has_float64_cores);
+  }
 }
 
 GPU_TEST("every kind of pipeline is as accurate as libtorch") {

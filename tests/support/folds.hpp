@@ -63,6 +63,8 @@ inline std::vector<FoldUse> product_uses() {
        {{3, 17, 48}, {3, 48, 10}, {3, 1, 10}},
        [](T t) { return at::baddbmm(t[2], t[0], t[1]).tanh(); }},
       {"outer", {{20, 1}, {1, 30}}, [](T t) { return t[0].mm(t[1]) + 1; }},
+      {"short sums", {{40, 9, 5}, {40, 5, 3}}, [](T t) { return t[0].bmm(t[1]).sum(1); }},
+      {"small results", {{40, 5, 32}, {40, 32, 5}}, [](T t) { return t[0].bmm(t[1]) * 2; }},
       {"vector", {{300}, {50, 300}}, [](T t) { return at::mv(t[1], t[0]); }},
       {"three rows", {{3, 256}, {256, 100}}, [](T t) { return t[0].mm(t[1]).relu(); }},
       {"gated row",
@@ -77,6 +79,25 @@ inline std::vector<FoldUse> product_uses() {
          const auto gates = at::linear(t[0], t[1]).chunk(4, 1);
          return gates[0].sigmoid() * gates[1].tanh() + gates[2] * gates[3];
        }},
+  };
+}
+
+/// Products with very many rows and a short sum.
+inline std::vector<FoldUse> tall_uses() {
+  using T = const FoldUse::Tensors&;
+  return {
+      {"filters",
+       {{5003, 50}, {128, 50}, {128}},
+       [](T t) { return at::softplus(at::linear(t[0], t[1], t[2])); }},
+      {"few columns",
+       {{4100, 128}, {128, 13}},
+       [](T t) { return t[0].mm(t[1]) * t[0].narrow(1, 0, 13); }},
+      {"two dots",
+       {{4500, 36}, {200, 36}, {200, 36}},
+       [](T t) { return at::linear(t[0], t[1]).tanh() * at::linear(t[0], t[2]); }},
+      {"long sums",
+       {{4096, 352}, {352, 64}},
+       [](T t) { return t[0].mm(t[1].sin() * 2).t().contiguous(); }},
   };
 }
 
@@ -223,7 +244,7 @@ inline std::vector<FoldUse> reduction_uses() {
 
 inline std::vector<FoldUse> fold_uses() {
   std::vector<FoldUse> all = product_uses();
-  for (const auto& more : {window_uses(), reduction_uses()})
+  for (const auto& more : {tall_uses(), window_uses(), reduction_uses()})
     all.insert(all.end(), more.begin(), more.end());
   return all;
 }

@@ -1,5 +1,6 @@
 unit_sources += files(
   'distributed_test.cpp',
+  'fast_training_test.cpp',
   'loops_test.cpp',
   'optimizers_test.cpp',
   'step_test.cpp',

@@ -32,12 +32,18 @@ struct BucketFields {
 
   Buckets buckets;
   Leaves leaves{};  ///< Sorted.
-  /// One for each of them, without its dimension.
+  /// One for each of them. It tells the dimension even where nothing is padded.
   std::vector<Pad> pads{};
   /// None, one, or if it is ragged one for each of the `leaves`.
   Leaves true_sizes{};
   Leaves masks{};
   std::optional<std::size_t> by{};
+
+  /// The dimension of one of the `leaves`. A negative one counts from the last.
+  [[nodiscard]] std::int64_t dim_of(std::size_t leaf) const {
+    return pads[static_cast<std::size_t>(std::ranges::lower_bound(leaves, leaf) - leaves.begin())]
+        .dim;
+  }
 };
 
 class FieldFinder {
@@ -101,8 +107,15 @@ class FieldFinder {
       if ((buckets.fields.empty() ? usual : has(named, i)) && !has(masks_, i))
         fields.leaves.push_back(i);
     }
-    fields.pads.assign(fields.leaves.size(), Pad{0, buckets.pad});
-    for (const FieldPad& pad : buckets.pads) set_pad(fields, pad);
+    fields.pads.assign(fields.leaves.size(), Pad{buckets.dim, buckets.pad});
+    for (const FieldPad& given : buckets.pads) {
+      const auto* value = std::get_if<c10::Scalar>(&given.value);
+      change_pads(fields, "pads", given.field, [&](Pad& pad) {
+        pad = {pad.dim, value != nullptr ? *value : 0, value == nullptr};
+      });
+    }
+    for (const FieldDim& given : buckets.dims)
+      change_pads(fields, "dims", given.field, [&](Pad& pad) { pad.dim = given.dim; });
 
     if (!buckets.true_size.empty())
       fields.true_sizes = find("true_size names", buckets.true_size, count, is_count);
@@ -115,16 +128,17 @@ class FieldFinder {
     fields.by = by.front();
   }
 
-  void set_pad(BucketFields& fields, const FieldPad& pad) const {
-    const auto* value = std::get_if<c10::Scalar>(&pad.value);
-    bool used = is_absent(*paths_, pad.field);
+  /// Changes the pads of all the leaves that `field` stands for, as an `option` asks.
+  void change_pads(BucketFields& fields, const char* option, const std::string& field,
+                   c10::function_ref<void(Pad&)> change) const {
+    bool used = is_absent(*paths_, field);
     for (std::size_t k = 0; k < fields.leaves.size(); ++k) {
-      if (!path_covers(pad.field, paths_->leaves[fields.leaves[k]])) continue;
-      fields.pads[k] = {0, value != nullptr ? *value : 0, value == nullptr};
+      if (!path_covers(field, paths_->leaves[fields.leaves[k]])) continue;
+      change(fields.pads[k]);
       used = true;
     }
     if (used) return;
-    raise(Errc::invalid_argument, "`pads` names `", pad.field,
+    raise(Errc::invalid_argument, "`", option, "` names `", field,
           "`, which these buckets do not pad; name one of their fields");
   }
 

@@ -25,15 +25,13 @@ class BucketPlan {
     for (BucketFields& fields : FieldFinder{in, paths_}.resolve(list)) {
       const std::vector<std::string>& names = fields.buckets.unchecked;
       unchecked_.insert(unchecked_.end(), names.begin(), names.end());
-      const std::int64_t dim = fields.buckets.dim;
       if (fields.by) {
         for (const std::size_t i : fields.leaves) narrowed_by_[i].push_back(narrowing_.size());
         narrowing_.push_back(std::move(fields));
         continue;
       }
       for (std::size_t k = 0; k < fields.leaves.size(); ++k)
-        padded_by_[fields.leaves[k]].push_back(
-            {axis, {dim, fields.pads[k].value, fields.pads[k].last}});
+        padded_by_[fields.leaves[k]].push_back({axis, fields.pads[k]});
       for (const std::size_t i : fields.masks) padded_by_[i].push_back({axis, {0, false}});
       axis += axes_of(fields);
       padding_.push_back(std::move(fields));
@@ -88,7 +86,7 @@ class BucketPlan {
       if (const auto dim = wrap(pad.dim, rank)) sizes[*dim] = 0;
     }
     for (const std::size_t k : narrowed_by_[index]) {
-      const auto dim = wrap(narrowing_[k].buckets.dim, rank);
+      const auto dim = wrap(narrowing_[k].dim_of(index), rank);
       if (dim && sizes[*dim] == fit.lengths[k]) sizes[*dim] = 0;
     }
   }
@@ -195,10 +193,11 @@ class BucketPlan {
   [[nodiscard]] std::optional<std::int64_t> dim_in(const BucketFields& fields, const Flat& in,
                                                    std::size_t i) const {
     const at::Tensor& tensor = *in.leaves[i].tensor;
-    const auto dim = wrap(fields.buckets.dim, tensor.dim());
-    if (dim || fields.buckets.fields.empty()) return dim;
+    const auto dim = wrap(fields.dim_of(i), tensor.dim());
+    if (dim || (fields.buckets.fields.empty() && fields.dim_of(i) == fields.buckets.dim))
+      return dim;
     raise(Errc::input_mismatch, name(i), " has shape ", tensor.sizes(), " and so no dimension ",
-          fields.buckets.dim, "; leave it out of Buckets::fields");
+          fields.dim_of(i), "; leave it out of Buckets::fields, or give it another in `dims`");
   }
 
   bool cut(const BucketFields& fields, Flat& in, std::int64_t size, Views& views) const {
@@ -240,9 +239,10 @@ class BucketPlan {
       if (!first || fields.buckets.ragged) sizes.push_back(size);
       first = first.value_or(i);
       if (size == sizes.back()) continue;
-      raise(Errc::input_mismatch, name(i), " has size ", size, " in dimension ", fields.buckets.dim,
+      raise(Errc::input_mismatch, name(i), " has size ", size, " in dimension ", fields.dim_of(i),
             " but ", name(*first), " has ", sizes.back(),
-            "; list in Buckets::fields only those that share the dimension, or set `ragged`");
+            "; list in Buckets::fields only those that share the dimension, name in `dims` those "
+            "that have it elsewhere, or set `ragged`");
     }
     if (first) return;
     if (!fields.buckets.fields.empty()) return sizes.push_back(fields.buckets.sizes.front());

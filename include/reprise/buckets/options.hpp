@@ -21,6 +21,12 @@ struct FieldPad {
   std::variant<c10::Scalar, LastElement> value;
 };
 
+/// The dimension that one field, and all beneath it, has in the place of `Buckets::dim`.
+struct FieldDim {
+  std::string field;
+  std::int64_t dim;
+};
+
 /// One dimension that is padded up to the next listed size, so that few graphs serve many shapes.
 struct Buckets {
   /// Negative values count from the last dimension.
@@ -44,6 +50,8 @@ struct Buckets {
   std::string mask{};
   /// The paths of written inputs and of outputs that padding may change.
   std::vector<std::string> unchecked{};
+  /// For fields that have the dimension elsewhere than at `dim`.
+  std::vector<FieldDim> dims{};
 };
 
 /// One `Buckets`, or a list of them.

@@ -27,6 +27,7 @@ class AnyGraphed {
   virtual ~AnyGraphed() = default;
 
   virtual Bundled call(Flat&& in) = 0;
+  virtual void call_into(Flat&& in, const Flat& out) = 0;
   /// Makes the final graphs for the `examples`, whatever the budget says. `progress` may be null,
   /// and is told how many examples are done.
   virtual void prepare(c10::ArrayRef<Flat> examples,

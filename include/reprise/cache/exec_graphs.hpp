@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "reprise/cache/any_exec.hpp"
+#include "reprise/cache/destinations.hpp"
 #include "reprise/cache/graph_cache.hpp"
 
 namespace reprise::detail {
@@ -95,13 +96,14 @@ class ExecGraphs final : public AnyExec {
   void call_into(const Flat& in, const Flat& out) override {
     buffers_->input.check(in);
     if (runs_inline()) {
+      require_body();
       buffers_->output.check(out);
-      return deliver(run_inline(in), out);
+      return deliver(out, [&] { return run_inline(in); });
     }
     const std::scoped_lock lock{mutex_};
     const bool is_first = is_for_first(in);
     (is_first ? buffers_->output : outputs_for(in)).check(out);
-    if (!is_first) return deliver(ask_cache(in), out);
+    if (!is_first) return deliver(out, [&] { return ask_cache(in); });
     first_->set_input_flags(in);
     first_->call_into(in, out);
     finish_inputs(in);
@@ -240,12 +242,16 @@ class ExecGraphs final : public AnyExec {
     return inside_capture(buffers_->input.device);
   }
 
-  Bundled run_inline(const Flat& in) {
+  void require_body() const {
     if (!body_) {
       raise(Errc::invalid_state,
             "a graph made by GraphCapture has no body to run inside another capture; make it with "
             "reprise::capture");
     }
+  }
+
+  Bundled run_inline(const Flat& in) {
+    require_body();
     return run_eagerly(*body_, in, buffers_->input.device);
   }
 
@@ -277,12 +283,12 @@ class ExecGraphs final : public AnyExec {
       current_stream_of(buffers_->input.device).synchronize();
   }
 
-  void deliver(const Bundled& result, const Flat& out) const {
+  void deliver(const Flat& out, c10::function_ref<Bundled()> call) const {
+    const Destinations destinations{out, body_->output_paths};
+    const Bundled result = call();
     require_fits(result);
     wait_for_downloads(result);
-    for (std::size_t i = 0; i < out.leaves.size(); ++i) {
-      if (out.leaves[i].kind == LeafKind::tensor) out.leaves[i].tensor->copy_(result.tensors[i]);
-    }
+    destinations.fill(result);
   }
 
   /// Puts `result` where `outputs` shows it.

@@ -16,6 +16,7 @@
 
 #include "reprise/cache/any_graphed.hpp"
 #include "reprise/cache/at_once.hpp"
+#include "reprise/cache/destinations.hpp"
 #include "reprise/cache/following.hpp"
 #include "reprise/cache/probation.hpp"
 #include "reprise/cache/refining.hpp"
@@ -44,6 +45,13 @@ class GraphCache final : public AnyGraphed {
     call.views.widen_results(call.in, out);
     if (!call.unfinished.empty() && options().on_demand) refine_after(call, state_);
     return out;
+  }
+
+  /// A graph is launched before the body has confirmed it, so it must not write to the caller's
+  /// tensors itself.
+  void call_into(Flat&& in, const Flat& out) override {
+    const Destinations destinations{out, body_->output_paths};
+    destinations.fill(call(std::move(in)));
   }
 
   /// An example whose kernels are not in the store gets a plain graph at first. So the kernels of

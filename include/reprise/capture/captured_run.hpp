@@ -196,8 +196,9 @@ class CapturedRun final : public Hooks {
     if (is_ours(capture_info(branch))) order_streams(branch, capture_->stream());
   }
 
-  void begin_draw(const at::Generator& source) override {
-    positions_->begin_draw(source);
+  void begin_draw(const at::Generator& source) override { positions_->begin_draw(source); }
+
+  void on_draw(const at::Generator& source) override {
     const at::PhiloxCudaState state = capture_->state_of(capture_->stand_in_for(source));
     const std::scoped_lock lock{freed_mutex_};
     Call* const call = logs_calls() ? log_.open_call() : nullptr;

@@ -23,6 +23,7 @@
 #include "reprise/codegen/rows.hpp"
 #include "reprise/codegen/shared_folds.hpp"
 #include "reprise/codegen/sorting.hpp"
+#include "reprise/codegen/tall.hpp"
 #include "reprise/codegen/templates/attention.hpp"
 #include "reprise/codegen/templates/epilogue.hpp"
 #include "reprise/codegen/templates/hopper.hpp"
@@ -32,6 +33,7 @@
 #include "reprise/codegen/templates/scatter.hpp"
 #include "reprise/codegen/templates/softmax.hpp"
 #include "reprise/codegen/templates/sorting.hpp"
+#include "reprise/codegen/templates/tall.hpp"
 #include "reprise/codegen/templates/tiles.hpp"
 #include "reprise/codegen/tiles.hpp"
 
@@ -47,6 +49,8 @@ struct Tactic {
   std::optional<AttentionTiling> attention{};
   /// The compiler keeps to few enough registers that a processor has room for this many blocks.
   std::int64_t resident = 1;
+  /// It covers the tall products, in the place of `tiling` or `pipeline`.
+  std::optional<TallTiling> tall{};
 
   [[nodiscard]] std::int64_t cluster() const {
     return tiling      ? tiling->cluster
@@ -66,6 +70,7 @@ inline bool has_tactic(const Loop& loop) {
   if (std::ranges::any_of(folds, is_listed) && !std::ranges::all_of(folds, is_listed)) return false;
   const auto has_other_order = [&](const Term* fold) { return fold->order != folds[0]->order; };
   if (!needs_tiles(loop)) return std::ranges::none_of(folds, has_other_order);
+  if (folds.size() > max_tall_dots && is_tall(loop)) return false;
   const std::optional<Matrix> matrix = as_matrix(loop);
   return matrix && matrix->narrower_side(loop.shape) > few_rows;
 }
@@ -93,6 +98,7 @@ inline PlannedLoop plan_folds(const Loop& loop, const Tactic& tactic, Formulas& 
     return AttentionPlanner{loop, formulas, *matrix, tactic.attention.value()}.plan();
   if (const std::optional<Matrix> matrix = as_matrix(loop)) {
     if (tactic.pipeline) return PipelinePlanner{loop, formulas, *tactic.pipeline}.plan();
+    if (tactic.tall && is_tall(loop)) return plan_tall(loop, formulas, *matrix, *tactic.tall);
     if (tactic.tiling) return plan_tiles(loop, formulas, *matrix, *tactic.tiling);
   }
   return RowsPlanner{loop, formulas, tactic.threads, tactic.rows}.plan();
@@ -107,10 +113,11 @@ inline std::string templates_for(const std::vector<PlannedLoop>& planned) {
   };
   add(rows_template, {"rows"});
   add(sorting_template, {"sorting"});
-  add(epilogue_template, {"tiles", "pipeline", "attention", "pipelined_attention"});
+  add(epilogue_template, {"tiles", "tall", "pipeline", "attention", "pipelined_attention"});
   add(hopper_support, {"pipeline", "pipelined_attention"});
   add(softmax_template, {"attention", "pipelined_attention"});
-  add(tiles_template, {"tiles"});
+  add(tiles_template, {"tiles", "tall"});
+  add(tall_template, {"tall"});
   add(pipeline_template, {"pipeline"});
   add(attention_template, {"attention"});
   add(pipelined_attention_template, {"pipelined_attention"});
@@ -137,7 +144,7 @@ inline FusedLaunch plan_launch(const std::vector<Loop>& loops, const Tactic& tac
 
   FusedLaunch launch = dispatched(planned, /*has_fixed_blocks=*/folds);
   launch.threads = static_cast<int>(folds ? tactic.threads : elementwise_threads);
-  launch.is_heavy = folds && (tactic.pipeline || tactic.attention);
+  launch.is_heavy = folds && (tactic.pipeline || tactic.attention || tactic.tall);
   launch.has_no_weights = !has_dots(loops);
   const std::string attributes =
       c10::str("__launch_bounds__(", launch.threads, folds ? c10::str(", ", tactic.resident) : "",

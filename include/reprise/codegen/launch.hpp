@@ -79,8 +79,8 @@ struct FusedLaunch : Parameters {
   std::int64_t blocks = 0;
   int threads = 0;
   std::size_t shared_bytes = 0;
-  /// It is a pipeline or an attention. Those are much slower if some processor gets more than its
-  /// share of their blocks.
+  /// It is a pipeline, an attention or a tall product. Those are much slower if some processor gets
+  /// more than its share of their blocks.
   bool is_heavy = false;
   /// It has no product, and so gains little from starting early.
   bool has_no_weights = false;

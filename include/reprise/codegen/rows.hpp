@@ -125,7 +125,11 @@ struct Teams {
     const std::int64_t fill = tactic.fill / cluster;
 
     const bool is_listed = has_fold(loop, Fold::listed_sum);
-    interleaved = is_listed || (count > 1 && traffic.along_rows >= traffic.along_folds);
+    // If the folds load nothing that has neighbours, the stores decide.
+    const bool follows_rows = traffic.along_rows + traffic.along_folds > 0
+                                  ? traffic.along_rows >= traffic.along_folds
+                                  : (outer & 1U) != 0;
+    interleaved = is_listed || (count > 1 && follows_rows);
     runs_along_folds = !interleaved || traffic.has_short_runs || traffic.order > 1;
     if (is_listed) {
       share_out_lists(loop, tactic);

@@ -3,6 +3,7 @@
 // Which of the ways to run loops with folds are worth timing.
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,23 +14,36 @@
 #include "reprise/codegen/card.hpp"
 #include "reprise/codegen/kernel.hpp"
 #include "reprise/codegen/pipeline_tactics.hpp"
+#include "reprise/codegen/tall_tactics.hpp"
 #include "reprise/codegen/tile_tactics.hpp"
 
 namespace reprise::detail {
 
 /// For long folds whose rows are neighbours in memory, as in a batch norm with its channels last.
-/// There are few rows then, so blocks share them out in clusters.
-inline std::vector<Tactic> column_tactics(const Loop& loop, const Card& card, std::size_t most) {
+/// This is empty for other loops. On an H200 the fastest tactics have a block for about every
+/// other processor, eight rounds for each thread, and whole sectors of memory for each block.
+inline std::vector<Tactic> column_tactics(const Loop& given, const Card& card, std::size_t most) {
+  const RowTactic plain{512 * card.processors};
+  const Loop loop = oriented(given);
+  if (!loop.has(Term::Kind::fold) || has_dots(loop) || has_fold(loop, Fold::listed_sum) ||
+      length_of(*folds_of(loop)[0]) < 128 || Teams{loop, 256, plain}.runs_along_folds)
+    return {};
   Ranking ranking;
-  for (const std::int64_t threads : {128, 256, 512, 1024}) {
-    for (const std::int64_t teams : {1, 2, 4, 8}) {
+  for (const std::int64_t threads : {256, 128, 512}) {
+    for (const std::int64_t teams : {8, 4, 2, 1}) {
       for (std::int64_t cluster = 1; cluster <= (card.clusters ? 8 : 1); cluster *= 2) {
-        const Tactic tactic{threads, {512 * card.processors, 1, cluster, teams}};
+        const Tactic tactic{threads, {plain.fill, 1, cluster, teams}};
         const Teams shares{loop, threads, tactic.rows};
         if (shares.in_block() != teams || shares.cluster != cluster) continue;
         const double rounds = real(length_of(*folds_of(loop)[0])) / real(shares.size());
-        if (shares.blocks() < 16 || shares.blocks() > 600 || rounds < 1) continue;
-        ranking.add(rounds, {threads, teams, cluster}, tactic);
+        // Further blocks cost nothing without clusters, and gain nothing once the rounds are few.
+        const double blocks = std::log2(real(shares.blocks()) / (0.6 * real(card.processors)));
+        const double too_many = cluster > 1 ? blocks : 0;
+        const double too_few = std::min(-blocks, std::log2(rounds / 2));
+        ranking.add(std::max({0.0, too_many, too_few}) + (std::abs(std::log2(rounds / 8)) / 2) +
+                        (1 / real(teams)) + (0.45 * std::log2(real(cluster))) +
+                        (threads == 512 ? 0.5 : 0),
+                    {threads, teams, cluster}, tactic);
       }
     }
   }
@@ -42,6 +56,7 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
   const std::int64_t full = 512 * card.processors;
   std::int64_t threads = 1;
   std::int64_t longest = 1;
+  std::int64_t longest_of_all = 1;
   bool has_few_rows = false;
   bool has_many_dots = false;
   const Term* group_norm = nullptr;
@@ -51,6 +66,7 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
       threads = std::max<std::int64_t>(threads, fold->order);
       if (fold->fold == Fold::group_moments && fold->order > 32) group_norm = fold;
       const std::int64_t length = length_of(*fold);
+      longest_of_all = std::max(longest_of_all, length);
       if (rows < 8 * card.processors && fold_cost(loop) > 4e5) {
         has_few_rows = true;
         longest = std::max(longest, length);
@@ -78,17 +94,13 @@ inline std::vector<Tactic> row_tactics(const std::vector<Loop>& loops, const Car
     tactics.insert(tactics.begin(), {256, {full, 1, 8}});
     tactics.push_back({512, {full, 1, 4}});
   }
-  for (const Loop& loop : loops) {
-    if (!loop.has(Term::Kind::fold) || has_dots(loop) || has_fold(loop, Fold::listed_sum) ||
-        length_of(*folds_of(loop)[0]) < 256)
-      continue;
-    const Loop own = oriented(loop);
-    if (Teams{own, 256, {full}}.runs_along_folds) continue;
-    const std::vector<Tactic> more = column_tactics(own, card, most);
-    tactics.insert(tactics.begin(), more.begin(), more.end());
-    break;
-  }
-  return tactics;
+  if (!has_few_rows && longest_of_all >= 4096) tactics.insert(tactics.begin(), {256, {16 * full}});
+  const Loop& largest = *std::ranges::max_element(
+      loops, {}, [](const Loop& loop) { return loop.has(Term::Kind::fold) ? fold_cost(loop) : 0; });
+  std::vector<Tactic> for_columns = column_tactics(largest, card, most);
+  if (for_columns.empty()) return tactics;
+  for_columns.push_back(tactics[0]);
+  return for_columns;
 }
 
 /// Best first, as far as an estimate can tell. Empty if the card has no way to run the loops. The
@@ -117,7 +129,8 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
   } else if (std::ranges::any_of(loops, needs_tiles)) {
     const bool is_small = std::ranges::all_of(loops, suits_small_tiles);
     add(pipeline_tactics(loops, card, is_small ? most - 1 : most));
-    if (tactics.empty() || is_small)
+    if (tactics.empty()) add(tall_tactics(loops, card));
+    if (tactics.empty() || is_small || most > 50)
       add(tile_tactics(loops, card, tactics.empty() ? most : most / 2));
   } else {
     add(row_tactics(loops, card, most));

@@ -78,6 +78,29 @@ inline std::int64_t shared_bytes_of(const Loop& loop, const TileLayout& tile,
          static_cast<std::int64_t>(c10::elementSize(dots[0]->dtype));
 }
 
+/// Describes a dot to `WarpProduct`.
+inline void describe_dot(Emitter& emit, std::size_t number, const Term& dot, const WarpWork& work) {
+  const auto coordinates = c10::ArrayRef<std::uint32_t>{dot.operands}.slice(2);
+  emit.structure(c10::str("Dot", number), [&] {
+    emit.type("Total", work.wide ? "double" : "float");
+    emit.constants({{"number", number},
+                    {"count", count_of(dot.view.extents)},
+                    {"length", dot.view.extents[0]},
+                    {"chunks", count_of(work.chunks)},
+                    {"steps", work.steps},
+                    {"ahead", work.ahead}});
+    emit.flags({{"skips_padding", !dot.multiplies_padding() && !coordinates.empty()}});
+    emit.placement("place_term", dot.view.extents);
+    emit.placement("place_chunk",
+                   Along{work.chunks[0] * work.chunk, work.chunks[1], work.chunks[2]});
+    emit.range_test("is_inside", coordinates);
+    for (const std::size_t side : {0, 1}) {
+      emit.operand(side == 0 ? "Left" : "Right", dot.operands[side],
+                   chunk_step(emit.loop.terms[dot.operands[side]].view, dot, work.chunk));
+    }
+  });
+}
+
 inline PlannedLoop plan_tiles(const Loop& loop, Formulas& formulas, const Matrix& matrix,
                               const Tiling& tiling) {
   constexpr std::int64_t spare_registers = 32;
@@ -92,29 +115,8 @@ inline PlannedLoop plan_tiles(const Loop& loop, Formulas& formulas, const Matrix
                   {"layers", tiling.layers}});
   describe_epilogue(emit, tile, dots, tiling.rows());
   emit.flags({{"loads_first", tile.load_registers <= spare_registers}});
-  for (std::size_t n = 0; n < dots.size(); ++n) {
-    const Term& dot = loop.terms[dots[n]];
-    const WarpWork work{loop, dot, tiling};
-    const auto coordinates = c10::ArrayRef<std::uint32_t>{dot.operands}.slice(2);
-    emit.structure(c10::str("Dot", n), [&] {
-      emit.type("Total", work.wide ? "double" : "float");
-      emit.constants({{"number", n},
-                      {"count", count_of(dot.view.extents)},
-                      {"length", dot.view.extents[0]},
-                      {"chunks", count_of(work.chunks)},
-                      {"steps", work.steps},
-                      {"ahead", work.ahead}});
-      emit.flags({{"skips_padding", !dot.multiplies_padding() && !coordinates.empty()}});
-      emit.placement("place_term", dot.view.extents);
-      emit.placement("place_chunk",
-                     Along{work.chunks[0] * work.chunk, work.chunks[1], work.chunks[2]});
-      emit.range_test("is_inside", coordinates);
-      for (const std::size_t side : {0, 1}) {
-        emit.operand(side == 0 ? "Left" : "Right", dot.operands[side],
-                     chunk_step(loop.terms[dot.operands[side]].view, dot, work.chunk));
-      }
-    });
-  }
+  for (std::size_t n = 0; n < dots.size(); ++n)
+    describe_dot(emit, n, loop.terms[dots[n]], {loop, loop.terms[dots[n]], tiling});
   emit.visitor("each_dot", "Dot", dots.size());
   return std::move(emit).finish("tiles", tile.tiles * tiling.cluster,
                                 shared_bytes_of(loop, tile, tiling));

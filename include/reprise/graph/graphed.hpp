@@ -29,6 +29,15 @@ class Graphed {
     });
   }
 
+  /// The results are copied to the tensors of `out`, which may have any strides.
+  [[nodiscard]] Result<void> into(const In& in, const detail::OrEmpty<Out>& out) const
+    requires(!std::is_void_v<Out>)
+  {
+    if (!cache_) return detail::moved_from("Graphed");
+    return detail::attempt(Errc::cuda_error, "the call failed",
+                           [&] { cache_->call_into(detail::flat_of(in), detail::flat_of(out)); });
+  }
+
   /// Makes the optimized graphs for all examples now, in the present modes, without the effect of a
   /// call.
   /// `progress` is told how many are done, and how many there are.

@@ -123,7 +123,10 @@ class CudnnConvolution {
   [[nodiscard]] Descriptor operation_of(const Call& call) const {
     using enum cudnn::Attribute;
     constexpr int cross_correlation = 1;
-    const auto numbers = [&](std::string_view name) { return call.find(name)->host.toDimVector(); };
+    const auto numbers = [&](std::string_view name) {
+      const Window::Pair pair = Window::pair_of(call, name, {});
+      return at::DimVector(pair.begin(), pair.end());
+    };
     const auto own = [&](cudnn::Attribute forward) {
       return cudnn::Attribute{static_cast<int>(forward) + std::array{6, 12, 0}.at(result_)};
     };

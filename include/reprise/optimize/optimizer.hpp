@@ -363,7 +363,9 @@ class Optimizer {
     const auto is_product = [&](Time member) {
       return fold_rule(*program_[member].call) != nullptr;
     };
-    const bool is_exact = std::ranges::none_of(group.operations(), is_product);
+    const bool is_exact = std::ranges::none_of(group.regions, [&](const Region& region) {
+      return std::ranges::any_of(with_recomputed(program_, region), is_product);
+    });
     workshop_->subject = kernel_for(group);
     const Result<std::string> fault = examiner_.fault_of(group, is_exact);
     if (!fault) return note_failure(group, fault.error()), Verdict::rejected;

@@ -1,8 +1,9 @@
 #pragma once
 
 // Some kernels need work that the captured run did not have as an operator of its own, such as a
-// copy of an operand or a sort of indices. The optimizer adds operations for that work. Their
-// results lie in *spare memory*, which is one block that the graphs of a pool share.
+// copy of an operand, a sort of indices or a stage of a batch norm. The optimizer adds operations
+// for that work. Their results lie in *spare memory*, which is one block that the graphs of a pool
+// share.
 
 #include <algorithm>
 #include <cstddef>
@@ -11,8 +12,8 @@
 
 #include "reprise/codegen/card.hpp"
 #include "reprise/codegen/folds.hpp"
-#include "reprise/program/list_rules.hpp"
 #include "reprise/program/program.hpp"
+#include "reprise/program/statements.hpp"
 
 namespace reprise::detail {
 
@@ -23,9 +24,17 @@ inline constexpr Range spare_addresses{std::uintptr_t{1} << 60U, std::uintptr_t{
 /// For each of its two operands, one operation clears the copy and another fills it.
 inline constexpr Time added_for_convolution = 4;
 
+/// The first two of its stages.
+inline constexpr Time added_for_batch_norm = 2;
+
 /// How many operations may be added before a call.
 inline Time added_for(const Call& call, const Card& card) {
   if (ScatteredSum::of(call)) return 1;
+  // On an H200, one kernel is faster than the stages for an image below this size.
+  constexpr std::size_t large_image = std::size_t{3} << 20U;
+  if (const FoldRule* rule = fold_rule(call);
+      rule != nullptr && rule->name.find("batch_norm") != std::string_view::npos)
+    return tensor_named(call, "input")->range().size() >= large_image ? added_for_batch_norm : 0;
   const bool may_copy = call.name == "aten::cudnn_convolution" && card.has_pipelines() &&
                         c10::isReducedFloatingType(call.arguments[0].tensors.at(0).dtype);
   return may_copy ? added_for_convolution : 0;
@@ -89,7 +98,7 @@ inline std::size_t spare_bytes(const Program& program) {
   std::uintptr_t end = spare_addresses.begin;
   for (const Operation& operation : program) {
     for (const Range range : operation.task.writes) {
-      if (operation.is_added) end = std::max(end, range.end);
+      if (spare_addresses.contains(range)) end = std::max(end, range.end);
     }
   }
   return end - spare_addresses.begin;

@@ -1,30 +1,32 @@
 #pragma once
 
 // Batch norm in training mode, and its backward form. Each channel is a row whose folds run over
-// the batch and the pixels. layout_rules.hpp has the rule for evaluation mode.
+// the batch and the pixels. batch_norm_stages.hpp explains the stages that large images take, and
+// layout_rules.hpp has the rule for evaluation mode.
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "reprise/program/reduction.hpp"
 
 namespace reprise::detail {
 
-/// A statement of a batch norm, for one of its results.
+/// The argument that has one of two names, which differ between libtorch's kernels and cuDNN's.
+inline const CallArgument& either(const Call& call, std::string_view name, std::string_view other) {
+  return *call.find(call.find(name) != nullptr ? name : other);
+}
+
+/// A statement of a batch norm, whose loop is over one of its results.
 class ChannelReduction : public Reduction {
  public:
-  /// `images` are the tensors that the folds run over, the input first.
+  /// `images` are the tensors that the folds run over.
   ChannelReduction(const Call& call, const Strided& result, const std::vector<Strided>& images)
       : Reduction(with_axes(result, axes_of(images[0])), axes_of(images[0]), images),
         call_(&call),
         axes_(axes_of(images[0])) {}
-
-  /// The argument that has one of two names, which differ between libtorch's kernels and cuDNN's.
-  [[nodiscard]] const CallArgument& argument(std::string_view name, std::string_view other) const {
-    return *call_->find(call_->find(name) != nullptr ? name : other);
-  }
 
   /// The element for this channel of an argument, which need not be there.
   std::uint32_t of_channel(const CallArgument& given, double otherwise = 0) {
@@ -32,12 +34,21 @@ class ChannelReduction : public Reduction {
                              : number(otherwise, compute());
   }
 
-  /// The mean of a value over the channel, or its sum divided by so many `fewer` elements.
-  std::uint32_t average(std::uint32_t value, double fewer = 0) {
-    const std::uint32_t total = sum(value);
+  /// Stores a value for each channel, unless the tensor for it is not there.
+  void store_for_channel(const CallArgument& to, std::uint32_t value) {
+    if (to.is_tensor()) store_also(with_axes(to.tensors[0], axes_), value);
+  }
+
+  /// `sum` divided by `count`.
+  std::uint32_t divided(std::uint32_t sum, std::int64_t count) {
     const at::ScalarType wide = call_->habits.wide_sums ? at::kDouble : compute();
-    const std::uint32_t share = number(1 / (static_cast<double>(count()) - fewer), wide);
-    return apply("sum * share", wide, {{"sum", total}, {"share", share}});
+    const std::uint32_t share = number(1 / static_cast<double>(count), wide);
+    return (*this)("x", {{"x", apply("sum * share", wide, {{"sum", sum}, {"share", share}})}});
+  }
+
+  std::uint32_t times_weight(std::uint32_t inverse) {
+    return (*this)("inverse * weight",
+                   {{"inverse", inverse}, {"weight", of_channel(*call_->find("weight"), 1)}});
   }
 
  private:
@@ -51,96 +62,166 @@ class ChannelReduction : public Reduction {
   Axes axes_;
 };
 
+/// The terms that the forward form finds for a channel.
+struct ChannelStatistics {
+  /// If the call has the "variances" of chunks, its input has their means.
+  ChannelStatistics(ChannelReduction& r, const Call& call) {
+    const Strided& in = *tensor_named(call, "input");
+    mean = r.divided(r.sum(r.each(in)), r.count());
+    std::uint32_t square = r("(x - mean) * (x - mean)", {{"x", r.each(in)}, {"mean", mean}});
+    if (const Strided* within = tensor_named(call, "variances"))
+      square = r("between + within", {{"between", square}, {"within", r.each(*within)}});
+    variance = r.divided(r.sum(square), r.count());
+    const std::uint32_t eps = r.operand(either(call, "eps", "epsilon"), r.compute());
+    inverse = r("1 / sqrt(variance + eps)", {{"variance", variance}, {"eps", eps}});
+  }
+
+  /// Stores what the backward form needs, and updates the running statistics. A channel has `count`
+  /// elements.
+  void store(ChannelReduction& r, const Call& call, std::int64_t count) const {
+    r.store_for_channel(call.results[1], mean);
+    r.store_for_channel(call.results[2], inverse);
+    const auto update = [&](std::string_view name, std::uint32_t value, double factor) {
+      const double share =
+          either(call, "momentum", "exponential_average_factor").number().toDouble();
+      r.store_for_channel(*call.find(name), r("mad(share, value, rest * before)",
+                                              {{"share", r.number(share * factor, r.compute())},
+                                               {"value", value},
+                                               {"rest", r.number(1 - share, r.compute())},
+                                               {"before", r.of_channel(*call.find(name))}}));
+    };
+    update("running_mean", mean, 1);
+    update("running_var", variance, static_cast<double>(count) / static_cast<double>(count - 1));
+  }
+
+  std::uint32_t mean = 0;
+  std::uint32_t variance = 0;
+  /// One over the deviation.
+  std::uint32_t inverse = 0;
+};
+
 /// The results are the output, the mean and one over the deviation. cuDNN has a fourth, which is
-/// usually empty. The running statistics are updated too.
+/// usually empty.
 inline Statements batch_norm_training_statements(const Call& call) {
-  enum class Part : std::uint8_t { output, mean, inverse, running_mean, running_variance };
   const Strided& in = *tensor_named(call, "input");
   if (c10::multiply_integers(in.sizes) < 2 * in.sizes.at(1)) return {};
   Statements statements;
-  const auto add = [&](Part part, const Strided* result) {
-    if (result == nullptr) return;
-    ChannelReduction r{call, *result, {in}};
-    const std::uint32_t mean = r("mean", {{"mean", r.average(r.each(in))}});
-    const std::uint32_t square = r("(x - mean) * (x - mean)", {{"x", r.each(in)}, {"mean", mean}});
-    const std::uint32_t inverse =
-        r("1 / sqrt(variance + eps)",
-          {{"variance", r.average(square)},
-           {"eps", r.operand(r.argument("eps", "epsilon"), r.compute())}});
-    const auto updated = [&](std::string_view name, std::uint32_t value) {
-      const CallArgument& share = r.argument("momentum", "exponential_average_factor");
-      return r("share * value + (1 - share) * before",
-               {{"share", r.operand(share, r.compute())},
-                {"value", value},
-                {"before", r.of_channel(*call.find(name))}});
-    };
-    switch (part) {
-      case Part::output: {
-        const std::uint32_t scale =
-            r("inverse * weight",
-              {{"inverse", inverse}, {"weight", r.of_channel(*call.find("weight"), 1)}});
-        return r.store(
-            r("mad(x - mean, scale, bias)", {{"x", r.load(in)},
-                                             {"mean", mean},
-                                             {"scale", scale},
-                                             {"bias", r.of_channel(*call.find("bias"))}}),
-            statements);
-      }
-      case Part::mean:
-        return r.store(mean, statements);
-      case Part::inverse:
-        return r.store(inverse, statements);
-      case Part::running_mean:
-        return r.store(updated("running_mean", mean), statements);
-      case Part::running_variance:
-        return r.store(updated("running_var", r.average(square, 1)), statements);
-    }
-  };
-  add(Part::output, &call.results[0].tensors.at(0));
-  add(Part::mean, &call.results[1].tensors.at(0));
-  add(Part::inverse, &call.results[2].tensors.at(0));
-  add(Part::running_mean, tensor_named(call, "running_mean"));
-  add(Part::running_variance, tensor_named(call, "running_var"));
+  ChannelReduction r{call, call.results[0].tensors.at(0), {in}};
+  const ChannelStatistics of{r, call};
+  r.store(r("mad(x - mean, scale, bias)", {{"x", r.load(in)},
+                                           {"mean", of.mean},
+                                           {"scale", r.times_weight(of.inverse)},
+                                           {"bias", r.of_channel(*call.find("bias"))}}),
+          statements);
+  ChannelReduction channels{call, call.results[1].tensors.at(0), {in}};
+  ChannelStatistics{channels, call}.store(channels, call, channels.count());
+  channels.finish(statements);
   if (call.results.size() > 3) add_unknown(statements, call.results[3].tensors.at(0));
   return statements;
+}
+
+/// The second stage. Its first result is each channel's scale, and its fourth the bias.
+inline Statements merged_statistics_statements(const Call& call) {
+  ChannelReduction r{call,
+                     call.results[0].tensors.at(0),
+                     {*tensor_named(call, "input"), *tensor_named(call, "variances")}};
+  const ChannelStatistics of{r, call};
+  of.store(r, call, call.find("count")->host.toInt());
+  r.store_for_channel(call.results.at(3), r.of_channel(*call.find("bias")));
+  Statements statements;
+  r.store(r.times_weight(of.inverse), statements);
+  return statements;
+}
+
+/// The terms that the backward form finds for a channel. The gradient of an element of the input is
+/// `(grad - level - (x - mean) * slope) * scale`.
+struct ChannelGradients {
+  /// `sums` are those of the gradients, and of their products with `x - mean`. A channel has
+  /// `count` elements.
+  ChannelGradients(ChannelReduction& r, const Call& call, std::array<std::uint32_t, 2> sums,
+                   std::int64_t count)
+      : of_bias(sums[0]), level(r.divided(sums[0], count)) {
+    const std::uint32_t inverse = r.of_channel(either(call, "save_invstd", "save_var"));
+    of_weight = r("sum * inverse", {{"sum", sums[1]}, {"inverse", inverse}});
+    slope = r("along * inverse * inverse",
+              {{"along", r.divided(sums[1], count)}, {"inverse", inverse}});
+    scale = r.times_weight(inverse);
+  }
+
+  void store(ChannelReduction& r, const Call& call) const {
+    r.store_for_channel(call.results[1], of_weight);
+    r.store_for_channel(call.results[2], of_bias);
+  }
+
+  std::uint32_t of_weight = 0;
+  std::uint32_t of_bias = 0;
+  std::uint32_t level = 0;
+  std::uint32_t slope = 0;
+  std::uint32_t scale = 0;
+};
+
+inline std::array<std::uint32_t, 2> gradient_sums(Reduction& r, const Strided& grad,
+                                                  const Strided& in, std::uint32_t mean) {
+  const std::uint32_t g = r.each(grad);
+  return {r.sum(g), r.sum(r("g * (x - mean)", {{"g", g}, {"x", r.each(in)}, {"mean", mean}}))};
 }
 
 /// The results are the gradients of the input, the weight and the bias.
 inline Statements batch_norm_backward_statements(const Call& call) {
   const Strided& in = *tensor_named(call, "input");
-  const Strided& grad =
-      *tensor_named(call, call.find("grad_out") != nullptr ? "grad_out" : "grad_output");
+  const Strided& grad = either(call, "grad_out", "grad_output").tensors.at(0);
+  const CallArgument& mean = *call.find("save_mean");
   const Strided* reserve = tensor_named(call, "reserveSpace");
-  if (tensor_named(call, "save_mean") == nullptr ||
-      (reserve != nullptr && !reserve->range().empty()))
-    return {};
+  if (!mean.is_tensor() || (reserve != nullptr && !reserve->range().empty())) return {};
+  const auto gradients = [&](ChannelReduction& r) {
+    return ChannelGradients{r, call, gradient_sums(r, grad, in, r.of_channel(mean)), r.count()};
+  };
   Statements statements;
-  for (std::size_t i = 0; i < 3; ++i) {
-    if (!call.results[i].is_tensor()) continue;
-    ChannelReduction r{call, call.results[i].tensors[0], {in, grad}};
-    const std::uint32_t mean = r.of_channel(*call.find("save_mean"));
-    const std::uint32_t inverse = r.of_channel(r.argument("save_invstd", "save_var"));
-    const std::uint32_t g = r.each(grad);
-    const std::uint32_t along = r("g * (x - mean)", {{"g", g}, {"x", r.each(in)}, {"mean", mean}});
-    if (i > 0) {
-      r.store(i == 2 ? r.sum(g) : r("sum * inverse", {{"sum", r.sum(along)}, {"inverse", inverse}}),
-              statements);
-      continue;
-    }
-    const std::uint32_t slope =
-        r("along * inverse * inverse", {{"along", r.average(along)}, {"inverse", inverse}});
-    const std::uint32_t scale =
-        r("inverse * weight",
-          {{"inverse", inverse}, {"weight", r.of_channel(*call.find("weight"), 1)}});
-    r.store(r("(g - level - (x - mean) * slope) * scale",
-              {{"g", r.load(grad)},
-               {"level", r("level", {{"level", r.average(g)}})},
-               {"x", r.load(in)},
-               {"mean", mean},
-               {"slope", slope},
-               {"scale", scale}}),
+  if (call.results[0].is_tensor()) {
+    ChannelReduction r{call, call.results[0].tensors[0], {in, grad}};
+    const ChannelGradients of = gradients(r);
+    r.store(r("mad(mean - x, slope, grad - level) * scale", {{"grad", r.load(grad)},
+                                                             {"level", of.level},
+                                                             {"x", r.load(in)},
+                                                             {"mean", r.of_channel(mean)},
+                                                             {"slope", of.slope},
+                                                             {"scale", of.scale}}),
             statements);
   }
+  if (call.results[1].is_tensor() || call.results[2].is_tensor()) {
+    ChannelReduction r{call, mean.tensors[0], {in, grad}};
+    gradients(r).store(r, call);
+    r.finish(statements);
+  }
+  return statements;
+}
+
+/// The first stage of the backward form. Its tensors have the chunks first and the channels last.
+inline Statements chunk_gradients_statements(const Call& call) {
+  const Strided& in = *tensor_named(call, "input");
+  const Strided& grad = *tensor_named(call, "grad");
+  const Reduction::Axes axes{false, true, false};
+  Reduction r{with_axes(call.results[1].tensors.at(0), axes), axes, {in, grad}};
+  const auto sums = gradient_sums(r, grad, in, r.load(*tensor_named(call, "mean")));
+  r.store_also(with_axes(call.results[0].tensors.at(0), axes), sums[0]);
+  Statements statements;
+  r.store(sums[1], statements);
+  return statements;
+}
+
+/// The second stage. Its first result is each channel's scale, and its last two are the level and
+/// the slope.
+inline Statements merged_gradients_statements(const Call& call) {
+  const Strided& sums = *tensor_named(call, "sums");
+  const Strided& products = *tensor_named(call, "products");
+  ChannelReduction r{call, call.results[0].tensors.at(0), {sums, products}};
+  const ChannelGradients of{
+      r, call, {r.sum(r.each(sums)), r.sum(r.each(products))}, call.find("count")->host.toInt()};
+  of.store(r, call);
+  r.store_for_channel(call.results.at(3), of.level);
+  r.store_for_channel(call.results.at(4), of.slope);
+  Statements statements;
+  r.store(of.scale, statements);
   return statements;
 }
 
@@ -157,6 +238,9 @@ inline std::span<const FoldRule> batch_norm_rules() {
       {"cudnn_batch_norm", batch_norm_training_statements, true, trains},
       {"native_batch_norm_backward", batch_norm_backward_statements, true, trains},
       {"cudnn_batch_norm_backward", batch_norm_backward_statements, true, trains},
+      {"merge_statistics", merged_statistics_statements},
+      {"sum_chunks", chunk_gradients_statements},
+      {"merge_gradients", merged_gradients_statements},
   };
   return rules;
 }

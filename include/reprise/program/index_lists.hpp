@@ -6,10 +6,12 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sort.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -21,7 +23,8 @@ namespace reprise::detail {
 
 /// The lists for `index` as libtorch's operators give them, which is what checks compare with.
 [[gnu::cold]] inline at::Tensor sorted_lists(const at::Tensor& index, std::int64_t places) {
-  const auto [keys, positions] = index.flatten().remainder(places).sort(/*stable=*/true, 0);
+  const auto [keys, positions] =
+      at::sort(index.flatten().remainder(places), /*stable=*/std::optional{true}, /*dim=*/0);
   const at::Tensor all = at::arange(places + 1, index.options());
   return at::cat({at::searchsorted(keys, all) + (places + 1) - all, positions}).to(at::kInt);
 }

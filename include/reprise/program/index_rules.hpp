@@ -122,7 +122,8 @@ inline Statements scatter_statements(const Call& call, std::size_t /*way*/) {
   Strided index = *tensor_named(call, "index");
   const std::size_t dim = dimension_of(call, target);
   const std::optional<Combine> combine = combine_of(call);
-  const bool has_atomics = c10::isFloatingType(target.dtype) || c10::elementSize(target.dtype) >= 4;
+  const bool has_atomics =
+      c10::isFloatingType(target.dtype) || target.dtype == at::kInt || target.dtype == at::kLong;
   if (!combine || !is_index(index) || !has_choices(target, dim) ||
       (*combine != Combine::replace && !has_atomics))
     return {};

@@ -195,8 +195,8 @@ class Fuser {
       break;
     }
     for (Region& region : needed) emit(std::move(region));
-    if (grown && operation.is_added && operation.name == "aten::copy_") {
-      emit(*std::move(grown));  // Its reader would otherwise go back to the original.
+    if (grown && operation.is_added && operation.name != "aten::zero_") {
+      emit(*std::move(grown));  // Its reader would otherwise take its work back in.
     } else if (grown) {
       waiting_.push_back({{}, grown->reads(), grown->writes()});
       waiting_.back().region = *std::move(grown);

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "reprise/program/batch_norm_stages.hpp"
 #include "reprise/program/index_lists.hpp"
 #include "reprise/program/operand_copies.hpp"
 #include "reprise/program/passes.hpp"
@@ -44,6 +45,7 @@ inline Planned planned(const Program& captured, const std::vector<Means>& means,
   SpareMemory spare{rules.spare_capacity};
   add_index_lists(with_folds, means, rules.restating, spare);
   with_folds = restated(std::move(with_folds), means, rules.restating);
+  add_batch_norm_stages(with_folds, means, spare);
   add_operand_copies(with_folds, means, rules.restating.is_exact, spare);
   find_last_uses(with_folds);
   std::set<const void*> homeless;

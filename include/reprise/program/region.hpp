@@ -49,6 +49,12 @@ inline bool fits_kernel(const std::vector<Loop>& loops) {
       (has_dots(loops) || std::ranges::any_of(loops, has_attention)))
     return false;
 
+  // Products of both kinds would have to share a tactic.
+  const auto is_small_product = [](const Loop& loop) {
+    return needs_tiles(loop) && !is_tall(loop);
+  };
+  if (std::ranges::any_of(loops, is_tall) && std::ranges::any_of(loops, is_small_product))
+    return false;
   const auto sorts = [](const Loop& loop) { return has_fold(loop, Fold::sorting); };
   if (std::ranges::any_of(loops, sorts) && !std::ranges::all_of(loops, sorts)) return false;
   std::size_t terms = 0;

@@ -103,13 +103,14 @@ inline std::optional<at::DimVector> packed_strides(const Call& call, const Strid
 }
 
 /// Whether the libraries' kernels are sure to be faster than a generated one. A large product fills
-/// the card with theirs, which only a pipeline can match. They also spread a few long sums over
-/// many blocks.
-inline bool is_too_large(const Loop& loop, bool may_be_pipelined) {
+/// the card with theirs, which only a pipeline or the kernel for tall products can match. They also
+/// spread a few long sums over many blocks.
+inline bool is_too_large(const Loop& loop, const Card& card) {
   constexpr std::int64_t longest_sum = 1 << 18;
   constexpr std::int64_t enough_sums = 32;
+  const bool fills_card = (card.has_pipelines() && Passes::of(loop)) || suits_tall(loop, card);
   if (has_attention(loop) || needs_tiles(loop))
-    return multiplications_of(loop) > (may_be_pipelined && Passes::of(loop) ? 2e11 : 4e9);
+    return multiplications_of(loop) > (fills_card ? 2e11 : 4e9);
   return count_of(loop.shape, outer_dimensions(loop)) < enough_sums &&
          std::ranges::any_of(
              folds_of(loop),
@@ -135,9 +136,7 @@ inline std::optional<Operation> with_folds(const Program& program, Time now, Mea
     call->habits.order = orders[operation.rule];
   }
   restate(operation, call);
-  const auto is_large = [&](const Loop& loop) {
-    return is_too_large(loop, how.card.has_pipelines());
-  };
+  const auto is_large = [&](const Loop& loop) { return is_too_large(loop, how.card); };
   operation.library = means == Means::library || is_backward_convolution(*call) ||
                       std::ranges::any_of(operation.statements, is_large);
   // cuDNN's kernels for the new layout multiply the padding.

@@ -297,6 +297,9 @@ inline std::span<const Rule> pointwise_rules() {
       {"hardshrink_backward", "", "fabs(self) <= r(lambd) ? convert<T>(0) : grad_out_"},
       {"softshrink", "", "self != self ? self_ : convert<T>(self > r(lambd) ? self - r(lambd) : self < -r(lambd) ? self + r(lambd) : 0)"},
       {"softshrink_backward", "", "fabs(self) <= r(lambd) ? convert<T>(0) : grad_output_"},
+      // These two are the last stages of batch_norm_stages.hpp.
+      {"staged_batch_norm", "", "mad(x - mean, scale, bias)"},
+      {"staged_batch_norm_backward", "", "mad(mean - x, slope, grad - level) * scale"},
       {"native_dropout_backward", "", "mask * grad_output * scale"},
   };
   // clang-format on

@@ -21,9 +21,10 @@
 
 namespace reprise::detail {
 
-/// "add" for `aten::add` and `aten::add_`.
+/// "add" for `aten::add` and `aten::add_`. The calls that the optimizer makes up begin with
+/// `reprise::`.
 inline std::string_view family_of(std::string_view name) {
-  if (!name.starts_with("aten::") && name != sorting_name) return {};
+  if (!name.starts_with("aten::") && !name.starts_with("reprise::")) return {};
   name.remove_prefix(name.find("::") + 2);
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }

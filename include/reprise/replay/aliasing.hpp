@@ -21,14 +21,24 @@ namespace reprise::detail {
         ", and one of them is written; pass a clone, or make it InPlace");
 }
 
-inline void require_distinct_elements(const at::Tensor& tensor, const Signature& signature,
-                                      std::size_t index) {
+/// Gives the name of a tensor, for a message.
+using Naming = c10::function_ref<std::string()>;
+
+inline void require_distinct_elements(const at::Tensor& tensor, Naming name) {
   if (at::has_internal_overlap(tensor) != at::MemOverlap::Yes && !tensor.is_conj() &&
       !tensor.is_neg()) {
     return;
   }
-  raise(Errc::invalid_argument, signature.name(index),
+  raise(Errc::invalid_argument, name(),
         " is written, but is an expanded or conjugated view; pass a tensor of its own");
+}
+
+/// For a destination of `into`.
+inline void require_writable(const at::Tensor& tensor, Naming name) {
+  require_distinct_elements(tensor, name);
+  if (!at::GradMode::is_enabled() || !tensor.requires_grad() || !tensor.is_leaf()) return;
+  raise(Errc::invalid_argument, name(),
+        " is a leaf that requires grad; write to it under a NoGradGuard");
 }
 
 inline bool is_view_of(const at::Tensor& tensor, const at::Tensor& buffer) {
@@ -101,7 +111,7 @@ class AliasRules {
       const at::Tensor& tensor = *in.leaves[i].tensor;
       if (!graph_->written[i] || is_view_of(tensor, graph_->input_buffers[i])) continue;
       const Range range = range_of(tensor);
-      require_distinct_elements(tensor, input, i);
+      require_distinct_elements(tensor, [&] { return input.name(i); });
       if (own_buffers_.overlaps(range)) refuse_overlap(input.name(i), "the graph's own buffers");
       if (outside_used_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
       written.push_back({&tensor, i});
@@ -125,11 +135,7 @@ class AliasRules {
     for (std::size_t i = 0; i < out.leaves.size(); ++i) {
       if (!is_copied_out(out, i)) continue;
       const at::Tensor& to = *out.leaves[i].tensor;
-      require_distinct_elements(to, output, i);
-      if (at::GradMode::is_enabled() && to.requires_grad() && to.is_leaf()) {
-        raise(Errc::invalid_argument, output.name(i),
-              " is a leaf that requires grad; write to it under a NoGradGuard");
-      }
+      require_writable(to, [&] { return output.name(i); });
       own = own || own_buffers_.overlaps(range_of(to));
       destinations.push_back({&to, i});
     }

@@ -22,7 +22,7 @@ namespace reprise::detail {
 
 /// Raise this whenever a stored value changes its fields or its meaning. Since it is part of every
 /// key, the entries of other formats are then never found.
-inline constexpr int store_format = 2;
+inline constexpr int store_format = 3;
 
 template <class T>
 concept OptionalValue = std::is_same_v<T, std::optional<typename T::value_type>>;

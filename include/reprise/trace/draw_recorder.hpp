@@ -31,8 +31,12 @@ class DrawRecorder {
   /// Runs an operator that may draw from `source`, with that swapped for its stand-in.
   void draw(Frame& frame, const at::Generator& source, c10::function_ref<void()> work) {
     const c10::GeneratorImpl* id = source.unsafeGetGeneratorImpl();
-    if (std::ranges::count(frame.swapped, id) > 0) return work();
     Hooks& hooks = *builder_->hooks;
+    const auto announced_work = [&] {
+      builder_->hook([&] { hooks.on_draw(source); });
+      work();
+    };
+    if (std::ranges::count(frame.swapped, id) > 0) return announced_work();
     std::unique_lock lock{process().random, std::defer_lock};
     if (swaps_default_) lock.lock();
     at::Generator stand_in;
@@ -47,7 +51,7 @@ class DrawRecorder {
       const GeneratorSwap swap{source, stand_in};
       frame.swapped.push_back(id);
       const auto unmark = c10::make_scope_exit([&] { frame.swapped.pop_back(); });
-      work();
+      announced_work();
     }
     builder_->hook([&] { hooks.end_draw(source); });
   }

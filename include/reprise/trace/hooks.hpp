@@ -43,6 +43,8 @@ class Hooks {
   /// Around an operator for which the CUDA generator `source` is swapped for its stand-in.
   virtual void begin_draw(const at::Generator& /*source*/) {}
   virtual void end_draw(const at::Generator& /*source*/) {}
+  /// Between those two, before that operator and before each one inside it that may draw.
+  virtual void on_draw(const at::Generator& /*source*/) {}
 
   /// Enqueues a copy between pinned and device memory in libtorch's place, if it tells so.
   virtual bool copy_pinned(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }

@@ -10,11 +10,14 @@ namespace reprise::detail {
 inline constexpr std::string_view scatter_support = R"kernel(
   namespace reprise {
 
-  template <class T>
+  // An integer with the size of `T`.
+  template <class T, bool IsSigned = false>
   auto bits_of() {
     if constexpr (sizeof(T) == 2) return uint16_t{};
-    if constexpr (sizeof(T) == 4) return uint32_t{};
-    if constexpr (sizeof(T) == 8) return uint64_t{};
+    if constexpr (sizeof(T) == 4 && IsSigned) return int32_t{};
+    if constexpr (sizeof(T) == 4 && !IsSigned) return uint32_t{};
+    if constexpr (sizeof(T) == 8 && IsSigned) return int64_t{};
+    if constexpr (sizeof(T) == 8 && !IsSigned) return uint64_t{};
   }
 
   // Replaces an element by `changed(element)`, and tries again if another thread has come between.
@@ -30,35 +33,60 @@ inline constexpr std::string_view scatter_support = R"kernel(
     }
   }
 
-  // Each of these four takes an aligned run.
+  // Each of these ways takes an aligned run.
   struct Replace {
     template <class T, int W>
     static void into(char* at, const Run<T, W>& run) {
       put<0>(at, run);
     }
   };
-  struct Highest {
+  template <bool IsMax>
+  struct Extreme {
     template <class T, int W>
     static void into(char* at, const Run<T, W>& run) {
-      for (int e = 0; e < W; ++e)
-        change<T>(at + e * sizeof(T), [&](T old) { return snippet::highest(old, run.at[e]); });
+      const Words<T, W> before = words<T, W, 0>(at, true);
+      for (int e = 0; e < W; ++e) {
+        const auto old = widen(element<T>(before, e)), value = widen(run.at[e]);
+        // What is there only moves one way, and a NaN stays.
+        if (old == old && !(IsMax ? value <= old : value >= old)) one(at + e * sizeof(T), run.at[e]);
+      }
+    }
+
+   private:
+    // The bits of floats are ordered as integers are, but the negative ones in reverse. A NaN gets
+    // the bits that beat all others.
+    template <class T>
+    static void one(char* at, T value) {
+      if constexpr (sizeof(T) == 2) {
+        change<T>(at, [&](T old) {
+          return IsMax ? snippet::highest(old, value) : snippet::lowest(old, value);
+        });
+      } else {
+        using Unsigned = decltype(bits_of<T>());
+        using Signed = decltype(bits_of<T, true>());
+        const Unsigned bits =
+            value == value ? __builtin_bit_cast(Unsigned, value) : ~Unsigned{} >> IsMax;
+        if (!floating<T> || Signed(bits) >= 0) {
+          Signed* const place = reinterpret_cast<Signed*>(at);
+          IsMax ? atomicMax(place, Signed(bits)) : atomicMin(place, Signed(bits));
+        } else {
+          Unsigned* const place = reinterpret_cast<Unsigned*>(at);
+          IsMax ? atomicMin(place, bits) : atomicMax(place, bits);
+        }
+      }
     }
   };
-  struct Lowest {
-    template <class T, int W>
-    static void into(char* at, const Run<T, W>& run) {
-      for (int e = 0; e < W; ++e)
-        change<T>(at + e * sizeof(T), [&](T old) { return snippet::lowest(old, run.at[e]); });
-    }
-  };
+  using Highest = Extreme<true>;
+  using Lowest = Extreme<false>;
   struct Add {
     template <class T, int W>
     static void into(char* at, const Run<T, W>& run) {
 #if __CUDA_ARCH__ >= 900
       if constexpr ((same<T, float> || sizeof(T) == 2) && W > 1)
-        return pairs<T>(at, __builtin_bit_cast(Words<T, W>, run));
+        pairs<T>(at, __builtin_bit_cast(Words<T, W>, run));
+      else
 #endif
-      for (int e = 0; e < W; ++e) one(at + e * sizeof(T), run.at[e]);
+        for (int e = 0; e < W; ++e) one(at + e * sizeof(T), run.at[e]);
     }
 
    private:

@@ -39,13 +39,16 @@ inline constexpr std::string_view tiles_template = R"kernel(
   }
 
   // One warp's work on the dot `D`: 16 `L::m` rows, 8 `L::n` columns, and `D::steps` steps of the
-  // sum.
-  template <class L, class D>
+  // sum. If the block `KeepsWeights`, the right operand comes from its shared memory.
+  template <class L, class D, bool KeepsWeights = false>
   class WarpProduct {
    public:
     using T = typename D::Left::Element;
     using Total = typename D::Total;
     using At = typename L::At;
+    // What one lane gives to one instruction from the right operand.
+    using Pair = Run<decltype(factor<T, Total>({}, 0)), 2>;
+    static constexpr int kept_pairs = D::steps * 2 * L::n * 32;
 
     // Rows and columns beyond the matrix repeat its last one.
     WarpProduct(const uint64_t* word, const Tile<L>& tile, uint32_t top, uint32_t left,
@@ -70,8 +73,24 @@ inline constexpr std::string_view tiles_template = R"kernel(
       }
     }
 
+    // Puts this warp's share of the right operand into `kept`, in the order in which lanes take it.
+    void keep_weights(Pair* kept) const {
+#pragma unroll 1
+      for (int step = threadIdx.x / 32; step < D::steps; step += L::threads / 32) {
+        At taps{};
+        const bool ok = place(taps, step);
+        Chunk<T> right[L::n];
+#pragma unroll
+        for (int n = 0; n < L::n; ++n) right[n] = chunk<typename D::Right>(columns_[n], taps, ok);
+#pragma unroll
+        for (int n = 0; n < L::n; ++n) {
+          for (int e = 0; e < 4; e += 2) kept[kept_place(step, e, n)] = pair_of(right[n], e);
+        }
+      }
+    }
+
     // The loads of `D::ahead` steps are under way at once.
-    __forceinline__ void multiply(Total (&sums)[L::m][L::n][4]) const {
+    __forceinline__ void multiply(Total (&sums)[L::m][L::n][4], const Pair* kept = nullptr) const {
       constexpr int whole = (D::steps - D::ahead) / D::ahead * D::ahead;
       Operands operands[D::ahead];
 #pragma unroll
@@ -80,13 +99,13 @@ inline constexpr std::string_view tiles_template = R"kernel(
       for (int first = 0; first < whole; first += D::ahead) {
 #pragma unroll
         for (int d = 0; d < D::ahead; ++d) {
-          add(sums, operands[d]);
+          add(sums, operands[d], first + d, kept);
           load(operands[d], first + d + D::ahead);
         }
       }
 #pragma unroll
       for (int step = whole; step < D::steps; ++step) {
-        add(sums, operands[step % D::ahead]);
+        add(sums, operands[step % D::ahead], step, kept);
         if (step + D::ahead < D::steps) load(operands[step % D::ahead], step + D::ahead);
       }
     }
@@ -119,7 +138,7 @@ inline constexpr std::string_view tiles_template = R"kernel(
       At taps{};
       const bool ok = place(taps, step);
 #pragma unroll
-      for (int u = 0; u < L::n; ++u)
+      for (int u = 0; u < L::n && !KeepsWeights; ++u)
         operands.right[u] = chunk<typename D::Right>(columns_[u], taps, ok);
 #pragma unroll
       for (int u = 0; u < 2 * L::m; ++u) {
@@ -130,20 +149,29 @@ inline constexpr std::string_view tiles_template = R"kernel(
       }
     }
 
-    static void add(Total (&sums)[L::m][L::n][4], const Operands& operands) {
-      const auto of = [](const Chunk<T>& words, int e) { return factor<T, Total>(words, e); };
-      using F = decltype(of(operands.left[0], 0));
+    static Pair pair_of(const Chunk<T>& words, int e) {
+      return {factor<T, Total>(words, e), factor<T, Total>(words, e + 1)};
+    }
+    static uint32_t kept_place(int step, int e, int n) {
+      return ((step * 2 + e / 2) * L::n + n) * 32 + threadIdx.x % 32;
+    }
+
+    static void add(Total (&sums)[L::m][L::n][4], const Operands& operands, int step,
+                    const Pair* kept) {
 #pragma unroll
       for (int e = 0; e < 4; e += 2) {
+        // The second half of the last step may have nothing but zeros.
+        if (KeepsWeights && D::length % 16 != 0 && step * 16 + e >= D::length) break;
 #pragma unroll
         for (int m = 0; m < L::m; ++m) {
-          const Chunk<T>& upper = operands.left[2 * m];
-          const Chunk<T>& lower = operands.left[2 * m + 1];
-          const F a[4] = {of(upper, e), of(lower, e), of(upper, e + 1), of(lower, e + 1)};
+          const Pair upper = pair_of(operands.left[2 * m], e);
+          const Pair lower = pair_of(operands.left[2 * m + 1], e);
+          const decltype(upper[0]) a[4] = {upper[0], lower[0], upper[1], lower[1]};
 #pragma unroll
           for (int n = 0; n < L::n; ++n) {
-            const F b[2] = {of(operands.right[n], e), of(operands.right[n], e + 1)};
-            mma<T>(sums[m][n], a, b);
+            const Pair b =
+                KeepsWeights ? kept[kept_place(step, e, n)] : pair_of(operands.right[n], e);
+            mma<T>(sums[m][n], a, b.at);
           }
         }
       }
