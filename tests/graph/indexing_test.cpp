@@ -114,7 +114,10 @@ GPU_TEST("sums that libtorch takes in a fixed order have its bits") {
     const Network example = Network::random(gpu(dtype), nodes, edges);
     std::vector<Network> others = others_like(example);
     for (Network& other : others) other.on_nodes.normal_(), other.on_edges.normal_();
-    CHECK(fuses(check_uses(test::list_uses(), example, others), "aten::_index_put_impl_"));
+    std::vector<IndexUse> uses = test::list_uses();
+    uses.pop_back();  // The backward form of `embedding` does not always repeat its own bits.
+    const Report report = check_uses(uses, example, others);
+    CHECK(test::share_a_kernel(report, "aten::_index_put_impl_", "aten::index"));
   }
 }
 
@@ -148,6 +151,12 @@ GPU_TEST("a user who asks for deterministic algorithms gets no atomic sum") {
   const Report report = check_uses({all.begin(), all.begin() + 3}, example, others);
   CHECK(fuses(report, "aten::_index_put_impl_"));
   CHECK_FALSE((fuses(report, "aten::index_add_") || fuses(report, "aten::scatter_add_")));
+}
+
+GPU_TEST("index_add with few indices keeps the fixed order of libtorch's kernel") {
+  const Network example = Network::random(gpu(), 2, 16, 5000);
+  const Network other{example.on_nodes, at::randn_like(example.on_edges), example.pairs};
+  CHECK_FALSE(fuses(check_uses({test::scatter_uses()[1]}, example, {other}), "aten::index_add_"));
 }
 
 GPU_TEST("gathers join reductions and products and those join scatters") {

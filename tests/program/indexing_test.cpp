@@ -36,7 +36,7 @@ std::size_t largest_intermediate(const Plans& plans) {
 }
 
 TEST_CASE("every use of indices computes the same in generated kernels") {
-  const Network network = Network::random(at::kFloat, 7, 12);
+  const Network network = Network::random(at::kFloat, 7, 20);
   for (const test::IndexUse& use : all_uses()) {
     const Plans plans{[&] { return use.body(network); }};
     INFO(use.name, ": ", plans.text());

@@ -122,7 +122,7 @@ class Lifter final : public reprise::detail::Hooks {
     if (depth_ <= 1) log_.end_call(step, frontier(), results, at::kCPU);
     if (depth_ > 0) --depth_;
     for (std::size_t i = 0; results != nullptr && depth_ == 0 && i < results->size(); ++i) {
-      if ((*results)[i].isTensor())
+      if ((*results)[i].isTensor() && (*results)[i].toTensor().defined())
         made_.push_back(reprise::detail::range_of((*results)[i].toTensor()));
     }
   }

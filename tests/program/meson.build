@@ -1,1 +1,1 @@
-unit_sources += files('folds_test.cpp', 'hoisting_test.cpp', 'indexing_test.cpp', 'operand_copies_test.cpp', 'passes_test.cpp', 'planning_test.cpp', 'source_test.cpp', 'tactics_test.cpp', 'view_test.cpp')
+unit_sources += files('folds_test.cpp', 'hoisting_test.cpp', 'indexing_test.cpp', 'operand_copies_test.cpp', 'passes_test.cpp', 'planning_test.cpp', 'source_test.cpp', 'tactics_test.cpp', 'training_test.cpp', 'view_test.cpp')

@@ -29,4 +29,14 @@ inline bool fuses(const reprise::Report& report, const std::string& name,
   });
 }
 
+/// Whether one kernel has the operator `name`, and one whose name has this `ending`.
+inline bool share_a_kernel(const reprise::Report& report, const std::string& ending,
+                           const std::string& name) {
+  return std::ranges::any_of(report.fusions, [&](const reprise::Fusion& fusion) {
+    return std::ranges::count(fusion.operators, name) > 0 &&
+           std::ranges::any_of(fusion.operators,
+                               [&](auto& each) { return each.ends_with(ending); });
+  });
+}
+
 }  // namespace test

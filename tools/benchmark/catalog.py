@@ -78,7 +78,7 @@ def real_size(name: str, package: str, target: float, fast_target: float) -> Wor
     )
 
 
-REAL_SIZE_WORKLOADS = (
+AVERAGED_WORKLOADS = (
     real_size("decode_135m", "", 1.2, 2.4),
     real_size("decode_1b", "", 1.4, 1.9),
     real_size("decode_1b_16", "", 1.05, 1.3),
@@ -98,6 +98,11 @@ REAL_SIZE_WORKLOADS = (
 # For the geometric mean of all of those.
 MEAN_TARGET = 1.0
 MEAN_FAST_TARGET = 1.35
+REAL_SIZE_WORKLOADS = (
+    *AVERAGED_WORKLOADS,
+    real_size("schnet", "torch_geometric", 0.85, 1.3),
+    real_size("e3nn", "e3nn", 0.85, 1.3),
+)
 
 WORKLOADS = (
     Workload("inference", "ensemble", "Ensemble forces", 5, (*WITH_INDUCTOR, BMM), fast_target=5),

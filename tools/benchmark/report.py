@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from .catalog import (
+    AVERAGED_WORKLOADS,
     BARE,
     BMM,
     CALLABLES,
@@ -17,7 +18,6 @@ from .catalog import (
     MEAN_TARGET,
     ON_DEVICE,
     PREFETCH,
-    REAL_SIZE_WORKLOADS,
     REAL_SIZES,
     REPRISE,
     Workload,
@@ -125,22 +125,25 @@ def with_fast(results: Sequence[Result]) -> Table:
 
 
 def real_sizes(results: Sequence[Result]) -> Table:
-    """A mean has a target only if every workload is in it."""
+    """The mean is over the averaged workloads, and has a target only if all of those are in it."""
     columns = [HAND, "Inductor", REPRISE, FAST, "over Inductor", "fast over Inductor"]
     table = Table("Models at real sizes, us", columns)
+    averaged = []
     for each in results:
         names = [HAND, each.inductor, REPRISE, FAST]
         gains = [ratio(each.get(each.inductor), each.get(name)) for name in (REPRISE, FAST)]
         fast_target = Target(5, ">=", each.workload.fast_target)
         table.rows.append(each.row(names, gains, each.target(4), fast_target))
+        if each.workload in AVERAGED_WORKLOADS:
+            averaged.append(table.rows[-1])
 
     means: list[float | None] = [None] * len(columns)
     targets = []
     for target in (Target(4, ">=", MEAN_TARGET), Target(5, ">=", MEAN_FAST_TARGET)):
-        known = [gain for row in table.rows if (gain := row.figures[target.column]) is not None]
+        known = [gain for row in averaged if (gain := row.figures[target.column]) is not None]
         if len(known) > 1:
             means[target.column] = statistics.geometric_mean(known)
-        if len(known) == len(REAL_SIZE_WORKLOADS):
+        if len(known) == len(AVERAGED_WORKLOADS):
             targets.append(target)
     if any(means):
         table.rows.append(Row("Geometric mean", means, targets))

@@ -2,14 +2,22 @@
 
 // `into` for a call that has made tensors of its own for its results, which are then copied.
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <vector>
 
 #include "reprise/core/body.hpp"
+#include "reprise/core/event.hpp"
 #include "reprise/replay/aliasing.hpp"
 
 namespace reprise::detail {
+
+/// A body on the GPU may have asked for a download without blocking.
+inline void wait_for_downloads(const Bundled& results, c10::Device device) {
+  if (device.is_cuda() && std::ranges::any_of(results.tensors, &at::Tensor::is_cpu))
+    current_stream_of(device).synchronize();
+}
 
 /// The tensors that a caller wants the results in. An `InPlace` among them gets nothing.
 class Destinations {
@@ -28,8 +36,9 @@ class Destinations {
       refuse_overlap(name(pair->first), name(pair->second));
   }
 
-  /// Writes to all of them, or else to none.
-  void fill(const Bundled& results) const {
+  /// Writes to all of them, or else to none. The call has run on `device`.
+  void fill(const Bundled& results, c10::Device device) const {
+    wait_for_downloads(results, device);
     if (results.extents != out_->extents) {
       const auto [path, given, wanted] =
           first_difference(paths_of_(results.extents), out_->extents, results.extents);

@@ -277,24 +277,17 @@ class ExecGraphs final : public AnyExec {
           "and are lost; where shapes depend on the data, take new tensors from exec(in)");
   }
 
-  /// The body may have asked for a download without blocking.
-  void wait_for_downloads(const Bundled& result) const {
-    if (std::ranges::any_of(result.tensors, &at::Tensor::is_cpu))
-      current_stream_of(buffers_->input.device).synchronize();
-  }
-
   void deliver(const Flat& out, c10::function_ref<Bundled()> call) const {
     const Destinations destinations{out, body_->output_paths};
     const Bundled result = call();
     require_fits(result);
-    wait_for_downloads(result);
-    destinations.fill(result);
+    destinations.fill(result, buffers_->input.device);
   }
 
   /// Puts `result` where `outputs` shows it.
   void keep(const Bundled& result) const {
     require_fits(result);
-    wait_for_downloads(result);
+    wait_for_downloads(result, buffers_->input.device);
     const Tensors& buffers = buffers_->output_buffers;
     const c10::InferenceMode unchecked{buffers.empty() || buffers.front().is_inference()};
     const c10::NoGradGuard no_grad;

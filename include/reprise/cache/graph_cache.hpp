@@ -51,7 +51,11 @@ class GraphCache final : public AnyGraphed {
   /// tensors itself.
   void call_into(Flat&& in, const Flat& out) override {
     const Destinations destinations{out, body_->output_paths};
-    destinations.fill(call(std::move(in)));
+    const c10::Device device = device_for(in);
+    const Bundled results = call(std::move(in));
+    // A body whose inputs are on the CPU may upload them.
+    destinations.fill(results,
+                      device.is_cpu() && state_.uses_gpu ? c10::Device{c10::kCUDA} : device);
   }
 
   /// An example whose kernels are not in the store gets a plain graph at first. So the kernels of

@@ -521,7 +521,9 @@ class Emitter {
 
   [[nodiscard]] std::string value(std::uint32_t i, const std::vector<LoadSet>& sets) const {
     const Term& term = loop.terms[i];
-    if (sets[0].prepared.contains(i)) return c10::str(sets[0].variable(), ".kept", i, "[e]");
+    if (sets[0].prepared.contains(i))
+      return c10::str(sets[0].variable(), ".kept", i,
+                      sets[0].patch.along.width > 1 ? "[e]" : "[0]");
     if (term.kind == Term::Kind::apply) return formulas_->call(loop, term);
     if (term.kind == Term::Kind::number) return number(i);
     if (term.kind == Term::Kind::fold)

@@ -346,15 +346,16 @@ class RowsPlanner {
     return loads;
   }
 
-  /// Where a team takes neighbouring rows, it loads what is the same in all its rounds only once.
-  /// The weights of a batch norm are like that.
+  /// A team loads only once what is the same in all its rounds, such as the weights of a batch
+  /// norm.
   void declare_row() {
     Terms roots = count_of(loop_.shape, ~teams_.outer) > 1 ? stored_terms(loop_) : Terms{};
     for (const Term* fold : folds_of(loop_)) {
       std::ranges::copy(values_of(*fold), std::back_inserter(roots));
       if (const auto start = start_of(*fold)) roots.push_back(*start);
     }
-    Terms loads = teams_.runs_along_folds ? Terms{} : loads_for(loop_, roots);
+    Terms loads =
+        teams_.runs_along_folds && teams_.rows.width > 1 ? Terms{} : loads_for(loop_, roots);
     std::erase_if(loads, [dependences = dependences_of(loop_), this](std::uint32_t i) {
       return dependences[i].indices > 1 || (dependences[i].dimensions & ~teams_.outer) != 0 ||
              !loop_.terms[i].view.bounds.empty();

@@ -130,7 +130,7 @@ inline std::vector<Tactic> tactics_for(const std::vector<Loop>& loops, const Car
     const bool is_small = std::ranges::all_of(loops, suits_small_tiles);
     add(pipeline_tactics(loops, card, is_small ? most - 1 : most));
     if (tactics.empty()) add(tall_tactics(loops, card));
-    if (tactics.empty() || is_small || most > 50)
+    if (tactics.empty() || is_small)
       add(tile_tactics(loops, card, tactics.empty() ? most : most / 2));
   } else {
     add(row_tactics(loops, card, most));

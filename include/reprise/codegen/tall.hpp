@@ -14,9 +14,8 @@
 namespace reprise::detail {
 
 struct TallTiling {
-  /// The tile of one warp, in steps of 16 rows and 8 columns.
-  std::int64_t m = 1;
-  std::int64_t n = 8;
+  /// The tile of one warp has 16 rows, and up to this many steps of 8 columns.
+  std::int64_t n = 4;
   std::int64_t warps = 16;
   /// The most blocks that a loop gets. They all run at once.
   std::int64_t blocks = 1;
@@ -53,7 +52,7 @@ inline PlannedLoop plan_tall(const Loop& loop, Formulas& formulas, const Matrix&
                              const TallTiling& tiling) {
   // A narrower matrix gets a narrower tile, and the tiles of a wider one are about equally full.
   const std::int64_t steps_across = ceil_div(count_of(loop.shape, matrix.columns), 8);
-  const Tiling of_warp{tiling.m, ceil_div(steps_across, ceil_div(steps_across, tiling.n))};
+  const Tiling of_warp{1, ceil_div(steps_across, ceil_div(steps_across, tiling.n))};
   const TileLayout tile = layout_of(loop, matrix, of_warp);
   const std::int64_t blocks =
       std::max<std::int64_t>(1, tiling.blocks / tile.across()) * tile.across();
@@ -73,9 +72,7 @@ inline PlannedLoop plan_tall(const Loop& loop, Formulas& formulas, const Matrix&
   std::int64_t shared_bytes = tiling.warps * shared_bytes_of(loop, tile, of_warp);
   for (std::size_t n = 0; n < dots.size(); ++n) {
     WarpWork work{loop, loop.terms[dots[n]], of_warp};
-    const std::int64_t step_registers = 2 * of_warp.m * work.item;
-    work.ahead = std::clamp<std::int64_t>((work.sum_registers > 64 ? 64 : 32) / step_registers, 1,
-                                          work.steps);
+    work.ahead = std::min(16 / work.item, work.steps);  // Those loads take 32 registers.
     describe_dot(emit, n, loop.terms[dots[n]], work);
     shared_bytes += work.steps * 16 * of_warp.columns() * (work.wide ? 8 : 4);
   }

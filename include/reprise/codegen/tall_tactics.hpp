@@ -3,6 +3,7 @@
 // The tilings that are worth timing for templates/tall.hpp.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -18,23 +19,13 @@ inline std::vector<Tactic> tall_tactics(const std::vector<Loop>& loops, const Ca
           loops, [&](const Loop& loop) { return !needs_tiles(loop) || suits_tall(loop, card); }))
     return {};
   std::vector<Tactic> tactics;
-  struct Shares {
-    std::int64_t m, n, warps, resident;
-  };
-  for (const auto [m, n, warps, resident] : {Shares{1, 8, 16, 1},
-                                             {1, 8, 8, 2},
-                                             {1, 8, 12, 1},
-                                             {2, 4, 16, 1},
-                                             {2, 8, 8, 1},
-                                             {1, 16, 8, 1},
-                                             {1, 4, 16, 1},
-                                             {1, 4, 8, 3},
-                                             {1, 8, 8, 1},
-                                             {1, 4, 8, 1}}) {
+  // On an H200, small tiles on many warps are the fastest. The last needs the least shared memory.
+  for (const auto& [n, warps, resident] :
+       {std::array<std::int64_t, 3>{4, 16, 1}, {8, 8, 2}, {4, 8, 3}, {4, 8, 1}}) {
     const Tactic tactic{.threads = 32 * warps,
                         .rows = {512 * card.processors},
                         .resident = resident,
-                        .tall = TallTiling{m, n, warps, resident * card.processors}};
+                        .tall = TallTiling{n, warps, resident * card.processors}};
     if (std::cmp_less_equal(plan_launch(loops, tactic).shared_bytes, card.shared_share(resident)))
       tactics.push_back(tactic);
   }

@@ -243,23 +243,28 @@ class Rehearsal {
   /// A wild index would end the process, so this gives valid ones to each storage with indices.
   void fill_indices(Memory& memory, const Region& region) const {
     std::map<const void*, std::int64_t> limits;
-    const auto limit = [&](const void* storage, std::int64_t count) {
+    const auto limit = [&](const void* storage, at::ScalarType dtype, std::int64_t count) {
+      // Only zeros are indices in any dtype.
+      if (dtype != memory.extents->at(storage).dtype) count = 1;
       limits[storage] = std::min(count, limits.try_emplace(storage, count).first->second);
     };
     for (const Time now : with_recomputed(*program_, region)) {
       const Operation& operation = (*program_)[now];
       if (const auto sum = ScatteredSum::of(*operation.call))
-        limit(sum->index.storage, sum->places);
+        limit(sum->index.storage, sum->index.dtype, sum->places);
       for (const Loop& loop : operation.statements) {
         for (const Term& term : loop.terms) {
-          if (term.is_index) limit(term.view.storage, static_cast<std::int64_t>(term.bits));
+          if (term.is_index)
+            limit(term.view.storage, term.dtype, static_cast<std::int64_t>(term.bits));
         }
       }
     }
+    const auto adds_atomically = [](const Loop& loop) {
+      return std::ranges::any_of(loop.stores,
+                                 [](const Store& store) { return store.is_unordered(); });
+    };
     const bool are_distinct =
-        round_ != timing && std::ranges::any_of(region.loops, [](const Loop& loop) {
-          return std::ranges::any_of(loop.stores, &Store::is_unordered);
-        });
+        round_ != timing && std::ranges::any_of(region.loops, adds_atomically);
     for (const auto& [storage, count] : limits)
       fill_with_indices(memory.of(storage), count, round_, are_distinct);
   }

@@ -11,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -84,18 +85,22 @@ class Tuner {
   }
 
   [[gnu::cold]] Tuned tune_library(const Group& group, const LibraryForm& form) {
-    const auto best = fastest_algorithm(group, form);
-    if (!best) return {.obstacle = "has no algorithm for these tensors"};
-    const auto fault = workshop_->on_device([&](Sampler& sampler) {
-      return inaccuracy(sampler, *program_, group, [&](Rehearsal& on) {
-        LibraryCall{form, on.device(), on}.enqueue(best->second);
+    constexpr std::size_t most_checks = 3;
+    const auto timed = fastest_algorithms(group, form);
+    if (timed.empty()) return {.obstacle = "has no algorithm for these tensors"};
+    Tuned tuned;
+    for (const auto& [took, algorithm] :
+         std::span{timed}.first(std::min(timed.size(), most_checks))) {
+      const auto fault = workshop_->on_device([&, own = algorithm](Sampler& sampler) {
+        return inaccuracy(sampler, *program_, group,
+                          [&](Rehearsal& on) { LibraryCall{form, on.device(), on}.enqueue(own); });
       });
-    });
-    if (fault) return {.fault = *fault};
-    // Its captured nodes would take the layout from its neighbours too.
-    return {.algorithm = best->second,
-            .microseconds = best->first,
-            .rival = (form.call->captured ? 1.1 : 1) * time_apart(group, 0)};
+      // Its captured nodes would take the layout from its neighbours too.
+      if (!fault)
+        return {{}, algorithm, took, (form.call->captured ? 1.1 : 1) * time_apart(group, 0)};
+      tuned.fault = *fault;
+    }
+    return tuned;
   }
 
   TuningConditions conditions;
@@ -141,13 +146,13 @@ class Tuner {
     return timed;
   }
 
-  std::optional<std::pair<double, Algorithm>> fastest_algorithm(const Group& group,
-                                                                const LibraryForm& form) {
+  std::vector<std::pair<double, Algorithm>> fastest_algorithms(const Group& group,
+                                                               const LibraryForm& form) {
     constexpr std::size_t most_algorithms = 10;
     const std::vector<Algorithm> algorithms = rehearse(group, [&](Sampler&, Rehearsal& on) {
       return LibraryCall{form, on.device(), on}.algorithms(has_time() ? most_algorithms : 1);
     });
-    if (algorithms.empty()) return std::nullopt;
+    if (algorithms.empty()) return {};
     return fastest_first(algorithms, [&](const Algorithm& algorithm) {
       return rehearse(group, [&](Sampler& sampler, Rehearsal& rehearsal) {
         // cuDNN is too slow to plan a call for each copy of the weights, which are small anyway.
@@ -158,7 +163,7 @@ class Tuner {
           };
         });
       });
-    })[0];
+    });
   }
 
   /// The time of libtorch's kernels for the folds, and an estimate for one that does the rest.
@@ -167,7 +172,7 @@ class Tuner {
     constexpr double quickest_call = 8;
     double rest = 0;
     std::vector<Time> folds;
-    for (const Time now : group.operations()) {
+    for (const Time now : with_recomputed(*program_, group.regions[0])) {
       const Statements& statements = (*program_)[now].statements;
       if (has_folds(statements)) {
         folds.push_back(now);
@@ -186,7 +191,7 @@ class Tuner {
       const std::optional<LibraryForm> form = library_form(*program_, {now});
       if (form && !conditions.is_exact &&
           to_beat > rest + (quickest_call * static_cast<double>(folds.size())))
-        quietly([&] { own = std::min(own, fastest_algorithm(group, *form).value().first); });
+        quietly([&] { own = std::min(own, fastest_algorithms(group, *form).at(0).first); });
       total += own;
     }
     return total;

@@ -4,6 +4,7 @@
 // the batch and the pixels. batch_norm_stages.hpp explains the stages that large images take, and
 // layout_rules.hpp has the rule for evaluation mode.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -14,9 +15,13 @@
 
 namespace reprise::detail {
 
-/// The argument that has one of two names, which differ between libtorch's kernels and cuDNN's.
-inline const CallArgument& either(const Call& call, std::string_view name, std::string_view other) {
-  return *call.find(call.find(name) != nullptr ? name : other);
+/// The argument that has one of two names, which differ between libtorch's kernels and cuDNN's. One
+/// that the call lacks counts as none.
+inline const CallArgument& either(const Call& call, std::string_view name,
+                                  std::string_view other = {}) {
+  static const auto* const none = new CallArgument{};
+  const CallArgument* found = call.find(call.find(name) != nullptr ? name : other);
+  return found != nullptr ? *found : *none;
 }
 
 /// A statement of a batch norm, whose loop is over one of its results.
@@ -84,11 +89,11 @@ struct ChannelStatistics {
     const auto update = [&](std::string_view name, std::uint32_t value, double factor) {
       const double share =
           either(call, "momentum", "exponential_average_factor").number().toDouble();
-      r.store_for_channel(*call.find(name), r("mad(share, value, rest * before)",
-                                              {{"share", r.number(share * factor, r.compute())},
-                                               {"value", value},
-                                               {"rest", r.number(1 - share, r.compute())},
-                                               {"before", r.of_channel(*call.find(name))}}));
+      r.store_for_channel(either(call, name), r("mad(share, value, rest * before)",
+                                                {{"share", r.number(share * factor, r.compute())},
+                                                 {"value", value},
+                                                 {"rest", r.number(1 - share, r.compute())},
+                                                 {"before", r.of_channel(either(call, name))}}));
     };
     update("running_mean", mean, 1);
     update("running_var", variance, static_cast<double>(count) / static_cast<double>(count - 1));
@@ -100,11 +105,13 @@ struct ChannelStatistics {
   std::uint32_t inverse = 0;
 };
 
-/// The results are the output, the mean and one over the deviation. cuDNN has a fourth, which is
-/// usually empty.
+/// The results are the output, the mean and one over the deviation. cuDNN has a fourth for its own
+/// backward form, which is usually empty.
 inline Statements batch_norm_training_statements(const Call& call) {
   const Strided& in = *tensor_named(call, "input");
-  if (c10::multiply_integers(in.sizes) < 2 * in.sizes.at(1)) return {};
+  if (c10::multiply_integers(in.sizes) < 2 * in.sizes.at(1) ||
+      (call.results.size() > 3 && !call.results[3].tensors.at(0).range().empty()))
+    return {};
   Statements statements;
   ChannelReduction r{call, call.results[0].tensors.at(0), {in}};
   const ChannelStatistics of{r, call};
@@ -116,7 +123,6 @@ inline Statements batch_norm_training_statements(const Call& call) {
   ChannelReduction channels{call, call.results[1].tensors.at(0), {in}};
   ChannelStatistics{channels, call}.store(channels, call, channels.count());
   channels.finish(statements);
-  if (call.results.size() > 3) add_unknown(statements, call.results[3].tensors.at(0));
   return statements;
 }
 

@@ -128,6 +128,10 @@ inline Statements scatter_statements(const Call& call, std::size_t /*way*/) {
       (*combine != Combine::replace && !has_atomics))
     return {};
 
+  // With few indices, libtorch's `index_add` takes one after another, and so has a fixed order.
+  const std::int64_t indices = c10::multiply_integers(index.sizes);
+  if (call.find("alpha") != nullptr && indices > 1 && indices <= 16) return {};
+
   Strided out = target;
   out.sizes = source.name == "source" ? source.tensors.at(0).sizes : index.sizes;
   out.strides[dim] = 0;

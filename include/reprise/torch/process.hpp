@@ -21,7 +21,7 @@ namespace reprise::detail {
 
 /// Of all that copies of these headers share: `Process`, `Interceptor`, and the types that their
 /// members name. Raise it with any change to those.
-inline constexpr std::int64_t process_version = 8;
+inline constexpr std::int64_t process_version = 9;
 
 /// Memory from which a graph has derived something, and whether it has been written since.
 struct WatchedMemory {

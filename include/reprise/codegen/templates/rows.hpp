@@ -17,7 +17,7 @@ inline constexpr std::string_view rows_template = R"kernel(
   struct Sum {
     static float none() { return 0; }
     static float of(float a, float b) { return __fadd_rn(a, b); }
-    static double of(double a, double b) { return a + b; }
+    static double of(double a, double b) { return __dadd_rn(a, b); }
   };
   struct Max {
     static float none() { return -INFINITY; }
