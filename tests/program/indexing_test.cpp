@@ -7,8 +7,11 @@
 #include <vector>
 
 #include "program/plans.hpp"
-#include "reprise/kernel/fused_kernels.hpp"
 #include "support/test.hpp"
+
+#if REPRISE_HAS_CUDA
+#include "reprise/kernel/fused_kernels.hpp"
+#endif
 
 namespace indexing_plans_test {
 
