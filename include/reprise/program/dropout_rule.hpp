@@ -4,6 +4,7 @@
 // of the Philox generator, and a run of neighbouring elements in each turn. So the number for an
 // element follows from its position, and from the seed and offset that a graph keeps on the device.
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_fused_dropout.h>
 
 #include <cstddef>
