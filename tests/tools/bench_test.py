@@ -295,7 +295,7 @@ class RealSizes(InFolder):
         return (self.folder / "log").read_text().splitlines()
 
     def test_the_part_and_each_name_select_workloads_that_need_the_bridge_and_no_program(self):
-        self.assertEqual(len(catalog.select(["real-sizes"]).real_sizes), 15)
+        self.assertEqual(len(catalog.select(["real-sizes"]).real_sizes), 17)
         for each in catalog.REAL_SIZE_WORKLOADS:
             args = bench.parse(["--only", each.name])
             self.assertEqual((args.selection.real_sizes, args.selection.programs), ([each], []))

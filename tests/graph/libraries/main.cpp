@@ -2,9 +2,11 @@
 
 #include <array>
 #include <future>
+#include <string>
 #include <utility>
 
 #include "library.hpp"
+#include "reprise/torch/process.hpp"
 #include "support/bodies.hpp"
 #include "support/test.hpp"
 
@@ -53,8 +55,9 @@ TEST_CASE("a library that comes after one of another release says so" *
   REQUIRE(first().newer_process() != nullptr);
   const std::vector<reprise::Error> errors = second().check(affine, at::ones({4}));
   REQUIRE_EQ(errors.size(), 1);
-  CHECK_ERROR(errors[0], invalid_state, "another library", "version 9", "version 8",
-              "same release");
+  const std::string own = c10::str("version ", reprise::detail::process_version, ";");
+  const std::string other = c10::str("version ", reprise::detail::process_version + 1, ",");
+  CHECK_ERROR(errors[0], invalid_state, "another library", other, own, "same release");
 }
 
 GPU_TEST("each library captures a graph of the other and destroys one meanwhile") {
