@@ -384,6 +384,15 @@ GPU_TEST_WITH_ENV("the cudaMallocAsync allocator is refused before the body runs
   CHECK_EQ(x.sum().item<float>(), 8);
 }
 
+GPU_TEST_WITH_ENV("an allocator whose caching is off is refused before the body runs",
+                  "PYTORCH_NO_CUDA_MEMORY_CACHING=1") {
+  int runs = 0;
+  const auto body = [&](const Tensor& in) { return in * ++runs; };
+  CHECK_ERROR(reprise::capture(body, at::ones({8}, gpu())), capture_failed,
+              "PYTORCH_NO_CUDA_MEMORY_CACHING");
+  CHECK_EQ(runs, 0);
+}
+
 GPU_TEST_WITH_ENV("recovery and rollback and overlap and liveness hold with expandable segments",
                   "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True") {
   const Tensor state = at::zeros({8}, gpu());

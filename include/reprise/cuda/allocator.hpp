@@ -6,6 +6,7 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
 
 #include <atomic>
 #include <functional>
@@ -24,12 +25,17 @@ using PoolId = c10::MempoolId_t;
 
 inline void require_native_allocator() {
   at::globalContext().lazyInitDevice(c10::kCUDA);
-  if (allocator::name() == "native" && allocator::isEnabled()) return;
-  raise(Errc::capture_failed,
-        "graphs need libtorch's own caching allocator, but this process uses ",
-        allocator::name() == "native" ? "it with caching off" : allocator::name(),
-        "; remove backend:cudaMallocAsync from PYTORCH_CUDA_ALLOC_CONF, and unset "
-        "PYTORCH_NO_CUDA_MEMORY_CACHING");
+  if (allocator::name() != "native") {
+    raise(Errc::capture_failed,
+          "graphs need libtorch's own caching allocator, but this process uses ", allocator::name(),
+          "; remove the backend from PYTORCH_CUDA_ALLOC_CONF, or the call that installs it");
+  }
+  // `isEnabled` knows only of calls to `enable`, and not of the environment variable.
+  if (!allocator::isEnabled() || c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true) {
+    raise(Errc::capture_failed,
+          "graphs need libtorch's caching allocator, but its caching is off in this process; unset "
+          "PYTORCH_NO_CUDA_MEMORY_CACHING, and do not call CUDACachingAllocator::enable(false)");
+  }
 }
 
 struct BlockEvent {
