@@ -203,6 +203,21 @@ TEST_CASE("an error counts against eager's and so does a lost NaN or one wrong e
   CHECK(accepts(with(noisy(0), NAN), with(noisy(1e-4), NAN), with(exact, NAN)));
 }
 
+TEST_CASE("among small results one whose terms cancel does not decide the verdict") {
+  const auto accepts = [](double usual_error) {
+    Errors errors;
+    const auto add = [&](double exact, double eager_error, double own_error) {
+      errors.add(at::full({1}, exact, at::kDouble), at::full({1}, exact + eager_error),
+                 at::full({1}, exact + own_error));
+    };
+    for (int round = 1; round < 12; ++round) add(1.0 + round, 1e-5, usual_error);
+    add(1e-3, 1e-7, 1e-5);
+    return errors.acceptable();
+  };
+  CHECK(accepts(1e-5));
+  CHECK_FALSE(accepts(3e-5));
+}
+
 #if REPRISE_HAS_CUDA
 void check_compiles(const std::vector<Loop>& loops, const Tactic& tactic, const Card& card) {
   const std::string source = plan_launch(loops, tactic).source;

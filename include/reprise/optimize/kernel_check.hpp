@@ -33,10 +33,14 @@ inline bool same_numbers(const at::Tensor& a, const at::Tensor& b) {
          ((bits(a) == bits(b)) | (a.isnan() & b.isnan())).all().item<bool>();
 }
 
+inline bool has_few_elements(const std::vector<Loop>& loops) {
+  return std::ranges::any_of(loops,
+                             [](const Loop& loop) { return loop.elements() < few_elements; });
+}
+
 /// Few elements show little, so they take more rounds.
 inline int rounds_for(const std::vector<Loop>& loops, int kinds) {
-  const auto few = [](const Loop& loop) { return loop.elements() < 64; };
-  return std::ranges::any_of(loops, few) ? 12 : kinds;
+  return has_few_elements(loops) ? 12 : kinds;
 }
 
 /// Enqueues what computes the stores of these loops.
@@ -85,17 +89,23 @@ inline bool may_misplace_nan(const Program& program, const Group& group) {
   }
 
   std::vector<Errors> errors;
-  for (int round = 0; round < rounds_for(group.loops(), 2); ++round) {
-    Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 2), round};
-    candidate(rehearsal);
-    const std::vector<at::Tensor> own = rehearsal.results();
-    const std::vector<at::Tensor> eager = rehearsal.expected();
-    const std::vector<at::Tensor> exact = rehearsal.expected(true);
-    errors.resize(own.size());
-    for (std::size_t i = 0; i < own.size(); ++i) errors[i].add(exact[i], eager[i], own[i]);
-  }
-  const auto bad =
-      std::ranges::find_if(errors, [](const Errors& each) { return !each.acceptable(); });
+  int round = 0;
+  const auto first_bad_after = [&](int rounds) {
+    for (; round < rounds; ++round) {
+      Rehearsal rehearsal{sampler, program, group, static_cast<Sample>(round % 2), round};
+      candidate(rehearsal);
+      const std::vector<at::Tensor> own = rehearsal.results();
+      const std::vector<at::Tensor> eager = rehearsal.expected();
+      const std::vector<at::Tensor> exact = rehearsal.expected(true);
+      errors.resize(own.size());
+      for (std::size_t i = 0; i < own.size(); ++i) errors[i].add(exact[i], eager[i], own[i]);
+    }
+    return std::ranges::find_if(errors, [](Errors& each) { return !each.acceptable(); });
+  };
+  const std::vector<Loop> loops = group.loops();
+  auto bad = first_bad_after(rounds_for(loops, 2));
+  // The mean of a few errors can be twice eager's by chance, so more rounds have to confirm that.
+  if (bad != errors.end() && has_few_elements(loops)) bad = first_bad_after(6 * round);
   if (bad == errors.end()) return std::nullopt;
   return c10::str("had ", std::round(bad->ratio() * 10) / 10, " times eager's error");
 }

@@ -6,10 +6,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "reprise/state/compare.hpp"
 
 namespace reprise::detail {
+
+/// A result with fewer elements than this says too little about a kernel in one run.
+inline constexpr std::int64_t few_elements = 64;
 
 /// The errors of one result, over any number of runs.
 class Errors {
@@ -18,16 +23,26 @@ class Errors {
   [[gnu::cold]] void add(const at::Tensor& exact, const at::Tensor& eager, const at::Tensor& own) {
     const at::Tensor truth = exact.reshape({1, -1});
     const at::Tensor both = at::stack({eager, own}).reshape({2, -1});
+    last_place_ = last_place_of(own.scalar_type());
+    if (truth.numel() < few_elements) {
+      small_results_.push_back(at::cat({truth.to(at::kDouble), both.to(at::kDouble)}));
+      return;
+    }
     for_each_chunk(truth.numel(), [&](std::int64_t begin, std::int64_t end) {
       add_part(truth.slice(1, begin, end).to(at::kDouble),
                both.slice(1, begin, end).to(at::kDouble));
     });
-    last_place_ = last_place_of(own.scalar_type());
   }
 
   /// At most twice eager's on average, and nowhere far above its worst. Eager's error may be zero
   /// by luck, so a part of the last place is allowed as well.
-  [[nodiscard]] bool acceptable() const {
+  [[nodiscard]] bool acceptable() {
+    // Small results are measured together, so that one whose terms happen to cancel is compared
+    // with the typical size of them all.
+    if (!small_results_.empty()) {
+      const at::Tensor all = at::cat(std::exchange(small_results_, {}), 1);
+      if (all.numel() > 0) add_part(all.slice(0, 0, 1), all.slice(0, 1));
+    }
     return own_sum_ <= (2 * eager_sum_) + (inexact_ * last_place_ / 16) &&
            own_worst_ <= (8 * eager_worst_) + (4 * last_place_);
   }
@@ -65,6 +80,8 @@ class Errors {
                                     : 0;
   }
 
+  /// Each has three rows, for the exact results, eager's and the kernel's.
+  std::vector<at::Tensor> small_results_;
   double eager_sum_ = 0;
   double own_sum_ = 0;
   double eager_worst_ = 0;
