@@ -48,7 +48,7 @@ TEST_CASE("nothing is launched where that cannot be undone or was not asked for"
                            scope_plan({.overlap = Overlap::on})}) {
     CHECK((plan.overlap == Overlap::on && !plan.time && !plan.verify));
   }
-  CHECK(blames(scope_plan({}), "takes Overlap::on"));
+  CHECK(blames(scope_plan({}), "set Overlap::on"));
 }
 
 TEST_CASE(
@@ -109,7 +109,7 @@ TEST_CASE("fast numerics are given up before fusion is and need it") {
         cause, {reprise::Errc::capture_failed, "why"}, {.unfused_us = 5, .fused_us = 6}};
     const Plan exact = revised(first_plan(options, 10, true), setback).value();
     CHECK((!exact.fast && exact.fuse && exact.freeze && !exact.known.unfused_us));
-    CHECK(exact.known.notes.at(0).starts_with("exact numerics serve"));
+    CHECK(exact.known.notes.at(0).starts_with("fast numerics are not used"));
     const Plan plain = revised(exact, setback).value();
     CHECK((!plain.fuse && !plain.freeze));
   }

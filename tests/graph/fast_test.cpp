@@ -56,7 +56,7 @@ GPU_TEST("exact numerics serve for a body that magnifies rounding") {
   auto exec = captured(body, x, fast);
   CHECK(or_throw(exec(x)).equal(body(x)));
   CHECK_FALSE(exec.report().fast);
-  CHECK_NE(c10::str(exec.report()).find("exact numerics serve"), std::string::npos);
+  CHECK_NE(c10::str(exec.report()).find("fast numerics are not used"), std::string::npos);
 }
 
 GPU_TEST("work that misses the graph is refused under fast numerics too") {

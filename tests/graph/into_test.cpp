@@ -49,7 +49,7 @@ DEVICE_TEST("a destination that could take no result is refused before the body 
   const auto net = graphed<Tensor>([&](const Tensor& x) { return ++runs, Pair{x + 1, x * 2}; });
   const Tensor x = at::ones({4}, on_device());
   const Tensor fine = at::zeros_like(x);
-  CHECK_ERROR(net.into(x, {fine, Tensor{}}), invalid_argument, "no strided tensor");
+  CHECK_ERROR(net.into(x, {fine, Tensor{}}), invalid_argument, "undefined, sparse or nested");
   CHECK_ERROR(net.into(x, {fine, fine}), invalid_argument, "shares memory");
   CHECK_ERROR(net.into(x, {fine, x[0].expand({4})}), invalid_argument, "expanded");
   CHECK_ERROR(net.into(x, {fine, x.clone().requires_grad_()}), invalid_argument, "requires grad");

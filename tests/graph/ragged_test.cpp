@@ -115,7 +115,7 @@ TEST_CASE("options of buckets that make no sense are refused on any device") {
               "pad nothing");
   CHECK_ERROR(call_with({.dim = 3, .sizes = {4}, .fields = {"cache"}, .by = "length"}),
               input_mismatch, "`cache`");
-  CHECK_ERROR(call_with({.sizes = {4}, .ragged = true}), invalid_argument, "`fields`");
+  CHECK_ERROR(call_with({.sizes = {4}, .ragged = true}), invalid_argument, "Buckets::fields");
   CHECK_ERROR(call_with({.sizes = {4}, .pads = {{"cache", 1}}}), invalid_argument, "`pads`",
               "cache");
   CHECK_ERROR(call_with({.sizes = {4}, .mask = "length"}), invalid_argument, "`mask`");

@@ -79,8 +79,10 @@ TEST_CASE("a written input may share memory with no other and not with the body'
   CHECK(check(run.buffers));
   CHECK_ERROR(check({halves[0], halves[0]}), invalid_argument,
               "`[0]` shares memory with input `[1]`");
-  CHECK_ERROR(check({state, halves[0]}), invalid_argument, "`[0]`", "state of the body");
-  CHECK_ERROR(check({halves[0], state}), invalid_argument, "`[1]`", "state of the body");
+  CHECK_ERROR(check({state, halves[0]}), invalid_argument, "`[0]`",
+              "an outside tensor that the body uses");
+  CHECK_ERROR(check({halves[0], state}), invalid_argument, "`[1]`",
+              "an outside tensor that the body uses");
   CHECK_ERROR(check({at::ones({1}).expand({4}), halves[0]}), invalid_argument, "expanded");
 }
 

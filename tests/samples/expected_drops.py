@@ -15,9 +15,9 @@ SIGNS_OF_A_DROP = (
     "no rule gives libtorch's bits",
     "has NaN in other places",
     "the fused graph differed from eager",
-    "with fast ones",
-    "too many fast kernels failed",
-    "comparing a kernel with libtorch failed",
+    "with fast kernels",
+    "too many kernels for products and reductions failed",
+    "trying a kernel failed",
 )
 
 

@@ -63,9 +63,9 @@ class Drops(unittest.TestCase):
             "the kernel for " + "aten::mul, " * 40 + "did not give libtorch's bits",
             "the kernel for aten::amax has NaN in other places",
             "not fused: the fused graph differed from eager",
-            "exact numerics serve: with fast ones, output was off by inf of its size",
-            "too many fast kernels failed",
-            "comparing a kernel with libtorch failed: out of memory",
+            "fast numerics are not used: with fast kernels, output was off by inf of its size",
+            "too many kernels for products and reductions failed",
+            "trying a kernel failed: out of memory",
         ):
             problems = list(summary(Result("op7", EXACT, notes=[note])).problems())
             self.assertEqual(problems, [f"op7, exact: a kernel was dropped: {note}"])
@@ -78,7 +78,7 @@ class Drops(unittest.TestCase):
         for name, note, passes in (
             ("op7", DROP, True),
             ("op77", DROP, False),
-            ("op7", "too many fast kernels failed", False),
+            ("op7", "too many kernels for products and reductions failed", False),
         ):
             run = summary(Result(name, EXACT, notes=[note]), expected=expected)
             self.assertEqual(run.passed, passes, (name, note))

@@ -84,7 +84,7 @@ class SavedCall {
   [[gnu::cold]] Gradients differentiate(Body& body, const torch::autograd::edge_list& edges,
                                         c10::ArrayRef<at::Tensor> seeds, bool create_graph,
                                         bool cut_at_results) {
-    if (!is_intact()) refuse("an input or a weight has been modified in place since");
+    if (!is_intact()) refuse("an input or a weight has been modified in place since the call");
     Tensors inputs = inputs_;
     for (std::size_t j = 0; j < edges.size(); ++j) {
       if (const auto i = lineage_->sources[j].input) inputs[*i] = linked(inputs[*i], edges[j]);
@@ -186,7 +186,7 @@ class SavedCall {
     if (!again.defined() || again.sizes() != value.sizes() || again.dtype() != value.dtype() ||
         (value._version() == given.version &&
          relative_gap(value, again.resolve_conj()) > 10 * precision_of(record))) {
-      refuse("that now gives other results, so something that it depends on has changed");
+      refuse("the body now gives other results, so something that it depends on has changed");
     }
   }
 

@@ -85,7 +85,8 @@ struct Differentiation : std::enable_shared_from_this<Differentiation> {
 [[gnu::cold]] inline Obstacle backward_without_graph(const Differentiation& differentiation) {
   if (differentiation.twice) {
     return {Errc::invalid_state, "backward through the body's results is asked for create_graph",
-            "take those derivatives inside a body, as that of reprise::train_step"};
+            "to have them replayed, take those derivatives inside the body of a Graphed or a "
+            "train_step"};
   }
   return {
       Errc::invalid_state,
@@ -287,9 +288,10 @@ class Tape final : public CallNode {
   void begin_pass(ResultSet given) {
     if (lineage_->writes_tracked) {
       raise(Errc::invalid_state,
-            "reprise: cannot run backward through the result of a replayed graph whose body "
-            "trains weights itself (run this backward in the body too), or gives outside state a "
-            "history (write a detach() of the new value, or pass that state in and return it)");
+            "reprise: cannot run backward through the result of a replayed graph whose body trains "
+            "weights or gives outside state a history; if it trains weights, run this backward in "
+            "the body too. Otherwise write a detach() of the new value to that state, or pass the "
+            "state in and return it");
     }
     if ((given & lineage_->through_flow) != 0 && !shared_->fallback)
       throw Exception{backward_through_flow().error()};
@@ -302,7 +304,7 @@ class Tape final : public CallNode {
     if (!body) {
       raise(Errc::invalid_state,
             "reprise: backward through this result of a replayed graph has to run its body again, "
-            "but the Graphed is gone; keep it until then");
+            "but the Graphed is gone; keep the Graphed alive until backward has run");
     }
     for (const std::size_t i : indices_) {
       if (seeds[i].defined()) shared_->note_layout(i, seeds[i]);
@@ -313,11 +315,13 @@ class Tape final : public CallNode {
 
   void require_possible() const {
     if (overflowed_)
-      SavedCall::refuse("too many calls had been saved for that without any backward");
+      SavedCall::refuse(
+          "too many calls in grad mode had been waiting for a first backward, so its inputs were "
+          "dropped");
     if (!saved_) {
       raise(Errc::invalid_state,
             "reprise: backward runs through the result of a replayed graph a second time, but the "
-            "first has freed what was saved; give that one retain_graph");
+            "first has freed what was saved; pass retain_graph to the first");
     }
     leave_followed_call();
     if (inside_capture(lineage_->device)) {
@@ -388,8 +392,8 @@ class Taping {
     if (node_) return tape().attach(node_, in, out);
     if (lineage_ == nullptr || !lineage_->any()) return;
     const NodePointer node = refusing_node(
-        "reprise: the result of this replayed graph has a gradient only for tensors that its "
-        "body made; pass those in");
+        "reprise: the result of this replayed graph has a gradient only for tensors that its body "
+        "made; make those tensors outside the body, and pass them in");
     for (std::size_t i = 0; i < lineage_->results.size(); ++i) {
       const Lineage::Result& result = lineage_->results[i];
       if (result.input) {

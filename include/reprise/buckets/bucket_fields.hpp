@@ -88,7 +88,8 @@ class FieldFinder {
           " have `by`, and so pad nothing; put `ragged`, `true_size`, `mask` and `pads` in "
           "another Buckets");
     }
-    if (buckets.ragged && buckets.fields.empty()) refuse(" are ragged; list their `fields`");
+    if (buckets.ragged && buckets.fields.empty())
+      refuse(" are ragged but name no fields; list them in Buckets::fields");
   }
 
   void resolve(BucketFields& fields) const {
@@ -156,7 +157,7 @@ class FieldFinder {
     }
     if (!found.empty() || is_absent(*paths_, field)) return found;
     raise(Errc::invalid_argument, who, " `", field, "`, which is not ", what,
-          "; the input's fields are: ", c10::Join(", ", paths_->leaves));
+          "; correct that path. The input's fields are: ", c10::Join(", ", paths_->leaves));
   }
 
   static bool has(const Leaves& leaves, std::size_t i) { return std::ranges::count(leaves, i) > 0; }

@@ -246,8 +246,8 @@ class BucketPlan {
     }
     if (first) return;
     if (!fields.buckets.fields.empty()) return sizes.push_back(fields.buckets.sizes.front());
-    raise(Errc::input_mismatch, "no copied input has a dimension ", fields.buckets.dim,
-          " to pad; correct Buckets::dim");
+    raise(Errc::input_mismatch, "no input that can be padded has a dimension ", fields.buckets.dim,
+          "; correct Buckets::dim, or use Buckets::by for an InPlace");
   }
 
   /// Mostly one element that is expanded, which takes no launch and which no body can write to.

@@ -381,8 +381,9 @@ class PaddingCheck {
       };
       if (has(exact_.paths) || has(outputs) || field == "gradients") continue;
       raise(Errc::invalid_argument, "`unchecked` names `", field,
-            "`, but the input's fields are: ", c10::Join(", ", exact_.paths.leaves),
-            "; and the output's: ", c10::Join(", ", outputs.leaves));
+            "`, which is no field; correct that path. The input's fields are: ",
+            c10::Join(", ", exact_.paths.leaves),
+            ". The output's fields are: ", c10::Join(", ", outputs.leaves));
     }
   }
 
@@ -395,10 +396,11 @@ class PaddingCheck {
 
   [[noreturn]] void refuse(const std::string& what) const {
     const char* remedy =
-        !fit_.padded() ? "mask out all from the place that Buckets::by tells"
+        !fit_.padded()
+            ? "have the body mask out all elements from the length in Buckets::by onwards"
         : reached_ == false
-            ? "the padding's values seem to play no part, but its length: take the length from "
-              "Buckets::true_size"
+            ? "the padding's values seem to play no part, but its length does, so have the body "
+              "take the real length from Buckets::true_size"
             : "mask the padding out with Buckets::mask or true_size, or choose another pad value";
     raise(
         Errc::replay_mismatch, change(), " changes the answer: ", what, "; ", remedy,

@@ -94,7 +94,8 @@ class PaddingProbe final : public Inspector {
  public:
   /// What stopped the latest run, and what the user is told to do about that.
   std::optional<std::string> refused;
-  std::string remedy = "an eager call would fail an assert on the device";
+  std::string remedy =
+      "an eager call would fail an assert on the device, so give that operator valid values";
   /// Those of the latest run, while it `notes` them.
   bool notes = false;
   OperatorUses uses;

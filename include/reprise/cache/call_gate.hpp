@@ -37,7 +37,8 @@ class CallGate {
       open(lock);
     }
     raise(Errc::invalid_state,
-          "another call of this Graphed does not return, so its state cannot be saved; try again "
+          "another call of this Graphed does not return, so the tensors that the body writes "
+          "cannot be saved for a capture; try again "
           "when that call has ended");
   }
 

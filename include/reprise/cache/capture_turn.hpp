@@ -140,7 +140,7 @@ class CaptureTurn {
         Obstacle{Errc::limit_exceeded,
                  c10::str("one graph takes ", bytes, " bytes but GraphedOptions::max_bytes is ",
                           state_->options.max_bytes),
-                 "raise that limit"}));
+                 "raise that limit, or call with smaller inputs"}));
     return nullptr;
   }
 
@@ -165,7 +165,7 @@ class CaptureTurn {
     if (is_upgrade_ && std::ranges::none_of(entry.graphs, is_it)) return false;
     if (predecessor == nullptr && !is_funded(entry)) {
       findings_->why = Why::cost;
-      if (entry.captures > 0) findings_->trouble.on_lost_graph();
+      if (entry.captures > 0) findings_->trouble.on_lost_graph(kind_->staleness);
       return false;
     }
     return entry.is_being_captured = true;

@@ -28,12 +28,14 @@ class Destinations {
       if (out.leaves[i].kind != LeafKind::tensor) continue;
       const at::Tensor& to = *out.leaves[i].tensor;
       if (!to.defined() || !is_plain(to))
-        raise(Errc::invalid_argument, name(i), " is no strided tensor; pass one to write it to");
+        raise(Errc::invalid_argument, name(i),
+              " has a destination that is undefined, sparse or nested; pass an ordinary tensor to "
+              "into()");
       require_writable(to, [&] { return name(i); });
       tensors_.push_back({&to, i});
     }
     if (const auto pair = find_shared(tensors_, tensors_, true))
-      refuse_overlap(name(pair->first), name(pair->second));
+      refuse_overlap(name(pair->first), name(pair->second), separate_destination);
   }
 
   /// Writes to all of them, or else to none. The call has run on `device`.

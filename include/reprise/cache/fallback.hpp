@@ -39,7 +39,7 @@ class FallbackNotices {
     } else if (why == Why::cost) {
       TORCH_WARN("reprise runs calls eagerly: ", error.message());
     } else {
-      TORCH_WARN("reprise runs a body eagerly, as it cannot be captured: ", error);
+      TORCH_WARN("reprise runs a body eagerly, because it cannot be captured: ", error);
     }
   }
 

@@ -158,8 +158,9 @@ class Following {
   [[gnu::cold]] static Error unchecked_padding() {
     return make_error(Errc::replay_mismatch,
                       "a padded call has written state and then taken a path whose padding could "
-                      "not be checked, so that state may hold the padding's effects; prepare each "
-                      "path, or name what selects it in GraphedOptions::key");
+                      "not be checked, so that state may hold the padding's effects; set that "
+                      "state anew. To prevent this, call prepare for each path, or name what "
+                      "selects the path in GraphedOptions::key");
   }
 
   /// Runs the body until a run finds a graph for each of its segments, and undoes each run. Gives

@@ -16,7 +16,8 @@ namespace reprise::detail {
 
 /// Why calls run eagerly although the body could be captured.
 inline Obstacle too_costly(const std::string& cause, std::string remedy) {
-  return {Errc::limit_exceeded, "captures would take longer than they save, as " + cause,
+  return {Errc::limit_exceeded,
+          "capturing graphs would take more time than they save, because " + cause,
           std::move(remedy)};
 }
 
@@ -25,12 +26,13 @@ inline Obstacle too_costly(const std::string& cause, std::string remedy) {
 [[gnu::cold]] inline Obstacle what_varies(c10::IntArrayRef key, c10::IntArrayRef before,
                                           HostWords host, const Flat& in, const Paths& paths) {
   const auto at = static_cast<std::size_t>(std::ranges::mismatch(key, before).in1 - key.begin());
-  const char* const prepare = "capture for each with Graphed::prepare";
+  const char* const prepare = "keep that the same, or call Graphed::prepare once in each state";
   if (at < host.of_key) {
     return too_costly("GraphedOptions::key keeps changing",
                       "pass what changes often as a reprise::Value or a tensor");
   }
-  if (at <= host.all) return too_costly("the flags of the modules vary", prepare);
+  if (at <= host.all)
+    return too_costly("the train() flags of GraphedOptions::modules vary", prepare);
 
   CacheKey words(host.all);
   std::vector<KeyPart> parts;
@@ -41,38 +43,41 @@ inline Obstacle too_costly(const std::string& cause, std::string remedy) {
   const auto name = [&] { return field_name("input", paths.leaves[part.leaf]); };
   switch (part.kind) {
     case KeyPart::modes:
-      return too_costly(word == 0 ? "grad mode, autocast or another setting of libtorch varies"
-                                  : "it varies which weights require grad, or have a gradient",
-                        prepare);
+      return too_costly(
+          word == 0 ? "grad mode, autocast or another setting of libtorch varies"
+                    : "the set of weights that require grad, or that have a gradient, varies",
+          prepare);
     case KeyPart::extents: {
       ExtentReader item{in.extents.data() + paths.items[word].first_word};
       return too_costly(
           c10::str(field_name("input", paths.extents[word]), " varies, and now has ",
                    paths.items[word].describe(item)),
-          "make a number that changes often a reprise::Value, and a list a tensor; for a few "
-          "kinds, capture each with Graphed::prepare");
+          "pass a number that changes often as a reprise::Value, and a list of varying length as "
+          "one tensor. If there are only a few variants, give Graphed::prepare an example of each");
     }
     case KeyPart::type:
-      return too_costly("the dtype, rank or device of " + name() + " varies", "convert it first");
+      return too_costly("the dtype, rank or device of " + name() + " varies",
+                        "convert it to one dtype, rank and device before the call");
     case KeyPart::sizes:
       return too_costly(
           c10::str("dimension ", word, " of ", name(), " varies"),
           in.leaves[part.leaf].kind == LeafKind::in_place
-              ? "pass all of it, and have Buckets::by narrow it"
-              : "pad it with GraphedOptions::buckets; or if it is a cache that "
-                "grows, pass a whole one as an InPlace, and have Buckets::by narrow it");
+              ? "pass the whole tensor as a cache of fixed length, and have Buckets::by narrow it"
+              : c10::str("if that is the size of a request, pad it to a few sizes with "
+                         "GraphedOptions::buckets. ",
+                         growing_cache_remedy));
     case KeyPart::layout:
       return too_costly("the strides or the alignment of " + name() + " vary",
-                        "pass a contiguous clone");
+                        "pass its clone(at::MemoryFormat::Contiguous)");
     case KeyPart::place:
-      return too_costly(
-          name() + " is InPlace, and its address or strides vary",
-          "keep all of them in one tensor, and pass which part to use as a Value or a table "
-          "of pages");
+      return too_costly(name() + " is InPlace, and its address or strides vary",
+                        "pass the same tensor in each call. To work on several caches, keep them "
+                        "all in that tensor, and pass an index that says which part to use");
     case KeyPart::buckets:
       break;
   }
-  return too_costly("there are many kinds of call", "capture each with Graphed::prepare");
+  return too_costly("the calls fall into many buckets",
+                    "give Graphed::prepare an example of each, or list fewer sizes");
 }
 
 }  // namespace reprise::detail

@@ -80,13 +80,15 @@ struct Rechecked {
   const bool fused_anew = now.steps.size() != captured.steps.size() &&
                           (any_fused(now.steps) != any_fused(captured.steps));
   if (!changes.empty() && !fused_anew) {
-    return {.change =
-                make_error(Errc::host_value_changes,
-                           "the body no longer does what was captured: ", changes.front().message(),
-                           ". Or name that state in GraphedOptions::key or modules. Up to ",
-                           snapshot.unchecked.load(), " earlier calls may be stale; this one was ",
-                           call.undo() ? "undone" : "not undone, for want of rollback or memory",
-                           ", and the next captures anew")};
+    return {.change = make_error(
+                Errc::host_value_changes,
+                "the body no longer does what was captured: ", changes.front().message(),
+                ". You can also leave GraphedOptions::recheck at 1, or name what changes in "
+                "GraphedOptions::key or modules. Up to ",
+                snapshot.unchecked.load(), " earlier calls may be stale; this one was ",
+                call.undo() ? "undone"
+                            : "not undone, because rollback is off or there was no memory for it",
+                ", and the next captures anew")};
   }
 
   // Results that are cut are copies, so one of them would no longer be computed from another.

@@ -235,7 +235,9 @@ struct CaptureSite {
   std::uint64_t captured = 0;
   for (const auto& [generator, distance] : run.draws) captured += distance;
   if (followed == captured) return;
-  raise(Errc::stale_tensor, "another thread drew random numbers while the body was recorded");
+  raise(Errc::stale_tensor,
+        "another thread drew random numbers while the body was recorded; give each thread a "
+        "generator of its own");
 }
 
 /// Gives `graph` its executable and its lineage. The host waits.
@@ -264,7 +266,8 @@ struct CaptureSite {
 
   if (graph.lineage && graph.lineage->writes_tracked) {
     raise(Errc::invalid_state,
-          "the body writes to a tensor that has a history, which a graph would not extend");
+          "the body writes to a tensor that has an autograd history, which a graph would not "
+          "extend; compute a new tensor instead, or write under a NoGradGuard");
   }
   const auto is_padded = [](const Slot& slot) { return !slot.pads.empty(); };
   if (graph.lineage && std::ranges::any_of(signature.slots, is_padded))

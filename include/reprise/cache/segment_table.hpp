@@ -9,6 +9,7 @@
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -115,6 +116,8 @@ struct Kind {
   std::optional<Why> why{};
   /// Why its calls fail, or with `fallback` why they are eager.
   std::optional<Obstacle> refusal{};
+  /// Why the latest of its graphs to go stale has done so.
+  std::string staleness{};
   bool is_prepared = false;
   /// Its body has a loop or a `cond`.
   std::atomic<bool> has_clauses = false;

@@ -37,8 +37,9 @@ namespace reprise::detail {
   }
   if (std::any_of(options.modules.begin(), options.modules.end(),
                   [](const ModuleRef& module) { return module.is_null(); })) {
-    return make_error(Errc::invalid_argument,
-                      "one of GraphedOptions::modules is null; make it first");
+    return make_error(
+        Errc::invalid_argument,
+        "one of GraphedOptions::modules is null; construct that module before the Graphed");
   }
   return std::nullopt;
 }

@@ -52,6 +52,7 @@ class Tally {
   void end(const AdmittedCall& call, Kind& kind, bool is_replay, const Findings& found) {
     std::unique_lock lock{state_->mutex};
     kind.has_replayed = kind.has_replayed || is_replay;
+    if (!found.trouble.staleness().empty()) kind.staleness = found.trouble.staleness();
     if (found.is_postponed && !is_replay && !found.failure) return;
     kind.misses = is_replay ? 0 : kind.misses + 1;
     kind.why = found.why == Why::early ? Why::cost : found.why;

@@ -20,12 +20,12 @@ class Trouble {
     if (mismatch.kind == Mismatch::other_operator) {
       return note(c10::str("the body's operators keep changing: it has called ", callee.name(),
                            " where it called ", expected.callee.name(), " before"),
-                  "decide on the device, with at::where or reprise::cond");
+                  "make that choice on the device, with at::where or reprise::cond");
     }
     if (mismatch.kind == Mismatch::circumstances) {
       return note(c10::str(callee.name(),
-                           " keeps finding other settings, or a generator that has "
-                           "been moved since the operator before it"),
+                           " runs with other settings of libtorch from call to call, or something "
+                           "else keeps drawing from its random generator"),
                   "keep the settings the same, and give each thread a generator of its own");
     }
     const c10::IValue& before = expected.arguments[mismatch.argument];
@@ -36,9 +36,13 @@ class Trouble {
       return note(c10::str(subject, " keeps changing (", before, ", then ", now, ")"),
                   varying_remedy);
     }
-    note(subject + " keeps changing its shape, its place or its values on the host",
-         "keep shapes fixed, with a mask or with GraphedOptions::buckets, and keep what changes on "
-         "the device");
+    if (mismatch.kind == Mismatch::cpu_tensor) {
+      return note(subject + " is a CPU tensor whose values keep changing",
+                  "keep that tensor on the device, or pass it in");
+    }
+    note(subject + " keeps changing its shape or its place in memory",
+         c10::str("keep its shape fixed, and mask out the part that is not in use. ",
+                  growing_cache_remedy));
   }
 
   void on_break(std::string_view name, BreakCause cause) {
@@ -48,21 +52,27 @@ class Trouble {
   }
 
   [[gnu::cold]] void on_unseen_work(const Script& script, const Suspects& suspects) {
-    note(
-        c10::str("the body seems to launch or wait by itself after most operators, beginning with ",
-                 script.ops[suspects.front()].callee.name()),
-        snapshot_remedy);
+    note(c10::str("the body seems to launch kernels of its own, or to wait for the device, after "
+                  "most operators, beginning with ",
+                  script.ops[suspects.front()].callee.name()),
+         snapshot_remedy);
   }
 
   [[gnu::cold]] void on_stale(const std::string& cause) {
+    staleness_ = cause;
     if (!first_) first_ = too_costly("graphs keep going stale: " + cause, "");
   }
 
-  [[gnu::cold]] void on_lost_graph() {
+  /// Why a graph of this call has gone stale, or nothing.
+  [[nodiscard]] const std::string& staleness() const { return staleness_; }
+
+  /// The call would need a graph again that is gone. `staleness` is that of an earlier call.
+  [[gnu::cold]] void on_lost_graph(const std::string& staleness) {
     if (first_) return;
+    if (!staleness.empty()) return on_stale(staleness);
     first_ = too_costly("graphs go stale or are dropped before they come again",
-                        "update weights in place with copy_, and raise GraphedOptions::max_graphs "
-                        "or max_bytes");
+                        "if weights are replaced, update them in place with copy_ instead. If "
+                        "stats().evictions rises, raise GraphedOptions::max_graphs or max_bytes");
   }
 
   /// What to tell the user. A break is the likeliest cause only if there is no other.
@@ -77,15 +87,15 @@ class Trouble {
                       snapshot_remedy};
     }
     return Obstacle{Errc::host_value_changes, c10::str("no graph can hold ", unskipped_),
-                    "use an operator on ordinary tensors of the GPU in its place"};
+                    "replace it with operators on dense GPU tensors, or move it out of the body"};
   }
 
  private:
   static constexpr const char* varying_remedy =
-      "pass it in as a reprise::Value or a tensor, and give that to an operator that takes a "
-      "tensor there, such as index_select in the place of select";
+      "pass the changing number in as a reprise::Value, and use an operator that takes it as a "
+      "tensor, such as index_select instead of select";
   static constexpr const char* snapshot_remedy =
-      "if its launches are the same in each call, set GraphedOptions::recheck to 0";
+      "if the body launches the same kernels in each call, set GraphedOptions::recheck to 0";
 
   static std::string argument_name(const Callee& callee, std::size_t position) {
     if (callee.op() == nullptr) return "an argument";
@@ -97,6 +107,7 @@ class Trouble {
   }
 
   std::optional<Obstacle> first_;
+  std::string staleness_;
   /// The first operator that has run on the host although it does not wait.
   std::string_view unskipped_;
   BreakCause cause_ = BreakCause::unfit;

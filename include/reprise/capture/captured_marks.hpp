@@ -53,7 +53,8 @@ class CapturedMarks {
       if (!shifts_draws(marks_, k)) continue;
       raise(Errc::invalid_argument,
             "a recurrent network with dropout first runs in a loop or a cond, or after one that "
-            "draws random numbers; run it before those, or put nn::Dropout between single layers");
+            "draws random numbers; run the network once before those, or build it from single "
+            "layers with nn::Dropout between them");
     }
   }
 

@@ -119,10 +119,11 @@ class CapturedRun final : public Hooks {
     for (cudaGraphNode_t node : cuts_) numbered.cuts.push_back(numbered.id_of(node));
     marks_.finish(numbered, draws);
     if ((!cuts_.empty() || !numbered.marks.empty()) && !numbered.editable()) {
-      raise(Errc::capture_failed, "the body has ",
-            cuts_.empty() ? "a loop or a cond" : "a backward pass",
-            ", but CUDA does not allow a graph with allocation, conditional or "
-            "child nodes of its own to be cut; do without either");
+      raise(
+          Errc::capture_failed, "the body has ",
+          cuts_.empty() ? "a loop or a cond" : "a backward pass",
+          ", but CUDA does not allow a graph with allocation, conditional or "
+          "child nodes of its own to be cut; move the code that adds those nodes out of the body");
     }
     const std::vector<Span> spans = spans_in(numbered);
     Attribution attribution =
@@ -319,7 +320,7 @@ class CapturedRun final : public Hooks {
     if (is_ours(info) || info.status == cudaStreamCaptureStatusInvalidated) return std::nullopt;
     return Obstacle{Errc::work_outside_capture,
                     c10::str(step.name, " runs on a stream that was not forked from the capture"),
-                    "it would be missing from the graph, so enter the stream with a "
+                    "that operator would be missing from the graph, so enter the stream with a "
                     "reprise::StreamScope"};
   }
 

@@ -77,7 +77,7 @@ class DryRun {
       if (!expected.defined() || !actual.defined() || !expected.is_floating_point()) continue;
       const double gap = relative_gap(expected, actual);
       if (i < graph_->output.slots.size() ? gap > limit : std::isinf(gap))
-        return c10::str("with fast ones, ", eager[i].label, " was off by ", gap, " of its size");
+        return c10::str("with fast kernels, ", eager[i].label, " was off by ", gap, " of its size");
     }
     return std::nullopt;
   }

@@ -36,7 +36,8 @@ inline bool may_repeat(const Draft& draft, const Plan& plan) {
   const Graph& graph = *chain.graph;
   if (plan.overlap == Overlap::automatic && !may_repeat(draft, plan)) {
     return {nullptr,
-            "timing would repeat their writes; name those in CaptureOptions::state, or ask for "
+            "timing the graph would repeat the writes of raw launches; name those in "
+            "CaptureOptions::state, or ask for "
             "Overlap::on"};
   }
   if (graph.size() > overlap_node_limit) return {nullptr, too_many_nodes()};

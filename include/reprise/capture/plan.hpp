@@ -76,7 +76,7 @@ struct Plan {
   /// Gives up fast numerics first.
   void drop_fusion(const std::string& reason) {
     if (std::exchange(fast, false)) {
-      known.notes.push_back("exact numerics serve: " + reason);
+      known.notes.push_back("fast numerics are not used: " + reason);
       known.unfused_us = known.fused_us = std::nullopt;
       return;
     }
@@ -108,11 +108,12 @@ inline Plan first_plan(const CaptureOptions& options, std::size_t steps, bool ca
   // With overlap on and no verifying the graph is never launched, which collectives rely on.
   plan.time = options.overlap == Overlap::automatic || plan.verify;
   if (options.overlap == Overlap::off) {
-    plan.drop_overlap({"it is switched off"});
+    plan.drop_overlap({"overlap is switched off"});
   } else if (steps > 2 * overlap_node_limit) {
     plan.drop_overlap({too_many_nodes()});
   } else if (options.overlap == Overlap::automatic && !can_undo) {
-    plan.drop_overlap({"timing needs rollback; ask for Overlap::on"});
+    plan.drop_overlap(
+        {"timing the graph needs rollback; set Overlap::on to overlap without timing"});
   }
   if (options.verify && !can_undo) {
     plan.known.notes = {"not compared with eager: rollback is off and the body writes state"};
@@ -134,7 +135,7 @@ inline Plan stopgap_plan(Plan plan) {
 inline Plan scope_plan(const CaptureOptions& options) {
   Plan plan{.overlap = options.overlap};
   if (options.overlap != Overlap::on)
-    plan.drop_overlap({"GraphCapture times nothing, so it takes Overlap::on"});
+    plan.drop_overlap({"a GraphCapture is not timed; set Overlap::on to overlap without timing"});
   return plan;
 }
 

@@ -133,7 +133,7 @@ namespace reprise::detail {
 
   const std::optional<std::string> disturbed = warm_up.disturbance();
   if (disturbed && plan.count(Cause::disturbed) + 1 == most_comparisons) {
-    report.notes.push_back("not compared with eager: others keep writing to " + *disturbed);
+    report.notes.push_back("not compared with eager: other threads keep writing to " + *disturbed);
     return draft;
   }
   if (far && !disturbed) throw Setback{Cause::fast_failed, {Errc::replay_mismatch, *far}, report};
@@ -141,8 +141,8 @@ namespace reprise::detail {
       disturbed ? Cause::disturbed : Cause::mismatch,
       make_error(Errc::replay_mismatch,
                  "a replay differs from the eager call: ", mismatch ? *mismatch : *far,
-                 "; some work is missing from the graph or depends on the host (a raw launch on "
-                 "another stream, or with a changing argument)"),
+                 "; some work is missing from the graph or depends on the host, so launch your own "
+                 "kernels on the current stream, and pass arguments that change in a tensor"),
       report};
 }
 

@@ -24,7 +24,8 @@ class unexpected {
 
 struct bad_expected_access : std::exception {
   [[nodiscard]] const char* what() const noexcept override {
-    return "value() was called on a reprise::Result that holds an error";
+    return "value() was called on a reprise::Result that holds an error; test the result first, or "
+           "use reprise::or_throw, which throws that error";
   }
 };
 

@@ -95,7 +95,8 @@ struct DeferredException : Exception {
   } catch (const c10::Error& thrown) {
     return describe(otherwise, thrown.what_without_backtrace());
   } catch (const std::bad_alloc&) {
-    return describe(Errc::out_of_memory, "the host is out of memory");
+    return describe(Errc::out_of_memory,
+                    "the host is out of memory; free some, or use smaller tensors");
   } catch (const std::exception& thrown) {
     return describe(otherwise, thrown.what());
   } catch (...) {

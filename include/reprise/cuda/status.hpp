@@ -46,12 +46,29 @@ inline void require_cuda(std::string_view who) {
         " needs a CUDA device and libtorch sees none; check the driver and CUDA_VISIBLE_DEVICES");
 }
 
+/// What the user can do about `status`, beginning with a semicolon, or nothing.
+[[gnu::cold]] inline const char* remedy_for(cudaError_t status) {
+  switch (status) {
+    case cudaErrorMemoryAllocation:
+      return "; free device memory, or use smaller inputs";
+    case cudaErrorAssert:
+    case cudaErrorIllegalAddress:
+    case cudaErrorIllegalInstruction:
+    case cudaErrorMisalignedAddress:
+    case cudaErrorLaunchFailure:
+      return "; an earlier kernel has failed, so this process cannot use the GPU any more. To find "
+             "its operator, run the program with REPRISE_DISABLE=1 and CUDA_LAUNCH_BLOCKING=1";
+    default:
+      return "";
+  }
+}
+
 [[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t status, std::string_view action) {
   (void)cudaGetLastError();  // Otherwise libtorch's next kernel check reports this as its own.
   throw Exception{
       Error{status == cudaErrorMemoryAllocation ? Errc::out_of_memory : Errc::cuda_error,
             c10::str("could not ", action, ": ", cudaGetErrorString(status), " (",
-                     cudaGetErrorName(status), ")"),
+                     cudaGetErrorName(status), ")", remedy_for(status)),
             status}};
 }
 

@@ -35,7 +35,8 @@ using Subject = c10::function_ref<std::string()>;
 /// Throws unless a kernel can address `tensor`. The first tensor of a call sets `device`, which is
 /// negative until then, and the others must lie there too.
 inline void check_kernel_tensor(const at::Tensor& tensor, c10::DeviceIndex& device, Subject who) {
-  if (!tensor.defined()) raise(Errc::invalid_argument, who(), " is an undefined tensor");
+  if (!tensor.defined())
+    raise(Errc::invalid_argument, who(), " is an undefined tensor; give it a value");
   if (!tensor.is_cuda()) {
     require_cuda(who());
     raise(Errc::invalid_argument, who(), " is on ", tensor.device(),

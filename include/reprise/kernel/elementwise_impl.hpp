@@ -33,7 +33,7 @@ REPRISE_DECL Elementwise::Elementwise(std::string_view snippet, const Elementwis
 REPRISE_DECL void Elementwise::check(InputList inputs) const {
   if (inputs.size() != inputs_) {
     detail::raise(Errc::invalid_argument, name_, " takes ", inputs_, " inputs but was given ",
-                  inputs.size());
+                  inputs.size(), "; pass one for each name before the `=>`");
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].tensor.defined() && inputs[i].tensor._fw_grad(0).defined()) {
@@ -65,7 +65,7 @@ REPRISE_DECL void Elementwise::run_into(InputList inputs, at::TensorList outputs
   check(inputs);
   if (outputs.size() != outputs_) {
     detail::raise(Errc::invalid_argument, name_, " has ", outputs_, " outputs but was given ",
-                  outputs.size(), " tensors to write them to");
+                  outputs.size(), " tensors to write them to; pass one for each output");
   }
   detail::refuse_gradients(*program_, inputs,
                            "only new outputs are differentiable; use operator() or all(), "

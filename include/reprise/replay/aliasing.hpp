@@ -15,10 +15,14 @@
 
 namespace reprise::detail {
 
-[[noreturn, gnu::cold]] inline void refuse_overlap(const std::string& name,
-                                                   const std::string& other) {
+inline constexpr const char* separate_destination =
+    "give into() a destination with memory of its own";
+
+[[noreturn, gnu::cold]] inline void refuse_overlap(
+    const std::string& name, const std::string& other,
+    const char* remedy = "pass a clone, or make it InPlace") {
   raise(Errc::invalid_argument, name, " shares memory with ", other,
-        ", and one of them is written; pass a clone, or make it InPlace");
+        ", and one of them is written; ", remedy);
 }
 
 /// Gives the name of a tensor, for a message.
@@ -100,7 +104,7 @@ class AliasRules {
   [[nodiscard]] bool check_source(const Flat& in, std::size_t i) const {
     const Range range = range_of(*in.leaves[i].tensor);
     if (outside_written_.overlaps(range))
-      refuse_overlap(graph_->input.name(i), "state of the body");
+      refuse_overlap(graph_->input.name(i), "an outside tensor that the body uses");
     return own_inputs_.overlaps(range);
   }
 
@@ -113,7 +117,8 @@ class AliasRules {
       const Range range = range_of(tensor);
       require_distinct_elements(tensor, [&] { return input.name(i); });
       if (own_buffers_.overlaps(range)) refuse_overlap(input.name(i), "the graph's own buffers");
-      if (outside_used_.overlaps(range)) refuse_overlap(input.name(i), "state of the body");
+      if (outside_used_.overlaps(range))
+        refuse_overlap(input.name(i), "an outside tensor that the body uses");
       written.push_back({&tensor, i});
     }
     if (written.empty()) return;
@@ -145,10 +150,10 @@ class AliasRules {
       sources.push_back({&graph_->output_buffers[j], j});
     }
     if (const auto pair = find_shared(destinations, sources, false)) {
-      refuse_overlap(output.name(pair->first), "the graph's own buffers");
+      refuse_overlap(output.name(pair->first), "the graph's own buffers", separate_destination);
     }
     if (const auto pair = find_shared(destinations, destinations, true)) {
-      refuse_overlap(output.name(pair->first), output.name(pair->second));
+      refuse_overlap(output.name(pair->first), output.name(pair->second), separate_destination);
     }
     NumberedTensors written;
     for (const std::size_t j : changed_inputs_) {

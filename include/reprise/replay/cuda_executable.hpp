@@ -240,8 +240,9 @@ class CudaExecutable final : public Executable {
     try {
       if (uses_kernels) kernels = &CopyKernels::on(input.device.index());
     } catch (const Exception& thrown) {
-      report.notes.push_back(
-          c10::str("plain copies serve, as NVRTC could not be used: ", thrown.what()));
+      report.notes.push_back(c10::str(
+          "inputs and outputs are copied outside the graph, because NVRTC could not be used: ",
+          thrown.what()));
     }
     report.staging_kernels = kernels != nullptr;
     if (kernels != nullptr) report.converted_nodes = memory_nodes_to_kernels(graph, *kernels);
@@ -288,7 +289,8 @@ class CudaExecutable final : public Executable {
       const std::int64_t start = static_cast<std::int64_t>(leaf.bits << spare) >> spare;
       if (is_in_range(start, length, extent)) continue;
       raise(Errc::invalid_argument, input.name(i), " is ", start, ", but the body takes ", length,
-            " of ", extent, " elements from there; keep it in range");
+            " of ", extent,
+            " elements from there; pass a start at which those elements lie inside the tensor");
     }
   }
 

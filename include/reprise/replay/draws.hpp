@@ -49,8 +49,9 @@ class Draws {
     if (std::ranges::none_of(parts_, [](const Part& part) { return part.source.expired(); }))
       return;
     raise(Errc::stale_tensor,
-          "a generator that the body draws from was dropped after capture; keep one and reseed it "
-          "with set_current_seed, or capture again (reprise::graphed does that by itself)");
+          "a generator that the body draws from was dropped after capture; keep one generator and "
+          "reseed it with set_current_seed. Otherwise you have to capture again, which "
+          "reprise::graphed does by itself");
   }
 
   /// Adds the seeds and offsets of one launch to `stage`.

@@ -53,7 +53,10 @@ class Liveness {
   /// make it anew after its handle was dropped; a replay cannot.
   void watch_leftover(const Buffer& buffer) {
     unowned_.push_back({buffer.storage, buffer.range.begin, held_.size()});
-    held_.push_back({{}, "a result that the body left behind, a " + buffer.describe(), false});
+    held_.push_back({.storage = {},
+                     .description = "a result that the body left behind, a " + buffer.describe(),
+                     .frozen = false,
+                     .is_leftover = true});
   }
 
   [[nodiscard]] bool any_requires_grad() const {
@@ -113,6 +116,7 @@ class Liveness {
     c10::intrusive_ptr<c10::StorageImpl> storage;
     std::string description;
     bool frozen;
+    bool is_leftover = false;
   };
 
   /// A leaf's gradient accumulator holds it for as long as any result computed from it lives.
@@ -130,9 +134,11 @@ class Liveness {
           " after capture, but the graph has frozen it; pass it in as a reprise::Value or keep it "
           "on the device");
     }
-    raise(Errc::stale_tensor, held.description, ", ", what,
-          " after capture; update it in place with copy_, or capture again (reprise::graphed does "
-          "that by itself)");
+    raise(Errc::stale_tensor, held.description, ", ", what, " after capture; ",
+          held.is_leftover ? "to keep the graph, keep that tensor alive, as zero_grad(false) does "
+                             "for a gradient, or change the body so that it leaves nothing behind"
+                           : "update it in place with copy_ to keep the graph",
+          ". Otherwise you have to capture again, which reprise::graphed does by itself");
   }
 
   std::vector<Owner> owners_;

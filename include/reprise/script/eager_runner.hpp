@@ -40,7 +40,7 @@ class FreshStorages {
 /// For an operator that makes the host wait `through` one that it calls, where no break is allowed.
 [[gnu::cold]] inline Obstacle refused_wait(std::string_view name, std::string_view through) {
   Obstacle wait = sync_obstacle(subject_of(name, through));
-  wait.remedy += "; or allow it as a break, with Breaks::allow";
+  wait.remedy += "; or allow it as a break, by setting CaptureOptions::breaks to Breaks::allow";
   wait.site = CallSite::here();
   return wait;
 }

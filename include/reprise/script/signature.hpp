@@ -116,7 +116,9 @@ struct Signature {
   [[noreturn, gnu::cold]] void explain_extents(const Flat& flat) const {
     const auto [path, given, captured] = first_difference(paths, flat.extents, extents);
     raise(Errc::input_mismatch, field_name(role, path), " has ", given, " but was captured with ",
-          captured, "; pass the same, or use reprise::graphed");
+          captured,
+          "; pass what the example had, or use reprise::graphed, which makes a graph for each "
+          "variant");
   }
 
   [[noreturn, gnu::cold]] void explain(std::size_t i, const at::Tensor& tensor) const {
@@ -130,10 +132,10 @@ struct Signature {
     throw Exception{[&] {
       if (!tensor.defined()) return differs("is", "undefined", sizes, "pass a tensor");
       if (!is_plain(tensor)) {
-        return differs("is", tensor.toString(), "a strided tensor", "convert it");
+        return differs("is", tensor.toString(), "a strided tensor", "convert it with to_dense()");
       }
       if (tensor.device() != device_of(slot))
-        return differs("is on", tensor.device(), device_of(slot), "move it");
+        return differs("is on", tensor.device(), device_of(slot), "move it with to()");
       if (tensor.scalar_type() != slot.dtype) {
         return differs("has dtype", tensor.scalar_type(), slot.dtype, "convert it with to()");
       }
@@ -168,7 +170,8 @@ struct Signature {
     }
     if (!is_plain(tensor)) {
       raise(Errc::invalid_argument, name, " is a ", tensor.toString(),
-            ", but a bundle takes strided tensors only; pass its parts");
+            ", but a bundle takes strided tensors only; pass its to_dense(), or its indices and "
+            "values as fields of their own");
     }
     const bool in_place = leaf.kind == LeafKind::in_place;
     slot.host = tensor.is_cpu() && !device.is_cpu() && !in_place;

@@ -143,7 +143,8 @@ class StoreFolder {
     if (folder.number < 0) refuse("open");
     if (!is_private(folder.status(), geteuid())) {
       raise(Errc::invalid_state, "the folder ", place_.folder,
-            " is ignored, since it would hold code and other users can write to it");
+            " is ignored, since it would hold code and other users can write to it; remove their "
+            "permission, or set REPRISE_CACHE to another folder");
     }
     return folder;
   }

@@ -117,7 +117,8 @@ inline void replace_history(const at::Tensor& tensor, const torch::autograd::Edg
 }
 
 inline constexpr const char* no_backward_through_capture =
-    "reprise: cannot run backward through the output of a replayed graph that capture has made; "
+    "reprise: cannot run backward through the output of a replayed graph that reprise::capture has "
+    "made; "
     "use reprise::graphed, call backward inside the body, or detach() the output";
 
 /// Makes backward through `outputs` throw. Left detached, they would silently give no gradient.

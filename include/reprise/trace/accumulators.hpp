@@ -39,7 +39,8 @@ inline torch::autograd::GraphTask* current_backward_pass() {
   C10_DIAGNOSTIC_POP()
   auto* pass = reinterpret_cast<GraphTask*>(const_cast<char*>(member - offset));
   TORCH_CHECK(&pass->nodes_in_graph_ == torch::autograd::get_current_graph_task_nodes_in_graph(),
-              "reprise was compiled with the headers of another libtorch");
+              "reprise was compiled with the headers of another libtorch; build the program again "
+              "with the libtorch that it loads");
   return pass;
 }
 

@@ -82,10 +82,11 @@ template <class Run>
     if (name_at(first, i) != name_at(second, k) ||
         first.steps[i].arguments.size() != second.steps[k].arguments.size()) {
       add(make_error(
-          Errc::host_value_changes, "the body's operators change between runs: number ", i, " was ",
-          name_at(first, i), " and then ", name_at(second, k),
+          Errc::host_value_changes, "the body's operators change between runs: operator number ", i,
+          " was ", name_at(first, i), " and then ", name_at(second, k),
           "; a graph would freeze one branch, so decide on the device with at::where and "
-          "a reprise::Value, or give each branch its own graph"));
+          "a reprise::Value, or use reprise::graphed with its default options, which gives each "
+          "branch its own graph"));
       break;
     }
     if (first.steps[i].learned != second.steps[k].learned) break;
@@ -101,13 +102,15 @@ template <class Run>
       if (!a.shown.isNone() || !b.shown.isNone()) {
         add(make_error(Errc::host_value_changes, subject, " changes between runs of the body (",
                        a.shown, ", then ", b.shown,
-                       "); a graph would freeze it, so pass it in as a reprise::Value (for an "
-                       "optimizer's step count, use reprise::Adam)"));
+                       "); a graph would freeze it, so pass it in as a reprise::Value, or use "
+                       "reprise::graphed with its default options. If one of libtorch's optimizers "
+                       "has computed the number, use reprise::Adam or reprise::SGD"));
       } else if (a.address != b.address) {
         add(make_error(Errc::host_value_changes, subject,
                        " lies at another address in each run of the body; a graph would freeze the "
                        "address, so update state in place (h.copy_(f(h)), not h = f(h)) and index "
-                       "with a reprise::Value"));
+                       "with a reprise::Value. ",
+                       growing_cache_remedy));
       } else if (errors.empty()) {  // Otherwise it merely follows from an earlier difference.
         add(make_error(Errc::host_value_changes, subject,
                        " changes between runs of the body; a graph would freeze it, so keep it the "

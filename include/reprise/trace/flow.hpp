@@ -116,7 +116,7 @@ class BundleLayout {
     if (tensor.defined() && is_plain(tensor)) return;
     raise(Errc::invalid_argument, name(i), " is ",
           tensor.defined() ? "a " + tensor.toString() : "undefined",
-          ", but reprise::while_loop and cond take strided tensors only; give it such a value");
+          ", but reprise::while_loop and cond take strided tensors only; give it a dense tensor");
   }
 
   PathsOf paths_;

@@ -12,12 +12,13 @@ namespace reprise::detail {
 [[gnu::cold]] inline Obstacle flow_on_host(std::string_view construct, const std::string& field,
                                            c10::Device device) {
   return {Errc::host_tensor, c10::str("in ", construct, ", ", field, " is not on ", device),
-          "the host takes no part in it, so move that there"};
+          "the device runs it without the host, so move that tensor to the device"};
 }
 
 [[gnu::cold]] inline Obstacle branches_disagree(const std::string& difference) {
   return {Errc::invalid_argument, "the branches of reprise::cond disagree: " + difference,
-          "the rest of the graph serves both, so return the same from each"};
+          "the rest of the graph serves both, so return the same structure, shapes and dtypes from "
+          "each"};
 }
 
 inline std::string without_remedy(const Error& error) {
@@ -70,12 +71,13 @@ inline std::string without_remedy(const Error& error) {
 
 [[gnu::cold]] inline Obstacle exception_leaves(std::string_view construct) {
   return {Errc::invalid_state, c10::str("the body catches an exception from inside ", construct),
-          "a graph would have only a part of that, so catch it inside, or not at all"};
+          "a graph would hold only the operators up to the exception, so catch it inside that "
+          "function, or not at all"};
 }
 
 [[gnu::cold]] inline Obstacle nested_too_deep(std::string_view construct, std::size_t most) {
   return {Errc::limit_exceeded, c10::str(construct, " is nested in ", most, " others"),
-          "put some of them one after another"};
+          "nest fewer of them, by running some one after another"};
 }
 
 [[gnu::cold]] inline Obstacle backward_through_flow() {

@@ -67,7 +67,8 @@ inline bool is_too_large_to_watch(const Buffer& buffer) {
 
 [[gnu::cold]] inline Obstacle host_random_obstacle(std::string_view op) {
   return {Errc::host_value_changes, c10::str(op, " draws random numbers on the CPU"),
-          "a graph would freeze them, so draw on the device or pass them in as a reprise::Value"};
+          "a graph would freeze them, so draw them on the device, or pass them in as a tensor or a "
+          "reprise::Value"};
 }
 
 [[gnu::cold]] inline Obstacle other_device_obstacle(std::string_view op, c10::Device used,
@@ -127,8 +128,9 @@ inline bool is_raw_draw(const Obstacle& thrown) {
       if (!gone || buffer.borrowed || buffer.range.empty()) continue;
       found.push_back(
           {Errc::host_value_changes, "the body drops an outside " + buffer.describe(),
-           "a graph would go on using its address, so update state in place "
-           "(h.copy_(f(h)), not h = f(h)) or pass it in as a reprise::Value or tensor"});
+           c10::str("a graph would go on using its address, so update state in place "
+                    "(h.copy_(f(h)), not h = f(h)) or pass it in as a reprise::Value or tensor. ",
+                    growing_cache_remedy)});
     } else if (!gone && buffer.written_by_host) {
       found.push_back({Errc::host_tensor,
                        c10::str(buffer.writer, " writes to an outside ", buffer.describe()),
@@ -156,7 +158,7 @@ inline bool is_among(const std::vector<WeakStorage>& storages, const Buffer& buf
       return make_error(Errc::invalid_state, "the body's first run made state that ", buffer.writer,
                         " then updates (a ", buffer.describe(),
                         "); it cannot be rolled back and keeps the values of that run, so make it "
-                        "before capturing, with one eager call, say, or use reprise::graphed");
+                        "with one eager call before the capture, or use reprise::graphed");
     }
   }
   for (const Buffer& buffer : first.buffers) {

@@ -136,6 +136,11 @@ struct Obstacle {
   [[nodiscard]] Error located() const { return error(site.describe()); }
 };
 
+/// The last sentence of each message that a decoder with a growing cache can cause.
+inline constexpr const char* growing_cache_remedy =
+    "If it is a cache that grows, use a cache of fixed length instead: one tensor that the body "
+    "writes with index_copy_, or a StaticCache in transformers";
+
 /// An obstacle in flight.
 struct Refusal : DeferredException {
   explicit Refusal(Obstacle cause) : DeferredException(cause.error()), obstacle(std::move(cause)) {}

@@ -30,8 +30,9 @@ namespace reprise::detail {
       {"linalg_lu_factor ", "use linalg_lu_factor_ex, which leaves its check on the device"},
       {"equal", "keep eq(a, b).all() on the device, and choose with at::where"},
       {"allclose", "keep isclose(a, b).all() on the device, and choose with at::where"},
-      {"is_nonzero", "choose on the device with at::where"},
-      {"item", "compute with the 0-dim tensor, and choose on the device with at::where"},
+      {"is_nonzero", "choose on the device with at::where or reprise::cond"},
+      {"item",
+       "compute with the 0-dim tensor, and choose on the device with at::where or reprise::cond"},
       {"normal", "write mean + std * randn_like(std)"},
       {"bincount", "use scatter_add_ into zeros of a fixed size"},
       {"histc", "give it `min` and `max`"},
@@ -56,8 +57,8 @@ namespace reprise::detail {
     });
     if (row != rows.end()) return row->second;
   }
-  return "keep the value on the device (at::where, a mask, a fixed-size result), or move the call "
-         "out of the body or into reprise::eagerly";
+  return "keep the value on the device, with at::where, a mask or a result of fixed size, or move "
+         "the call out of the body or into reprise::eagerly";
 }
 
 }  // namespace reprise::detail

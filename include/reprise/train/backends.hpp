@@ -118,7 +118,7 @@ inline std::pair<std::shared_ptr<c10d::Backend>, c10::Device> join_from_environm
   const int local_size = number_variable("LOCAL_WORLD_SIZE", 1, most, 1);
   if (options.timeout.count() <= 0) {
     raise(Errc::invalid_argument, "the timeout is ", options.timeout.count(),
-          " ms but must be positive");
+          " ms but must be positive; correct JoinOptions::timeout");
   }
 
   c10::Device device = options.device.value_or(at::kCPU);

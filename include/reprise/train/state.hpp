@@ -26,7 +26,7 @@ inline void require_valid(const TrainOptions& options, const torch::optim::Optim
   require(dtype == at::kHalf || dtype == at::kBFloat16, "autocast is ", dtype,
           "; choose at::kBFloat16 or at::kHalf, or leave it unset");
   for (const ModuleRef& module : options.modules) {
-    require(!module.is_null(), "one of the modules is null; make it before the step");
+    require(!module.is_null(), "one of the modules is null; construct that module before the step");
   }
   require(dynamic_cast<const torch::optim::LBFGS*>(&optimizer) == nullptr ||
               (options.accumulate == 1 && options.autocast != at::kHalf),
@@ -68,7 +68,8 @@ class TrainState {
         found.push_back(param);
         if (param.device() == found.front().device()) continue;
         raise(Errc::invalid_argument, "the optimizer has parameters on ", found.front().device(),
-              " and on ", param.device(), ", but a step runs on one device; move them together");
+              " and on ", param.device(),
+              ", but a step runs on one device; move them all to one device");
       }
     }
     if (found.empty()) {

@@ -110,7 +110,9 @@ class TrainStep {
   using Results = std::pair<Out, detail::Handover>;
 
   [[nodiscard]] detail::AnyStep& get() const {
-    if (!step_) detail::raise(Errc::invalid_state, "this step was moved from; use the new one");
+    if (!step_)
+      detail::raise(Errc::invalid_state,
+                    "this TrainStep was moved from; use the object it was moved to");
     return *step_;
   }
 

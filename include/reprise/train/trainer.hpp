@@ -148,7 +148,8 @@ class Trainer final : public AnyStep {
     leave_recorded_call("takes a training step");
     if (recording()) {
       raise(Errc::invalid_state,
-            "a training step makes its own graphs and cannot be part of another; call it outside");
+            "a training step makes its own graphs and cannot be part of another; call the step "
+            "outside the capture");
     }
     if (options_.group && !options_.graphed.on_demand) {
       raise(Errc::invalid_argument,
@@ -230,7 +231,8 @@ class Trainer final : public AnyStep {
     trying_alone_ = left_out_collectives_ = false;
     if (options_.group->on_any_rank(!overlaps, device())) {
       or_throw(overlaps);
-      raise(Errc::capture_failed, "another rank could not capture the step; see its error");
+      raise(Errc::capture_failed,
+            "another rank could not capture the step; the error of that rank names the cause");
     }
     // A break has even a snapshot followed.
     may_repeat_steps_ =
@@ -369,8 +371,8 @@ class Trainer final : public AnyStep {
     }
     if (values.empty()) {
       raise(Errc::invalid_argument,
-            "the loss depends on none of the optimizer's parameters; check that it was made from "
-            "this model's");
+            "the loss depends on none of the optimizer's parameters; check that the optimizer was "
+            "made from the parameters of this model");
     }
     const auto [divisor, overflow] = state_.scaler.judge(values);
     for (auto& [value, skip] : gradients) {

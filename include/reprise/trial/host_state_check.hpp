@@ -68,9 +68,11 @@ class HostStateCheck {
     std::vector<Error> changes;
     if (twin != recent_.end()) changes = differences(twin->outline, call.outline);
     if (hoards) {
-      changes.push_back(make_error(Errc::host_value_changes,
-                                   "the body keeps a tensor of each call; a replay would not, so "
-                                   "copy it into one that lasts, or keep it outside the body"));
+      changes.push_back(
+          make_error(Errc::host_value_changes,
+                     "the body keeps a tensor of each call; a replay would not, so copy it into a "
+                     "tensor that was made before, or return it and keep it outside the body. ",
+                     growing_cache_remedy));
     }
     if (!changes.empty()) {
       const bool alike =
@@ -83,7 +85,8 @@ class HostStateCheck {
     return Obstacle{Errc::host_value_changes,
                     "the body's numbers change from call to call, and no size has come again to "
                     "tell whether they follow the size",
-                    "capture with Graphed::prepare"};
+                    "give Graphed::prepare an example of each size, or pass numbers that change as "
+                    "a reprise::Value"};
   }
 
   std::vector<Call> recent_;
