@@ -20,6 +20,10 @@ test_dep = declare_dependency(
 # Tests run side by side, and idle OpenMP threads spin. Meson would also have malloc fill every
 # block, which makes large tensors slow.
 test_env = {'OMP_NUM_THREADS': '1', 'MALLOC_PERTURB_': '0'}
+test_env += {
+  'REPRISE_TEST_SOURCES': meson.project_source_root(),
+  'REPRISE_TEST_PYTHON': python.full_path(),
+}
 if not has_cuda
   test_env += {'CUDA_VISIBLE_DEVICES': ''}
 endif

@@ -21,7 +21,7 @@ Command = Callable[[argparse.Namespace], int | None]
 
 
 def run_example(options: argparse.Namespace) -> int:
-    """Build the README's example with optimization, and run it."""
+    """Build the README's program, or another example, with optimization and run it."""
     # A single file is built sooner by itself.
     alone = {"b_pch": "false", "separate_compilation": "disabled"}
     target = build.Build("run", setup.libtorch(), {**build.OPTIMIZED, **alone})
@@ -126,7 +126,6 @@ def parse() -> argparse.Namespace:
 
     command = add("test", test)
     testing.add_arguments(command)
-    command.add_argument("--area", action="append", help="build only this folder of tests/")
     command.add_argument("--werror", action="store_true", help="treat warnings as errors")
     command.add_argument("--benchmarks", action="store_true", help="also build the benchmarks")
     command.add_argument(

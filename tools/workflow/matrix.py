@@ -54,7 +54,7 @@ def libtorch_of(name: str) -> setup.Libtorch:
 def run_row(name: str, row: Row, options: argparse.Namespace) -> int:
     libtorch = libtorch_of(name)
     cxx = [row.compiler] if row.compiler else setup.compiler()
-    settings = unit_options(options)
+    settings = unit_options(options, options.area or ())
     settings |= {"cpp_std": row.standard, "cuda": row.cuda}
     if row.cuda == "disabled":
         settings["cpp_args"] = repr(checks.without_cuda_headers(cxx))
@@ -69,8 +69,9 @@ def newest(options: argparse.Namespace) -> int:
 def sanitizers(options: argparse.Namespace) -> int:
     """Run the non-GPU tests of the folders that analyse and decide under ASan and UBSan."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    areas = options.area or ["core", "trace", "program", "replay", "capture", "cache"]
     settings = {
-        **unit_options(options, ["core", "trace", "program", "replay", "capture", "cache"]),
+        **unit_options(options, areas),
         "b_sanitize": "address,undefined",
         "b_lundef": "false",
     }

@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="append", default=[], help="leave out tests that match this"
     )
+    parser.add_argument(
+        "--area", action="append", help="build only this folder of tests/; repeatable"
+    )
     parser.add_argument("-j", "--jobs", type=int, default=CORES, help="processes at once")
 
 
