@@ -43,3 +43,31 @@ test(
   priority: 100,
   timeout: 900,
 )
+
+# The first test builds, so it starts early. The others run alone at the end, in the same folder.
+c_interface = [files('c_interface.py'), meson.current_build_dir() / 'c_interface', findings['root']]
+test(
+  'the C interface serves C without a GPU',
+  python,
+  args: [c_interface, 'c_caller'],
+  env: no_gpu,
+  priority: 200,
+  timeout: 900,
+)
+test(
+  'the C interface serves Fortran',
+  python,
+  args: [c_interface, 'fortran_caller'],
+  is_parallel: false,
+  priority: -1,
+  timeout: 900,
+)
+test(
+  'the C interface serves C from graphs',
+  needs_gpu,
+  args: [python.full_path(), c_interface, 'c_caller'],
+  suite: 'gpu',
+  is_parallel: false,
+  priority: -1,
+  timeout: 900,
+)
