@@ -10,7 +10,7 @@ int main(int argc, char** argv) try {
   if (argc != 2) {
     std::cerr << "usage: aoti PACKAGE\n"
                  "PACKAGE takes one float32 tensor of shape [8, 64] on the GPU. To make one, run\n"
-                 "tools/export_models.py FOLDER aoti\n";
+                 "tools/export_models.py FOLDER mlp_aoti\n";
     return 2;
   }
   // By default the runner waits for an event of its previous run, which a capture forbids.

@@ -194,9 +194,9 @@ def main() -> int:
         for part, workload in selection.suites:
             print(f"Running {part}", flush=True)
             command: list[str | Path] = [args.build_dir / suites.PROGRAMS / part]
-            if part == "startup":
+            if part in catalog.SUITE_MODELS:
                 os.environ["MODELS"] = str(args.build_dir / "models")
-                export_models(args.build_dir / "models", ["bert_6_layers"])
+                export_models(args.build_dir / "models", catalog.SUITE_MODELS[part])
             if part == "kernels_cupy":
                 command = [sys.executable, suites.ROOT / suites.PROGRAMS / "kernels_cupy.py"]
             results.add_suite(part, suites.run(command + [workload] * bool(workload)))

@@ -2,8 +2,9 @@
 """Export torchvision, timm and transformers models, for tests and benchmarks.
 
 All but one have random weights. Each becomes NAME.pt (TorchScript) and NAME.inputs (its arguments
-for the torchscript example); `aoti` becomes aoti.pt2, an AOTInductor package. A trace records its
-device, so models are traced on the GPU where there is one. Files that are up to date are kept.
+for the torchscript example). A name that ends in `_export` or `_aoti` becomes NAME.pt2 instead,
+which is a file of torch.export or an AOTInductor package. All these files record their device, so
+models are exported on the GPU where there is one. Files that are up to date are kept.
 """
 
 import argparse
@@ -88,6 +89,10 @@ def text(name: str, *inputs: Input, **options: Any) -> Model:
     return Model(make, inputs)
 
 
+def small_mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 10))
+
+
 SENTENCE = Input((1, 128), high=30522)
 TOKENS = Input((2, 32), high=1000)
 MASK = Input((2, 32), high=2)
@@ -138,8 +143,10 @@ MODELS = {
     "gpt2": text("GPT2LMHeadModel", TOKENS, bos_token_id=0, eos_token_id=0, **SMALL),
     "llama": text("LlamaForCausalLM", TOKENS, intermediate_size=256, **SMALL),
     "t5": text("T5EncoderModel", TOKENS, MASK, d_ff=256, **SMALL),
+    "mlp": Model(small_mlp, (Input((8, 64)),)),
 }
-PACKAGE = "aoti"
+# Each is the name of a model, and the route that it takes instead of TorchScript.
+PROGRAMS = ("mlp_aoti", "bert_6_layers_aoti", "bert_6_layers_export")
 
 
 def build(name: str, device: str) -> nn.Module:
@@ -177,11 +184,14 @@ def trace(name: str, device: str, path: Path) -> None:
     path.with_suffix(".inputs").write_text(" ".join(map(str, MODELS[name].inputs)) + "\n")
 
 
-def package(device: str, path: Path) -> None:
-    """An MLP from [8, 64] to [8, 10]."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 10))
-    program = torch.export.export(model.to(device).eval(), (torch.randn(8, 64, device=device),))
+def write_program(name: str, device: str, path: Path) -> None:
+    """Writes a file for nativert, or has AOTInductor compile one."""
+    model, _, route = name.rpartition("_")
+    program = torch.export.export(build(model, device), MODELS[model].example(device))
+    if route == "export":
+        program.graph.eliminate_dead_code()
+        torch.export.save(program, path)
+        return
     inductor = importlib.import_module("torch._inductor")
     inductor.aoti_compile_and_package(
         program,
@@ -196,7 +206,7 @@ def export(name: str, folder: Path) -> str:
     warnings.simplefilter("ignore")  # The tracer warns of every shape that it makes a constant.
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    path = folder / (name + (".pt2" if name == PACKAGE else ".pt"))
+    path = folder / (name + (".pt2" if name in PROGRAMS else ".pt"))
     stamp = path.with_suffix(".stamp")
     source = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
     version = f"{source} {torch.__version__} {device}\n"
@@ -206,8 +216,8 @@ def export(name: str, folder: Path) -> str:
     start = time.monotonic()
     stamp.unlink(missing_ok=True)
     with torch.no_grad():
-        if name == PACKAGE:
-            package(device, path)
+        if name in PROGRAMS:
+            write_program(name, device, path)
         else:
             trace(name, device, path)
     stamp.write_text(version)
@@ -215,8 +225,8 @@ def export(name: str, folder: Path) -> str:
 
 
 def main() -> int:
-    known = [*MODELS, PACKAGE]
-    offline = [name for name in known if name == PACKAGE or not MODELS[name].trained]
+    known = [*MODELS, *PROGRAMS]
+    offline = [name for name in known if name in PROGRAMS or not MODELS[name].trained]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the files go")
     parser.add_argument(

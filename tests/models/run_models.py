@@ -15,7 +15,7 @@ from pathlib import Path
 
 EXPORTER = Path(__file__).resolve().parents[2] / "tools" / "export_models.py"
 MODELS = [
-    "aoti",
+    "mlp_aoti",
     "bert",
     "resnet50",
     "googlenet",
@@ -37,8 +37,8 @@ def run(name, examples, folder):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     done = subprocess.run([sys.executable, EXPORTER, folder, name], check=False, **options)
     if done.returncode == 0:
-        if name == "aoti":
-            command = [examples / "aoti", folder / "aoti.pt2"]
+        if name.endswith("_aoti"):
+            command = [examples / "aoti", folder / f"{name}.pt2"]
         else:
             inputs = (folder / f"{name}.inputs").read_text().split()
             command = [examples / "torchscript", folder / f"{name}.pt", *inputs]

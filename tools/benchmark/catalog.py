@@ -22,10 +22,16 @@ SUITES = (
     "generation",
     "requests",
     "startup",
+    "routes",
     "cost",
     "kernels",
     "kernels_cupy",
 )
+# The names in tools/export_models.py of the files that a suite loads.
+SUITE_MODELS = {
+    "startup": ("bert_6_layers",),
+    "routes": ("bert_6_layers", "bert_6_layers_export", "bert_6_layers_aoti"),
+}
 # Each times the steps of a training loop as they follow each other.
 LOOPS = ("gan", "upload", "block")
 # Its workloads are in Python, and reach reprise through the bridge.
