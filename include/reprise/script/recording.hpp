@@ -34,7 +34,7 @@ inline bool can_be_recorded(c10::ArrayRef<c10::IValue> arguments, c10::Device de
   bool fine = std::ranges::all_of(arguments, is_comparable) && are_ordinary(arguments);
   for_each_tensor_of(arguments, [&](const at::Tensor& tensor) {
     if (!fine || !is_host_value(tensor, device)) {
-      fine = fine && tensor.device() == device && !tensor.has_names() &&
+      fine = fine && tensor.device() == device && !has_named_dimensions(tensor) &&
              !tensor._fw_grad(/*level=*/0).defined();
       return;
     }

@@ -7,6 +7,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -35,6 +36,14 @@ inline void for_each_tensor(const c10::IValue& value,
 inline void for_each_tensor_of(c10::ArrayRef<c10::IValue> values,
                                c10::function_ref<void(const at::Tensor&)> visit) {
   for (const c10::IValue& value : values) for_each_tensor(value, visit);
+}
+
+inline bool has_named_dimensions([[maybe_unused]] const at::Tensor& tensor) {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
+  return tensor.has_names();
+#else
+  return false;  // Later releases have no such tensors.
+#endif
 }
 
 /// The device of the first argument that is not on the CPU. It may lack an index.
