@@ -2,5 +2,7 @@
 examples = {}
 foreach file : run_command(glob, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   name = file.substring(0, -4)
-  examples += {name: executable(name, file, dependencies: program_dep, build_by_default: false)}
+  if has_nativert or name not in ['embed', 'continue_text']
+    examples += {name: executable(name, file, dependencies: program_dep, build_by_default: false)}
+  endif
 endforeach

@@ -47,4 +47,12 @@ if get_option('separate_compilation').allowed()
   )
 endif
 
+# From libtorch 2.12 on, the wheels have nativert's header but not its code.
+has_nativert = cpp.links(
+  '''namespace torch::nativert { struct ModelRunnerHandle { ~ModelRunnerHandle(); }; }
+  int main() { torch::nativert::ModelRunnerHandle handle; }''',
+  dependencies: libtorch_dep,
+  name: 'nativert',
+)
+
 subdir('bridge')

@@ -14,7 +14,7 @@ static int fail(surrogate* model) {
 
 int main(int argc, char** argv) {
   if (argc != 2) {
-    fprintf(stderr, "usage: c_caller FILE\nTo make the file, run export_surrogate.py FILE\n");
+    fprintf(stderr, "usage: c_caller FILE\nTo make the file, run train.py FILE\n");
     return 2;
   }
   surrogate* model = surrogate_open(argv[1]);

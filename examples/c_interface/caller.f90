@@ -12,7 +12,7 @@ program caller
 
   if (command_argument_count() /= 1) then
     write (error_unit, '(a)') 'usage: fortran_caller FILE', &
-      'To make the file, run export_surrogate.py FILE'
+      'To make the file, run train.py FILE'
     stop 2
   end if
   call get_command_argument(1, path)

@@ -1,9 +1,10 @@
 // The only file of this example that sees C++20, libtorch and reprise.
 #include "surrogate.h"
 
-#include <torch/nativert/ModelRunnerHandle.h>
 #include <torch/torch.h>
 
+#include <fstream>
+#include <iterator>
 #include <reprise/reprise.hpp>
 #include <string>
 #include <vector>
@@ -29,10 +30,26 @@ bool succeeds(const F& work) noexcept {
   return false;
 }
 
+/// The same layers as in train.py, with the weights from its file.
+torch::nn::Sequential load_network(const char* path) {
+  namespace nn = torch::nn;
+  nn::Sequential network{nn::Linear{SURROGATE_INPUTS, 32}, nn::Tanh{}, nn::Linear{32, 32},
+                         nn::Tanh{}, nn::Linear{32, SURROGATE_OUTPUTS}};
+  std::ifstream file{path, std::ios::binary};
+  TORCH_CHECK(file, "could not open ", path);
+  const std::vector<char> bytes{std::istreambuf_iterator<char>{file}, {}};
+  const auto weights = torch::pickle_load(bytes).toGenericDict();
+  for (const auto& each : network->named_parameters()) {
+    each.value().copy_(weights.at(each.key()).toTensor());
+  }
+  return network;
+}
+
 }  // namespace
 
 struct surrogate {
-  explicit surrogate(const char* path) : network{path, "model"} {
+  explicit surrogate(const char* path) : network{load_network(path)} {
+    network->to(device);
     std::vector<at::Tensor> examples;
     for (const int64_t points : points_in_a_call.sizes) {
       examples.push_back(torch::rand({points, SURROGATE_INPUTS}, device));
@@ -41,10 +58,9 @@ struct surrogate {
   }
 
   at::Device device = torch::cuda::is_available() ? at::kCUDA : at::kCPU;
-  torch::nativert::ModelRunnerHandle network;
+  torch::nn::Sequential network;
   reprise::Graphed<at::Tensor, at::Tensor> predict = reprise::graphed<at::Tensor>(
-      [this](const at::Tensor& x) { return network.run({x}, {}).toTensor(); },
-      {.buckets = points_in_a_call});
+      [this](const at::Tensor& x) { return network->forward(x); }, {.buckets = points_in_a_call});
 };
 
 surrogate* surrogate_open(const char* path) {

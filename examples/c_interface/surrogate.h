@@ -16,7 +16,7 @@ enum { SURROGATE_INPUTS = 2, SURROGATE_OUTPUTS = 1 };
 
 typedef struct surrogate surrogate;
 
-/* Loads a file from export_surrogate.py and makes its graphs. Gives NULL if that fails. */
+/* Loads a file from train.py and makes its graphs. Gives NULL if that fails. */
 surrogate* surrogate_open(const char* path);
 
 /* Reads x[points][SURROGATE_INPUTS] and writes y[points][SURROGATE_OUTPUTS], which are both in the

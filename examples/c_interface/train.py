@@ -1,8 +1,5 @@
 #!/usr/bin/env python3
-"""Train a small network on sin(3a) * b for a and b from 0 to 1, and export it for surrogate.cpp.
-
-The file is for the GPU if there is one, and for the CPU otherwise.
-"""
+"""Train a small network on sin(3a) * b for a and b from 0 to 1, and save its weights."""
 
 import argparse
 
@@ -29,15 +26,10 @@ def train() -> nn.Module:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", help="where the model goes; the name ends in .pt2")
+    parser.add_argument("file", help="where the weights go")
     args = parser.parse_args()
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, example = train().to(device), torch.rand(8, 2, device=device)
-    with torch.no_grad():
-        shape = {0: torch.export.Dim.DYNAMIC}
-        program = torch.export.export(model, (example,), dynamic_shapes=(shape,))
-    torch.export.save(program, args.file)
+    torch.save(dict(train().state_dict()), args.file)  # C++ reads only a plain dict.
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 # Python has to export the programs, and a libtorch that is no wheel comes without it.
 find_torch = 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
-if run_command(python, '-c', find_torch, check: false).returncode() == 0
-  unit_sources += files('programs_test.cpp')
-else
-  test('exported programs', python, args: ['-c', 'print("skipped: Python has no torch"); exit(77)'])
+if not has_nativert or run_command(python, '-c', find_torch, check: false).returncode() != 0
+  reason = has_nativert ? 'Python has no torch' : 'this libtorch has no nativert'
+  test('exported programs', python, args: ['-c', f'print("skipped: @reason@"); exit(77)'])
+  subdir_done()
 endif
+
+unit_sources += files('programs_test.cpp')
 
 foreach name : ['embed', 'continue_text']
   run_example = [files('run_example.py'), examples[name]]

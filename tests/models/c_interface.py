@@ -29,14 +29,14 @@ def main():
 
     import torch
 
-    model = args.folder / "surrogate.pt2"
-    subprocess.run([sys.executable, args.folder / "source/export_surrogate.py", model], check=True)
+    model = args.folder / "surrogate.pt"
+    subprocess.run([sys.executable, args.folder / "source/train.py", model], check=True)
     printed = subprocess.check_output([caller, model], text=True)
     replays = 50 if torch.cuda.is_available() else 0
     assert f"0 wrong values, {replays} replays in 50 calls" in printed, printed
 
-    failed = subprocess.run([caller, args.folder / "missing.pt2"], capture_output=True, text=True)
-    assert failed.returncode == 1 and "missing.pt2" in failed.stderr, failed
+    failed = subprocess.run([caller, args.folder / "missing.pt"], capture_output=True, text=True)
+    assert failed.returncode == 1 and "missing.pt" in failed.stderr, failed
     return 0
 
 

@@ -84,14 +84,16 @@ class Build:
     def has_gpu(self) -> bool:
         return self.has_cuda and bool(probe.gpu_architectures())
 
+    def programs(self, folder: str) -> list[str]:
+        """The targets for the .cpp files of a folder, less those that this libtorch cannot have."""
+        declared = {target["name"] for target in self.introspect("targets")}
+        names = (source.stem for source in sorted((ROOT / folder).glob("*.cpp")))
+        return [f"{folder}/{name}" for name in names if name in declared]
+
     def bridge_targets(self) -> list[str]:
         """The Python bridge, unless there is no GPU, it cannot be built, or PYTHONPATH has it."""
         declared = any(target["name"] == bridge.MODULE for target in self.introspect("targets"))
         return [bridge.TARGET] if declared and self.has_gpu() and not bridge.find() else []
-
-
-def programs(folder: str) -> list[str]:
-    return [f"{folder}/{source.stem}" for source in sorted((ROOT / folder).glob("*.cpp"))]
 
 
 def test_options(jobs: int, areas: Sequence[str] = (), werror: bool = True) -> dict[str, str]:

@@ -25,6 +25,10 @@ def run_example(options: argparse.Namespace) -> int:
     # A single file is built sooner by itself.
     alone = {"b_pch": "false", "separate_compilation": "disabled"}
     target = build.Build("run", setup.libtorch(), {**build.OPTIMIZED, **alone})
+    if f"examples/{options.example}" not in target.programs("examples"):
+        if not (ROOT / f"examples/{options.example}.cpp").exists():
+            raise StepError(f"There is no examples/{options.example}.cpp.")
+        raise StepError("This example needs nativert, which only libtorch 2.10 and 2.11 have.")
     say(f"Compiling examples/{options.example}.cpp")
     target.compile([f"examples/{options.example}"])
     return subprocess.call([target.directory / "examples" / options.example, *options.rest])
@@ -44,9 +48,9 @@ def test(options: argparse.Namespace) -> int:
     target = build.Build("test", setup.libtorch(), settings)
     targets = ["all", "meson-test-prereq"]
     if not options.area and not options.filter:
-        targets += build.programs("examples")
+        targets += target.programs("examples")
     if options.benchmarks and target.has_cuda:
-        targets += build.programs(PROGRAMS)
+        targets += target.programs(PROGRAMS)
     with_bridge = (name for name, suites in target.tests().items() if "bridge" in suites)
     if any(testing.is_selected(name, options) for name in with_bridge):
         targets += target.bridge_targets()

@@ -5,5 +5,13 @@ if not has_cuda
 endif
 foreach file : run_command(glob, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   name = file.substring(0, -4)
-  benchmarks += {name: executable(name, file, dependencies: program_dep, build_by_default: false)}
+  benchmarks += {
+    name: executable(
+      name,
+      file,
+      cpp_args: has_nativert ? [] : '-DWITHOUT_NATIVERT',
+      dependencies: program_dep,
+      build_by_default: false,
+    ),
+  }
 endforeach

@@ -49,12 +49,14 @@ int main(int argc, char** argv) {
   suite.table("Latency by route from Python, us",
               {"eager", "reprise", "snapshot", "fast", "fast snapshot"});
 
+#ifndef WITHOUT_NATIVERT
   suite.run("export", [&] {
     torch::nativert::ModelRunnerHandle model{folder / "bert_6_layers_export.pt2", "model"};
     compare(suite, "torch.export", [&](const Tensors& in) {
       return Tensors{model.run({in[0], in[1]}, {}).toTupleRef().elements()[0].toTensor()};
     });
   });
+#endif
   suite.run("torchscript", [&] {
     torch::jit::setTensorExprFuserEnabled(false);
     auto model = torch::jit::load(folder / "bert_6_layers.pt");
