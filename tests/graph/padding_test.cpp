@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <numeric>
 #include <tuple>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "support/devices.hpp"
 #include "support/gpu.hpp"
 #include "support/test.hpp"
+#include "support/twins.hpp"
 
 namespace padding_test {
 
@@ -224,5 +226,40 @@ ISOLATED_GPU_TEST("32 buckets take little more memory than the largest in either
   CHECK_LE(bytes_for({ascending.rbegin(), ascending.rend()}), 1.3 * largest);
 }
 #endif
+
+DEVICE_TEST(
+    "a call is eager if a slow one on another thread keeps its padding from being checked") {
+  for (const bool grad : {false, true}) {
+    const at::AutoGradMode mode{grad};
+    const Tensor calls = at::zeros({}, device);
+    const Tensor weight = at::ones({}, device).requires_grad_();
+    std::promise<void> entered;
+    std::promise<void> released;
+    const auto body = [&](const Tensor& x) {
+      if (x.size(0) == 9) {
+        entered.set_value();
+        released.get_future().wait();
+        return x;
+      }
+      calls.add_(1);
+      return x * weight;
+    };
+    reprise::GraphedOptions options = test::following();
+    options.buckets = reprise::Buckets{.sizes = {8}};
+    const auto net = reprise::graphed<Tensor>(body, options);
+    reprise::or_throw(net(at::ones({8}, device)));
+    auto slow = std::async(std::launch::async, [&] { return net(at::ones({9}, device)); });
+    entered.get_future().wait();
+
+    const Tensor x = at::ones({3}, device);
+    const reprise::Result<Tensor> result = net(x);
+    released.set_value();
+    CHECK(slow.get().has_value());
+    CHECK(test::same(reprise::or_throw(result), x));
+    for (int call = 0; call < 6; ++call) CHECK(test::same(reprise::or_throw(net(x)), x));
+    CHECK_EQ(calls.item<float>(), 8);
+    CHECK_GT(net.stats().replays, 0);
+  }
+}
 
 }  // namespace padding_test

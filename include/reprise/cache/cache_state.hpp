@@ -136,14 +136,20 @@ class Solitude {
   void be_alone() {
     if (is_alone_) return;
     CallGate::Lock lock{state_->mutex};
+    was_kept_waiting_ = true;
     state_->gate.close(lock);
+    was_kept_waiting_ = false;
     is_alone_ = true;
     for (auto& [name, instance] : state_->instances) instance.pool.order->drain();
   }
 
+  /// Whether `be_alone` has thrown, because another call did not return in time.
+  [[nodiscard]] bool was_kept_waiting() const { return was_kept_waiting_; }
+
  private:
   CacheState* state_;
   bool is_alone_ = false;
+  bool was_kept_waiting_ = false;
 };
 
 }  // namespace reprise::detail

@@ -94,33 +94,16 @@ class PaddingGuard {
   }
 
   /// The runs of a check, which include the gradients of some `results`. Gives nothing if others
-  /// have disturbed them.
+  /// have disturbed them, or if a slow call on another thread has kept them from taking place.
   [[gnu::cold]] std::optional<PaddingVerdict> compare(const AdmittedCall& call, const Kind& kind,
                                                       ResultSet results) {
-    const CaptureOptions& options = state_->options.capture;
-    std::unique_lock lock{state_->mutex};
-    const bool tries_values = !kind.padding.values_tried;
-    lock.unlock();
     Solitude outside{*state_};
-    if (state_->may_write()) outside.be_alone();
-
-    std::optional<TracedBody> traced;
-    if (results != 0) traced.emplace(*body_, results, std::nullopt);
-    c10::Device device = call.device;
-    if (device.is_cpu() && !follows_on_cpu())
-      device = gpu_used_by(*body_, call.in, options).value_or(device);
-    if (device.is_cuda()) state_->order_for(device).join(device);
-    PaddingProbe probe;
-    if (call.fit.at_edge) probe.remedy = by_remedy;
-    WarmUp warm_up{open_context(device), traced ? *traced : *body_, options};
-    watch(warm_up, probe, outside, traced.has_value());
-    // The check itself begins with a wider view, which could hide an index that is out of range.
-    if (call.fit.narrowed) {
-      warm_up.require_repeatable(
-          {signature_of("input", call.in, body_->input_paths, device), call.in});
+    try {
+      return compare_outside_gate(call, kind, results, outside);
+    } catch (...) {
+      if (!outside.was_kept_waiting()) throw;
+      return std::nullopt;
     }
-    return PaddingCheck{warm_up, probe, *call.plan, call.views.widened(call.in), call.fit}.run(
-        state_->options.pad_random, tries_values);
   }
 
   /// A pool that has grown by small steps is too fragmented for a large graph. So a new pool is
@@ -171,6 +154,35 @@ class PaddingGuard {
   }
 
  private:
+  [[gnu::cold]] std::optional<PaddingVerdict> compare_outside_gate(const AdmittedCall& call,
+                                                                   const Kind& kind,
+                                                                   ResultSet results,
+                                                                   Solitude& outside) {
+    const CaptureOptions& options = state_->options.capture;
+    std::unique_lock lock{state_->mutex};
+    const bool tries_values = !kind.padding.values_tried;
+    lock.unlock();
+    if (state_->may_write()) outside.be_alone();
+
+    std::optional<TracedBody> traced;
+    if (results != 0) traced.emplace(*body_, results, std::nullopt);
+    c10::Device device = call.device;
+    if (device.is_cpu() && !follows_on_cpu())
+      device = gpu_used_by(*body_, call.in, options).value_or(device);
+    if (device.is_cuda()) state_->order_for(device).join(device);
+    PaddingProbe probe;
+    if (call.fit.at_edge) probe.remedy = by_remedy;
+    WarmUp warm_up{open_context(device), traced ? *traced : *body_, options};
+    watch(warm_up, probe, outside, traced.has_value());
+    // The check itself begins with a wider view, which could hide an index that is out of range.
+    if (call.fit.narrowed) {
+      warm_up.require_repeatable(
+          {signature_of("input", call.in, body_->input_paths, device), call.in});
+    }
+    return PaddingCheck{warm_up, probe, *call.plan, call.views.widened(call.in), call.fit}.run(
+        state_->options.pad_random, tries_values);
+  }
+
   /// Keeps the runs of `warm_up` from failing on indices, and from disturbing other calls.
   static void watch(WarmUp& warm_up, PaddingProbe& probe, Solitude& outside, bool is_traced) {
     warm_up.opens_windows = false;
@@ -189,7 +201,8 @@ class PaddingGuard {
       failure = current_obstacle();
     }
     if (!compare(call, kind, 0)) return std::nullopt;
-    failure->remedy += "; or, if you need no gradients, call under a NoGradGuard";
+    failure->remedy += failure->remedy.empty() ? "" : "; ";
+    failure->remedy += "or, if you need no gradients, call under a NoGradGuard";
     state_->tell_once(*failure);
     call.why = Why::fallback;
     const std::scoped_lock lock{state_->mutex};
