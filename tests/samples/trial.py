@@ -27,6 +27,7 @@ USES_ATOMICS = re.compile(
     | bincount | hist | cumsum | cumulative | grid_sampl | interpolate | upsample | [Ee]mbedding
     | unpool | max_pool3d | MaxPool3d | [aA]daptive | conv_transpose | ConvTranspose
     | ctc | CTC | NLLLoss | nll_loss | [cC]ross_?[eE]ntropy
+    | ReflectionPad | ReplicationPad | pad\.reflect | pad\.replicate
     """,
     re.VERBOSE,
 )
