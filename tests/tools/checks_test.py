@@ -59,6 +59,18 @@ class Docs(InFolder):
         self.assertIn("README.md:3: put", self.problems("", "one();\n"))
         self.assertIn("is not a file", self.problems("examples/b.cpp", "one();\n"))
 
+    def test_a_link_needs_its_file_and_its_heading(self):
+        (self.root / "other.md").write_text("## Using `a::b`, or not?\n\n```sh\n# Comment\n```\n")
+
+        def problems(target):
+            (self.root / "README.md").write_text(f"# Top\n\n[text]({target})\n")
+            return " ".join(check_docs.problems(self.root))
+
+        for target in ("other.md", "other.md#using-ab-or-not", "#top", "https://example.org/#a"):
+            self.assertEqual(problems(target), "")
+        self.assertIn("no file gone.md", problems("gone.md"))
+        self.assertIn("no heading #comment", problems("other.md#comment"))
+
 
 class HeadersAlone(InFolder):
     def test_a_header_only_starts_from_one_that_it_includes(self):

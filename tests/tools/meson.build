@@ -17,7 +17,7 @@ foreach name : ['probe', 'results', 'checks', 'bench']
 endforeach
 
 test('each folder of the headers includes only those above it', python, args: files('../../tools/check_layers.py'))
-test('C++ blocks in the docs are excerpts of compiled files', python, args: files('../../tools/check_docs.py'))
+test('the docs have true excerpts and links', python, args: files('../../tools/check_docs.py'))
 
 # Files that are compiled only for their diagnostics. Their targets are never built: they are
 # there to put the right command for each file into compile_commands.json.
