@@ -1,7 +1,7 @@
 project(
   'reprise',
   'cpp',
-  version: '0.2.0',
+  version: '0.3.0',
   license: 'MIT',
   meson_version: '>=1.4',
   default_options: ['cpp_std=c++20', 'warning_level=3'],
