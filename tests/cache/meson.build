@@ -1,6 +1,7 @@
 unit_sources += files(
   'autograd_test.cpp',
   'budget_test.cpp',
+  'messages_test.cpp',
   'padding_check_test.cpp',
   'pieces_test.cpp',
   'policy_test.cpp',

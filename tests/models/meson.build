@@ -1,9 +1,9 @@
 # Each example exits with a failure unless what it claims is true.
 no_gpu = {'CUDA_VISIBLE_DEVICES': ''}
-foreach name : ['quickstart', 'check_on_cpu', 'generate', 'molecular_dynamics', 'solve_orbits', 'solve_poisson']
+foreach name : ['quickstart', 'check_on_cpu', 'generate', 'molecular_dynamics', 'solve_orbits', 'solve_poisson', 'tutorial']
   test('example ' + name + ' without a GPU', examples[name], env: no_gpu, timeout: 120)
 endforeach
-foreach name : ['quickstart', 'decode', 'generate', 'molecular_dynamics', 'server', 'solve_orbits', 'solve_poisson']
+foreach name : ['quickstart', 'decode', 'generate', 'molecular_dynamics', 'server', 'solve_orbits', 'solve_poisson', 'tutorial']
   test('example ' + name, needs_gpu, args: examples[name], suite: 'gpu', timeout: 120)
 endforeach
 test(
