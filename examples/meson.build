@@ -1,4 +1,4 @@
-# Each .cpp file here is a program.
+# Each .cpp file here is a program. Two of them are left out if libtorch has no nativert.
 examples = {}
 foreach file : run_command(glob, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   name = file.substring(0, -4)
