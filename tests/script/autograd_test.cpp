@@ -156,6 +156,73 @@ DEVICE_TEST("a body may take a gradient of a gradient") {
   CHECK_EQ(twins.net.stats().graphs, 1);
 }
 
+const c10::Device gpu{at::kCUDA, 0};
+
+/// Two attentions in float32, for which libtorch keeps the seeds of dropout on the CPU.
+Tensor attend_twice(const Tensor& x, const Tensor& weight, double dropout) {
+  const Tensor heads = at::linear(x, weight);
+  const Tensor once = at::scaled_dot_product_attention(heads, heads, heads, {}, dropout).sin();
+  return at::scaled_dot_product_attention(once, heads, once, {}, dropout).square().sum();
+}
+
+ISOLATED_GPU_TEST("a break may come between an attention and its backward pass") {
+  struct Model {
+    c10::Device device;
+    double dropout = 0;
+    Tensor weight = (sample({32, 32}, 1, device) / 8).requires_grad_();
+    Tensor operator()(const Tensor& x) const {
+      const Tensor loss = attend_twice(x, weight, dropout);
+      TORCH_CHECK(loss.item<double>() > 0);
+      return torch::autograd::grad({loss}, {weight})[0];
+    }
+  };
+  const std::vector<std::int64_t> sizes{1, 2, 48, 32};
+  for (const double dropout : {0.0, 0.25}) {
+    CAPTURE(dropout);
+    Twins<Model> twins{gpu};
+    twins.change([&](Model& model) { model.dropout = dropout; });
+    CHECK(twins.settles(sizes));
+    if (dropout == 0) CHECK_EQ(twins.net.stats().graphs, 2);
+
+    // All runs of `prepare` have the same seeds, which must not be taken for constants.
+    auto prepared = graphed<Tensor>(twins.followed, following());
+    const Tensor x = sample(sizes, 3, gpu);
+    or_throw(prepared.prepare({x}));
+    at::manual_seed(5);
+    const Tensor wanted = twins.eager(x);
+    at::manual_seed(5);
+    CHECK(same(or_throw(prepared(x)), wanted));
+  }
+}
+
+GPU_TEST("a body that holds the seeds of an attention at a break gets eager's values") {
+  struct Model {
+    c10::Device device;
+    Tensor operator()(const Tensor& x) const {
+      const Tensor heads = x + at::rand_like(x);
+      const auto [out, sums, seed, offset] =
+          at::_scaled_dot_product_efficient_attention(heads, heads, heads, {}, false, 0.25);
+      TORCH_CHECK(out.abs().sum().item<double>() > 0);
+      return out + at::stack({seed, offset}).repeat({16}).to(device);
+    }
+  };
+  Twins<Model> twins{gpu};
+  CHECK_GT(twins.call(12, {1, 2, 48, 32}), 0);
+}
+
+#if REPRISE_HAS_CUDA
+ISOLATED_GPU_TEST("a capture refuses the backward pass of an eager attention with dropout") {
+  const reprise::StreamScope scope{c10::cuda::getStreamFromPool()};
+  const Tensor weight = (sample({32, 32}, 1, at::kCUDA) / 8).requires_grad_();
+  const Tensor loss = attend_twice(sample({1, 2, 48, 32}, 2, at::kCUDA), weight, 0.25);
+  const auto body = [&](const Tensor& scale) {
+    return torch::autograd::grad({loss}, {weight}, {scale}, /*retain_graph=*/true)[0];
+  };
+  CHECK_ERROR(reprise::capture(body, at::ones({}, at::kCUDA)), host_tensor,
+              "dropout of a forward pass that ran outside the graph");
+}
+#endif
+
 DEVICE_TEST("a body that runs backward for the first time in a replayed call is followed") {
   struct Model {
     explicit Model(c10::Device device) : network(device) {}

@@ -14,6 +14,7 @@
 #include "reprise/script/reissue.hpp"
 #include "reprise/script/reserved_draws.hpp"
 #include "reprise/script/script.hpp"
+#include "reprise/script/seeds.hpp"
 #include "reprise/torch/placeholder.hpp"
 #include "reprise/torch/settings.hpp"
 
@@ -44,6 +45,8 @@ struct Needs {
   TensorIds outputs;
   /// The operators that make views of those or of outside tensors, and that are called again.
   c10::SmallVector<std::size_t, 4> views;
+  /// The seeds of attention, which the host works out by itself.
+  TensorIds seeds;
 };
 
 class Cursor {
@@ -175,7 +178,11 @@ class Cursor {
     sort_unique(held);
     Needs needs;
     for (const TensorId id : held) {
-      is_output_by_itself(id, held) ? needs.outputs.push_back(id) : add_source_of(id, needs);
+      if (is_seed(script(), id)) {
+        needs.seeds.push_back(id);
+      } else {
+        is_output_by_itself(id, held) ? needs.outputs.push_back(id) : add_source_of(id, needs);
+      }
     }
     sort_unique(needs.outputs);
     sort_unique(needs.views);
@@ -185,6 +192,10 @@ class Cursor {
   /// Makes the placeholders real from the `results` that a graph has given for the tensors `ids`.
   void fulfil(const Needs& needs, c10::ArrayRef<TensorId> ids, Tensors results) {
     const Transition transition{*this};
+    for (const TensorId id : needs.seeds) {
+      at::Tensor seed = eager_seed(script(), id, draws);
+      make_real(id, seed);
+    }
     for (std::size_t i = 0; i < ids.size(); ++i) make_like_eager(ids[i], results[i]);
     if (needs.views.empty()) {
       for (std::size_t i = 0; i < ids.size(); ++i) make_real(ids[i], results[i]);
@@ -315,6 +326,8 @@ class Cursor {
         continue;
       }
       if (tensor_differs || is_number) return {Mismatch::tensor, i};
+      // A script has such an operator only if it has no dropout, and so ignores the values.
+      if (is_earlier_seed(op, i)) continue;
       return {kept.isTensor() ? Mismatch::cpu_tensor : Mismatch::host_argument, i};
     }
     return {};

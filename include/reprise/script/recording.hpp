@@ -12,6 +12,7 @@
 #include "reprise/script/effects.hpp"
 #include "reprise/script/numbers.hpp"
 #include "reprise/script/script.hpp"
+#include "reprise/script/seeds.hpp"
 #include "reprise/trace/obstacles.hpp"
 
 namespace reprise::detail {
@@ -116,7 +117,7 @@ class ScriptRecorder {
         const HostNumber number = HostNumber::in(arguments[i], script_.device).value();
         script_.numbers.push_back({script_.ops.size(), i, number.bits, number.is_integer});
         op.digest = mix(op.digest, (arguments[i].isTensor() ? 2 : 0) + (number.is_integer ? 1 : 0));
-      } else {
+      } else if (!is_earlier_seed(op, i)) {
         op.digest = mix(op.digest, digest_of_kept(op.arguments.back()));
       }
     }
@@ -128,14 +129,12 @@ class ScriptRecorder {
   [[nodiscard]] bool can_add(const Op& op, const Effects& effects,
                              c10::ArrayRef<c10::IValue> results) const {
     if (!effects.waits_in.empty() || effects.stays_on_host || !are_ordinary(results) ||
-        !std::ranges::all_of(results, is_comparable)) {
+        !std::ranges::all_of(results, is_comparable) || reads_earlier_seeds(op)) {
       return false;
     }
     bool fine = true;
-    // Attention's seeds are on the CPU in eager mode, and on the device in a graph.
-    const bool gives_seeds = has_any_of(op.callee.name(), {"attention"});
     for_each_tensor_of(results, [&](const at::Tensor& result) {
-      fine = fine && (result.device() == script_.device || (gives_seeds && result.dim() == 0)) &&
+      fine = fine && (result.device() == script_.device || may_be_seed(op.callee, result)) &&
              (!knows(result) || is_argument(result) || !is_above());
     });
     for (std::size_t i = 0; i < arguments_.size(); ++i)

@@ -9,6 +9,7 @@
 #include <list>
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include "reprise/script/script.hpp"
 #include "reprise/torch/generators.hpp"
@@ -45,6 +46,16 @@ class ReservedDraws {
     }
     has_moved = false;
     return starts;
+  }
+
+  /// Where the numbers begin that have been set aside for the operator at `index`.
+  Philox start_of(const Script& script, std::size_t index) {
+    const std::size_t generator = script.ops[index].draw.value().generator;
+    Philox start = range_for(script, generator)->start;
+    for (const Op& op : std::span{script.ops}.first(index)) {
+      if (op.draw && op.draw->generator == generator) start.offset += op.draw->distance;
+    }
+    return start;
   }
 
   /// Runs `work`, whose operators draw the numbers that have been set aside.

@@ -78,6 +78,15 @@ inline bool is_too_large_to_watch(const Buffer& buffer) {
           "keep the body on one device"};
 }
 
+/// In a graph, libtorch would hand the device a pointer to the host's memory.
+[[gnu::cold]] inline Obstacle eager_seeds_obstacle(std::string_view op) {
+  return {Errc::host_tensor,
+          c10::str(op,
+                   " has to repeat the dropout of a forward pass that ran outside the graph, "
+                   "whose seed is on the CPU"),
+          "move that forward pass into the body, or use reprise::graphed without a snapshot"};
+}
+
 [[gnu::cold]] inline Obstacle broken_capture(std::string_view detail) {
   return {Errc::capture_failed,
           "the capture was broken by a call that CUDA forbids while it runs, such as synchronizing "

@@ -261,6 +261,10 @@ class RecordBuilder {
         if (facts.drops_out(arguments)) note_rnn_dropout(frame, facts, arguments, arguments[i]);
         continue;
       }
+      if (capturing() && parameter.name == "philox_seed" && facts.name.starts_with("aten::") &&
+          arguments[i].toTensor().is_cpu() && facts.drops_out(arguments)) {
+        report(eager_seeds_obstacle(facts.name));
+      }
       for_each_tensor(arguments[i], [&](const at::Tensor& whole) {
         if (!is_plain(whole)) frame.step.barrier = facts.name;
         if (top_level) {
