@@ -184,8 +184,9 @@ class ExecGraphs final : public AnyExec {
     LaunchOrder& order = first_ ? *first_->order : order_;
     order.join(device);
     const auto publish = finally([&] { order.join(device); });
+    Flat copy{in};
     Bundled out;
-    run_body([&] { out = cache_->call(Flat{in}); });
+    run_body([&] { out = cache_->call(std::move(copy)); });
     return out;
   }
 

@@ -53,7 +53,7 @@ inline bool is_conversion(const Term& term) {
 inline std::uint32_t converted(Loop& loop, std::uint32_t value, at::ScalarType dtype) {
   if (loop.terms[value].dtype == dtype) return value;
   const std::string formula = c10::str(conversion, device_type_name(dtype), ">(a); }");
-  return loop.add({Term::Kind::apply, dtype, {}, 0, intern(formula), {value}});
+  return loop.add({Term::Kind::apply, dtype, View(), 0, intern(formula), {value}});
 }
 
 /// One of the results of an `Elementwise`, as `dtype`.
@@ -61,7 +61,7 @@ inline std::uint32_t picked(Loop& loop, std::uint32_t results, std::size_t index
                             at::ScalarType dtype) {
   const std::string formula =
       c10::str(conversion, device_type_name(dtype), ">(a.values[", index, "]); }");
-  return loop.add({Term::Kind::apply, dtype, {}, 0, intern(formula), {results}});
+  return loop.add({Term::Kind::apply, dtype, View(), 0, intern(formula), {results}});
 }
 
 /// Whether a term may use the short forms in `rule_helpers`: its loop rounds otherwise than

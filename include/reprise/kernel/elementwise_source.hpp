@@ -64,7 +64,7 @@ inline std::string elementwise_source(const Snippet& snippet, const KernelVarian
   }
   const std::uint32_t results = loop.add(call);
   for (std::size_t i = 0; i < snippet.outputs; ++i) {
-    loop.stores.push_back({{}, picked(loop, results, i, variant.dtypes.at(inputs + i))});
+    loop.stores.push_back({View(), picked(loop, results, i, variant.dtypes.at(inputs + i))});
   }
   Formulas formulas;
   const PlannedLoop planned{

@@ -163,9 +163,10 @@ inline Strided with_axes(Strided result, const Reduction::Axes& axes) {
 
 /// A view of `tensor` with other sizes. Throws if no strides can give it.
 inline Strided reshaped(Strided tensor, c10::IntArrayRef sizes) {
-  const at::DimVector wanted{sizes};
-  tensor.strides = at::detail::computeStride(tensor.sizes, tensor.strides, wanted).value();
-  tensor.sizes = wanted;
+  const std::vector<std::int64_t> strides =
+      at::detail::computeStride(tensor.sizes, tensor.strides, sizes).value();
+  tensor.strides.assign(strides.begin(), strides.end());
+  tensor.sizes.assign(sizes.begin(), sizes.end());
   return tensor;
 }
 

@@ -264,7 +264,8 @@ struct Region {
       term.operands = reader.operands;
       term.view.is_constant = false;
     }
-    part.terms[index] = {.kind = Term::Kind::alias, .operands = {base + store.term}};
+    part.terms[index] = {.kind = Term::Kind::alias};
+    part.terms[index].operands = {base + store.term};
     return true;
   }
 

@@ -100,16 +100,14 @@ class Statement {
   /// It adds in `dtype`. `habit` is what `Term::bits` says of this kind of fold.
   std::uint32_t fold(Fold how, at::ScalarType dtype, const Along& extents,
                      c10::ArrayRef<std::uint32_t> operands, std::uint64_t habit = 0) {
-    return loop_.add({.kind = Term::Kind::fold,
-                      .dtype = dtype,
-                      .view = {.extents = extents},
-                      .bits = habit,
-                      .operands = {operands.begin(), operands.end()},
-                      .fold = how});
+    Term term{.kind = Term::Kind::fold, .dtype = dtype, .bits = habit, .fold = how};
+    term.view.extents = extents;
+    term.operands.assign(operands.begin(), operands.end());
+    return loop_.add(std::move(term));
   }
 
   std::uint32_t number(const at::Scalar& value, at::ScalarType compute) {
-    return loop_.add({Term::Kind::number, compute, {}, number_bits(value, compute)});
+    return loop_.add({Term::Kind::number, compute, View(), number_bits(value, compute)});
   }
 
   std::uint32_t operand(const CallArgument& argument, at::ScalarType compute) {
