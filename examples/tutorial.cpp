@@ -80,8 +80,9 @@ int main() try {
   time("2. With a graph", net, alike);
   if (const auto report = net.report()) std::cout << *report;
 
+  measure("3. Lengths vary, eager", body, mixed, model);
   auto unpadded = reprise::graphed<Request>(body);
-  time("3. Lengths vary", unpadded, mixed);
+  time("3. Lengths vary, with graphed", unpadded, mixed);
 
   reprise::GraphedOptions options{.buckets = reprise::Buckets{.dim = 0, .sizes = {32, 128}}};
   const std::vector<Request> examples{random_request(32, device), random_request(128, device)};
