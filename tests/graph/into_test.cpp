@@ -1,5 +1,6 @@
 // Results that a `Graphed` writes to the caller's own tensors.
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -41,6 +42,21 @@ DEVICE_TEST("the destinations of a Graphed may be its inputs") {
     or_throw(swap.into(values, values));
     CHECK_EQ(values.first.sum().item<float>(), call % 2 * 4);
     CHECK_EQ((values.first + values.second).sum().item<float>(), 4);
+  }
+}
+
+DEVICE_TEST("a Graphed can permute the columns of a matrix in place") {
+  using Columns = std::vector<Tensor>;
+  const auto rotate = graphed<Columns>([](Columns in) {
+    std::rotate(in.begin(), in.begin() + 1, in.end());
+    return in;
+  });
+  const Tensor matrix = at::randn({3, 20}, on_device());
+  const Columns columns = matrix.unbind(1);
+  for (int call = 0; call < 5; ++call) {
+    const Tensor expected = matrix.roll(-1, 1);
+    or_throw(rotate.into(columns, columns));
+    CHECK(same(matrix, expected));
   }
 }
 

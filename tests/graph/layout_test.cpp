@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "reprise/reprise.hpp"
@@ -55,7 +56,7 @@ TEST_CASE("slices of tensors of any width have few layouts, and other tensors ke
     CHECK_EQ(c10::IntArrayRef{compact_strides(x)}, x.strides());
 }
 
-TEST_CASE("the search for shared memory finds a pair whenever there is one") {
+TEST_CASE("the search for shared memory finds every pair that shares") {
   using namespace reprise::detail;
   std::mt19937 random{3};
   const Tensor table = at::zeros({6, 400});
@@ -72,13 +73,19 @@ TEST_CASE("the search for shared memory finds a pair whenever there is one") {
                                                    : table[pick(6)].narrow(0, pick(390), 3));
     }
     NumberedTensors all;
-    bool expected = false;
+    std::set<std::pair<std::size_t, std::size_t>> expected, visited;
     for (std::size_t i = 0; i < parts.size(); ++i) {
       all.push_back({&parts[i], i});
-      for (std::size_t j = 0; j < i; ++j) expected = expected || may_share(parts[i], parts[j]);
+      for (std::size_t j = 0; j < parts.size(); ++j) {
+        if (may_share(parts[i], parts[j])) expected.emplace(i, j);
+      }
     }
+    for_each_shared(all, all,
+                    [&](std::size_t i, std::size_t j) { return visited.emplace(i, j), true; });
+    REQUIRE(visited == expected);
+    // Each part shares memory with itself, which `find_shared` is told not to count.
     const auto pair = find_shared(all, all, true);
-    REQUIRE_EQ(pair.has_value(), expected);
+    REQUIRE_EQ(pair.has_value(), expected.size() > parts.size());
     if (pair) CHECK(may_share(parts[pair->first], parts[pair->second]));
     found += pair ? 1 : 0;
   }

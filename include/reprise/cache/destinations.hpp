@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <string>
-#include <vector>
 
 #include "reprise/core/body.hpp"
 #include "reprise/core/event.hpp"
@@ -46,7 +45,7 @@ class Destinations {
           first_difference(paths_of_(results.extents), out_->extents, results.extents);
       refuse(c10::str(field_name("output", path), " has ", wanted), given);
     }
-    std::vector<at::Tensor> from;
+    NumberedTensors sources;
     for (const auto& [tensor, i] : tensors_) {
       const at::Tensor& result = results.tensors[i];
       if (result.sizes() != tensor->sizes())
@@ -54,11 +53,15 @@ class Destinations {
       if (result.scalar_type() != tensor->scalar_type())
         refuse(c10::str(name(i), " has dtype ", result.scalar_type()),
                c10::str(tensor->scalar_type()));
-      // An eager call may return an input, which may be a destination too.
-      const bool is_in_the_way = find_shared(Numbered{&result, i}, tensors_, false).has_value();
-      from.push_back(is_in_the_way ? result.clone() : result);
+      sources.push_back({&result, i});
     }
-    for (std::size_t k = 0; k < from.size(); ++k) tensors_[k].tensor->copy_(from[k]);
+    // An eager call may return an input, which may be a destination too.
+    Tensors from = results.tensors;
+    for_each_shared(sources, tensors_, [&](std::size_t i, std::size_t) {
+      if (from[i].is_same(results.tensors[i])) from[i] = from[i].clone();
+      return true;
+    });
+    for (const auto& [tensor, i] : tensors_) tensor->copy_(from[i]);
   }
 
  private:

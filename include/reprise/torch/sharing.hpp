@@ -3,6 +3,7 @@
 // Which tensors share memory.
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -41,12 +42,12 @@ struct Numbered {
 };
 using NumberedTensors = c10::SmallVector<Numbered, 8>;
 
-/// The indices of a tensor of `a` and one of `b` that may share an element. With `same_bundle`,
-/// equal indices do not count. Only tensors whose spans overlap are compared.
-inline std::optional<std::pair<std::size_t, std::size_t>> find_shared(c10::ArrayRef<Numbered> a,
-                                                                      c10::ArrayRef<Numbered> b,
-                                                                      bool same_bundle) {
-  if (a.empty() || b.empty()) return std::nullopt;
+/// Calls `visit` with the indices of each tensor of `a` and each of `b` that may share an element,
+/// for as long as it returns true. A pair may come more than once. Only tensors whose spans overlap
+/// are compared, so one search for many tensors is far quicker than a search for each.
+inline void for_each_shared(c10::ArrayRef<Numbered> a, c10::ArrayRef<Numbered> b,
+                            c10::function_ref<bool(std::size_t, std::size_t)> visit) {
+  if (a.empty() || b.empty()) return;
   struct Span {
     Range range;
     const Numbered* owner;
@@ -95,14 +96,24 @@ inline std::optional<std::pair<std::size_t, std::size_t>> find_shared(c10::Array
       for (const Span& other : others) {
         const Numbered& x = *(span.side == 0 ? span : other).owner;
         const Numbered& y = *(span.side == 0 ? other : span).owner;
-        if (!(same_bundle && x.index == y.index) && may_share(*x.tensor, *y.tensor)) {
-          return std::pair{x.index, y.index};
-        }
+        if (may_share(*x.tensor, *y.tensor) && !visit(x.index, y.index)) return;
       }
       open.at(span.side).push_back(span);
     }
   }
-  return std::nullopt;
+}
+
+/// The indices of a tensor of `a` and one of `b` that may share an element. With `same_bundle`,
+/// equal indices do not count.
+inline std::optional<std::pair<std::size_t, std::size_t>> find_shared(c10::ArrayRef<Numbered> a,
+                                                                      c10::ArrayRef<Numbered> b,
+                                                                      bool same_bundle) {
+  std::optional<std::pair<std::size_t, std::size_t>> found;
+  for_each_shared(a, b, [&](std::size_t i, std::size_t j) {
+    if (!same_bundle || i != j) found = {i, j};
+    return !found;
+  });
+  return found;
 }
 
 }  // namespace reprise::detail
