@@ -102,7 +102,7 @@ inline void* handle() {
   struct Handle {
     void* pointer = nullptr;
   };
-  const Handle& handle = once_per_process<Handle>(std::to_string(stream.device_index()), [] {
+  const Handle handle = once_per_process<Handle>(std::to_string(stream.device_index()), [] {
     Handle made;
     call("cudnnCreate", &made.pointer);
     return made;
