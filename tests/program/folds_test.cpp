@@ -61,9 +61,11 @@ TEST_CASE("attention takes in what follows it if it is plain and its rows are al
   const Tensor x = at::ones({2, 20, 3, 16});
   const Tensor mask = at::ones({2, 3, 20, 20});
   const std::string name = "_efficient_attention_forward";
-  CHECK_EQ(
-      Fast{[&] { return attend(x * 2, x, mask.log(), true).transpose(1, 2).contiguous(); }}.text(),
-      "log mul [" + name + " copy_]");
+  const Fast masked{[&] {
+    const Tensor bias = mask.log();
+    return attend(x * 2, x, bias, true).transpose(1, 2).contiguous();
+  }};
+  CHECK_EQ(masked.text(), "log mul [" + name + " copy_]");
   CHECK_EQ(Fast{[&] { return attend(x, x, {}, false, 0.5); }}.text(), name);
   CHECK_EQ(Fast{[&] { return attend(x, x.narrow(1, 0, 7), {}, true); }}.text(), name);
   CHECK_EQ(Fast{[&, keys = at::ones({2, 2000, 3, 16})] { return attend(x, keys); }}.text(),

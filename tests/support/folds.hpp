@@ -71,13 +71,16 @@ inline std::vector<FoldUse> product_uses() {
        {{1, 512}, {96, 512}, {96, 512}, {512}},
        [](T t) {
          const at::Tensor h = rms_norm(t[0], t[3]);
-         return at::silu(at::linear(h, t[1])) * at::linear(h, t[2]);
+         const at::Tensor up = at::linear(h, t[2]);
+         return at::silu(at::linear(h, t[1])) * up;
        }},
       {"gates",
        {{16, 128}, {128, 128}},
        [](T t) {
          const auto gates = at::linear(t[0], t[1]).chunk(4, 1);
-         return gates[0].sigmoid() * gates[1].tanh() + gates[2] * gates[3];
+         const at::Tensor kept = gates[2] * gates[3];
+         const at::Tensor candidate = gates[1].tanh();
+         return gates[0].sigmoid() * candidate + kept;
        }},
   };
 }
