@@ -14,6 +14,6 @@ test(
   timeout: 900,
 )
 
-foreach name : ['compare', 'verdicts', 'workers']
+foreach name : ['atomics', 'compare', 'verdicts', 'workers']
   test('samples/@0@_test.py'.format(name), python, args: files(name + '_test.py'), timeout: 120)
 endforeach

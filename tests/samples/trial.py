@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,6 +11,7 @@ from torch import Tensor
 import compare
 import database
 import tensors
+from atomics import adds_atomically
 from bridge import bodies
 from choose import Chooser
 from sample import Form, Sample
@@ -21,17 +21,6 @@ from workers import EAGER_STAGE
 FEWEST_CALLS = 3
 MOST_CALLS = 12
 """Calls that came before the graph are made up for, until there have been two replays."""
-
-USES_ATOMICS = re.compile(
-    r"""index_add | index_reduce | index_put | index_copy | scatter | ^put | _unsafe_masked
-    | bincount | hist | cumsum | cumulative | grid_sampl | interpolate | upsample | [Ee]mbedding
-    | unpool | max_pool3d | MaxPool3d | [aA]daptive | conv_transpose | ConvTranspose
-    | ctc | CTC | NLLLoss | nll_loss | [cC]ross_?[eE]ntropy
-    | ReflectionPad | ReplicationPad | pad\.reflect | pad\.replicate
-    """,
-    re.VERBOSE,
-)
-"""The operators that add in no fixed order, so that their last places vary from run to run."""
 
 
 class JointBody:
@@ -79,7 +68,7 @@ class Judge:
         if not found:
             return
         verdict = worst(found)
-        if verdict.kind is Kind.ROUNDING and USES_ATOMICS.search(self.sample.name):
+        if verdict.kind is Kind.ROUNDING and self.has_atomic_sums(call):
             return
         if self.fast and self.is_within_eager_spread(call, got, want, truth):
             return
@@ -131,6 +120,10 @@ class Judge:
             compare.furthest(each, exact) for *each, exact in zip(*runs, truth, strict=False)
         ]
         return not any(self.differences(call, got, furthest, truth))
+
+    def has_atomic_sums(self, call: int) -> bool:
+        body = self.sample.body()
+        return adds_atomically(self.sample.name, lambda: body(self.sample.inputs(call)))
 
     def eager_repeats_itself(self, call: int) -> bool:
         """Where eager's own results vary, a difference from them proves nothing."""
