@@ -1,7 +1,7 @@
 misbehaving = executable('misbehaving', 'misbehaving.cpp', dependencies: doctest_dep)
 fake_driver = shared_library('cuda', 'fake_driver.cpp', soversion: '1')
 
-foreach name : ['probe', 'results', 'checks', 'bench']
+foreach name : ['probe', 'results', 'checks', 'bench', 'inductor']
   test(
     'tools/@0@_test.py'.format(name),
     python,

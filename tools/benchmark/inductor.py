@@ -68,6 +68,24 @@ def with_head_start(make_events: Callable[[int], object], samples: int) -> objec
     return events
 
 
+class Wrapped(functools.partial[Any]):
+    """A wrapper with the function that it wraps, whose hash it keeps.
+
+    An operator has the hash of its `_op`. With another hash, Inductor would not find its rules for
+    the operator, and would give it contiguous operands, which makes a convolution much slower.
+    """
+
+    def __hash__(self) -> int:
+        return hash(self.args[0])
+
+
+@contextlib.contextmanager
+def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Sends each call of `owner.name` to `wrapper`, with that function as the first argument."""
+    with mock.patch.object(owner, name, Wrapped(wrapper, getattr(owner, name))):
+        yield
+
+
 @contextlib.contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
     """Many processes compile at once, but each must be alone on the GPU while it times a choice."""
@@ -85,17 +103,13 @@ def taking_turns(folder: Path) -> Iterator[None]:
         choice()  # A first call may compile for many seconds, which the others need not wait for.
         return alone(timer, choice, *args, **{"benchmark_iters": 25, **kwargs})
 
-    timers: list[tuple[Any, str, Callable[..., Any]]] = [
-        (benchmarker, "benchmark_gpu", time_choice),
-        (benchmarker, "get_event_pairs", with_head_start),
+    with (
+        wrapping(benchmarker, "benchmark_gpu", time_choice),
+        wrapping(benchmarker, "get_event_pairs", with_head_start),
         # cuDNN times its algorithms in a convolution's first call.
-        (extern_kernels, "convolution", alone),
-        (torch.ops.aten.convolution_backward.default, "_op", alone),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, wrapper in timers:
-            wrapped = functools.partial(wrapper, getattr(owner, name))
-            stack.enter_context(mock.patch.object(owner, name, wrapped))
+        wrapping(extern_kernels, "convolution", alone),
+        wrapping(torch.ops.aten.convolution_backward.default, "_op", alone),
+    ):
         yield
 
 
