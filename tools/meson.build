@@ -31,9 +31,9 @@ if get_option('b_pch')
   )
 endif
 
-program_dep = plain_program_dep
+compiled_once_dep = declare_dependency()
 if get_option('separate_compilation').allowed()
-  program_dep = declare_dependency(
+  compiled_once_dep = declare_dependency(
     compile_args: separate_arg,
     link_with: static_library(
       'impl',
@@ -43,9 +43,9 @@ if get_option('separate_compilation').allowed()
       pic: false,
       build_by_default: false,
     ),
-    dependencies: plain_program_dep,
   )
 endif
+program_dep = declare_dependency(dependencies: [compiled_once_dep, plain_program_dep])
 
 # From libtorch 2.12 on, the wheels have nativert's header but not its code.
 has_nativert = cpp.links(

@@ -1,9 +1,17 @@
 // A program of its own, since it needs line tables, which are slow to search in a large one.
+#include "reprise/trace/call_site.hpp"
+
 #include "reprise/graph/capture.hpp"
 
 #include "support/test.hpp"
 
 namespace call_site {
+
+TEST_CASE("a frame in reprise's own headers is passed over") {
+  const auto site = reprise::detail::CallSite::here();
+  const std::string place = c10::str("call_site.cpp:", __LINE__ - 1);
+  CHECK(site.describe().ends_with(place));
+}
 
 TEST_CASE("each obstacle names the caller's file and line") {
   int line = 0;

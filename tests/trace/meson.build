@@ -11,13 +11,14 @@ unit_sources += files(
   'subgraph_test.cpp',
 )
 
-# Without the precompiled header, which has no line tables.
+# This program does without the precompiled header, which has no line tables. It uses separate
+# compilation, since addr2line can take half a minute to read the tables for all of reprise.
 call_site = executable(
   'call_site',
   'call_site.cpp',
   cpp_args: '-g1',
   include_directories: '..',
-  dependencies: [header_only_dep, doctest_dep],
+  dependencies: [compiled_once_dep, header_only_dep, doctest_dep],
 )
 test('call sites', call_site, args: '--test-suite-exclude=gpu', timeout: 120)
 test('call sites on a GPU', needs_gpu, args: [call_site, '--test-suite=gpu'], suite: 'gpu', timeout: 120)
