@@ -31,6 +31,7 @@ if get_option('b_pch')
   )
 endif
 
+# This adds separate compilation alone, without the precompiled header.
 compiled_once_dep = declare_dependency()
 if get_option('separate_compilation').allowed()
   compiled_once_dep = declare_dependency(

@@ -69,7 +69,7 @@ def with_head_start(make_events: Callable[[int], object], samples: int) -> objec
 
 
 class Wrapped(functools.partial[Any]):
-    """A wrapper with the function that it wraps, whose hash it keeps.
+    """Calls a wrapper with the original function, and has that function's hash.
 
     An operator has the hash of its `_op`. With another hash, Inductor would not find its rules for
     the operator, and would give it contiguous operands, which makes a convolution much slower.
