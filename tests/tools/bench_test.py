@@ -259,7 +259,7 @@ class Tables(InFolder):
         self.assertIn("1.50\N{MULTIPLICATION SIGN} (200", bench_chart.chart(latencies, ""))
 
     def test_a_process_whose_nodes_are_slow_is_named(self):
-        facts = {EAGER: {"node_us": 1.0}, HAND: {"node_us": 1.34}, REPRISE: {"node_us": 1.02}}
+        facts = {EAGER: {"node_us": 1.0}, HAND: {"node_us": 1.34}, REPRISE: {"node_us": 1.16}}
         self.assertEqual([text.partition(":")[0] for text in report.disturbed(facts)], [HAND])
 
     def test_a_suite_that_dies_keeps_its_rows_and_fails(self):

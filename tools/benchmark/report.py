@@ -31,8 +31,8 @@ Measurements = dict[str, dict[str, Message]]
 INFERENCE = "Inference latency, us"
 WITH_FAST = "With fast numerics and frozen weights, us"
 MEBIBYTE = 1 << 20
-# A second stream adds a third to a node's time.
-DISTURBED = 1.15
+# A second stream adds a third to a node's time. Processes without one differ by up to a sixth.
+DISTURBED = 1.25
 
 
 def ratio(a: float | None, b: float | None) -> float | None:
