@@ -31,7 +31,8 @@ Measurements = dict[str, dict[str, Message]]
 INFERENCE = "Inference latency, us"
 WITH_FAST = "With fast numerics and frozen weights, us"
 MEBIBYTE = 1 << 20
-# A second stream adds a third to a node's time. Processes without one differ by up to a sixth.
+# A process gets a warning if a node takes this many times as long as in the fastest process.
+# A second stream adds a third to that time, and ordinary variation adds up to a sixth.
 DISTURBED = 1.25
 
 
